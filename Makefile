@@ -7,8 +7,10 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.base
 	$(BIN)/gpuledger demo
 
+# Most tests wait for other processes, so more workers than cores pay.
+WORKERS ?= 4
 test: $(VENV)/.test
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
