@@ -1,5 +1,7 @@
 import contextlib
+import os
 import signal
+import sys
 import tempfile
 
 import pytest
@@ -10,6 +12,9 @@ from tests.harness import Host
 
 
 def pytest_configure():
+    # Some images set this, and every process under test would then compile all that it imports.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
     # Under `nohup` or `&` these are ignored, and the processes under test would inherit that.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
@@ -29,7 +34,7 @@ def make_host(standin_library):
         def make(*capacities):
             # Not tmp_path: a socket's path must be short, and other users must reach it.
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gl-"))
-            host = Host(folder, standin_library, capacities or [REPORT_CAPACITY_BYTES])
+            host = Host(folder, standin_library, capacities or [REPORT_CAPACITY_BYTES], fork=True)
             host.folder.chmod(0o755)
             stack.callback(host.close)
             return host

@@ -1,5 +1,6 @@
 """Real daemons, wrappers and outsiders on simulated cards, for tests and benchmarks."""
 
+import collections
 import contextlib
 import http.client
 import json
@@ -19,6 +20,7 @@ from gpuledger.client import Client, DaemonUnavailable
 from gpuledger.node.processes import in_host_pid_namespace
 from gpuledger.sim import REPORT_CAPACITY_BYTES, SimulatedNode
 from tests import standin
+from tests.forked import ForkedCommand
 
 GPULEDGER = str(Path(sysconfig.get_path("scripts"), "gpuledger"))
 UNSHARE = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
@@ -44,19 +46,26 @@ def until(condition, seconds=60):
     return result
 
 
+_reserved_ports = collections.deque()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    """A port that is reserved for the caller, whose server must set SO_REUSEADDR.
+
+    A socket stays bound to it and does not listen. The kernel then gives the port to no other test
+    and to no outgoing connection. The latest 256 reservations are kept.
+    """
+    sock = socket.socket()
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    sock.bind(("127.0.0.1", 0))
+    _reserved_ports.append(sock)
+    if len(_reserved_ports) > 256:
+        _reserved_ports.popleft().close()
+    return sock.getsockname()[1]
 
 
-class Child(subprocess.Popen):
-    """A process whose stdout and stderr go, together, to a file."""
-
-    def __init__(self, argv, log, **options):
-        self.log = log
-        with open(log, "ab") as file:
-            defaults = {"stdin": subprocess.PIPE, "stdout": file, "stderr": file}
-            super().__init__(list(map(str, argv)), start_new_session=True, **defaults | options)
+class Logged:
+    """A process that leads its own session, and whose output goes to the file `log`."""
 
     @property
     def output(self):
@@ -79,10 +88,25 @@ class Child(subprocess.Popen):
         for process in family:
             with contextlib.suppress(psutil.Error):
                 process.kill()
+        self.kill()  # a fork may not have its session yet
         self.wait()
         if self.stdin:
             with contextlib.suppress(OSError):
                 self.stdin.close()
+
+
+class Child(Logged, subprocess.Popen):
+    """A process whose stdout and stderr go, together, to a file."""
+
+    def __init__(self, argv, log, **options):
+        self.log = log
+        with open(log, "ab") as file:
+            defaults = {"stdin": subprocess.PIPE, "stdout": file, "stderr": file}
+            super().__init__(list(map(str, argv)), start_new_session=True, **defaults | options)
+
+
+class Forked(Logged, ForkedCommand):
+    """A daemon from the fork server."""
 
 
 class Outsider(Child):
@@ -95,9 +119,13 @@ class Outsider(Child):
 
 
 class Host:
-    """A folder with simulated cards, which processes started here see through real pynvml."""
+    """A folder with simulated cards, which processes started here see through real pynvml.
 
-    def __init__(self, folder, library, capacities=(REPORT_CAPACITY_BYTES,)):
+    With `fork`, daemons come from the fork server where they can.
+    """
+
+    def __init__(self, folder, library, capacities=(REPORT_CAPACITY_BYTES,), *, fork=False):
+        self._fork = fork
         self.folder = Path(folder)
         self.node = SimulatedNode.create(self.folder / "cards", list(capacities))
         self.gpus = [gpu.uuid for gpu in self.node.gpus()]
@@ -126,12 +154,19 @@ class Host:
         argv, env = [*prefix, GPULEDGER, *map(str, args)], self.environ | (env or {})
         return subprocess.run(argv, env=env, capture_output=True, text=True, **options)
 
-    def serve(self, *flags, prefix=(), env=None):
-        """Start the installed daemon, and wait until it answers."""
+    def serve(self, *flags, prefix=(), env=None, fresh=False):
+        """Start a daemon, and wait until it answers.
+
+        With `fresh`, `prefix` or `env` it is the installed command in a new interpreter. Pass
+        `fresh` in a test of the daemon's own start, exit or memory.
+        """
         # The stand-in's PIDs are the caller's own, wherever these tests run.
         pids = [] if prefix or in_host_pid_namespace() else ["--pids", "trust"]
         common = ["--state-dir", self.state_dir, "--listen", "127.0.0.1:0", *pids]
-        self.daemon = self.spawn(*prefix, GPULEDGER, "serve", *common, *flags, env=env)
+        if self._fork and not (fresh or prefix or env):
+            self.daemon = self.spawn("serve", *common, *flags, kind=Forked)
+        else:
+            self.daemon = self.spawn(*prefix, GPULEDGER, "serve", *common, *flags, env=env)
         self.daemon.says('"event": "serving"')
         self.url = self.logged("serving")[0]["url"]
         return self.daemon

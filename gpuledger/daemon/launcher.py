@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import io
 import marshal
 import os
 import re
@@ -67,14 +68,21 @@ def publish(folder: Path) -> None:
     try:
         with open(descriptor, "wb") as file:
             os.fchmod(descriptor, 0o755)
-            file.write(b"#!/usr/bin/env python3\n")
-            # Stored, not deflated: a minimal Python may have no zlib.
-            with zipfile.ZipFile(file, "w") as archive:
-                for name, content in _entries():
-                    archive.writestr(zipfile.ZipInfo(name), content)
+            file.write(build())
         os.replace(draft, folder / NAME)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+def build() -> bytes:
+    """Return the launcher's content."""
+    file = io.BytesIO()
+    file.write(b"#!/usr/bin/env python3\n")
+    # Stored, not deflated: a minimal Python may have no zlib.
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in _entries():
+            archive.writestr(zipfile.ZipInfo(name), content)
+    return file.getvalue()
 
 
 def _entries() -> Iterator[tuple[str, bytes]]:

@@ -82,10 +82,9 @@ class Bench(Host):
     """A host with one 32 GiB card, unless `cards` says otherwise, and no daemon yet."""
 
     def __init__(self, folder, library):
-        super().__init__(folder, library, [32 * GIB])
+        super().__init__(folder, library, [32 * GIB], fork=True)
         self.run_folder = self.folder / "run"
-        for name in ("PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"):
-            self.environ.pop(name, None)
+        self.environ.pop("PYTHONUNBUFFERED", None)
         self.environ["GPULEDGER_TERMINATION_LOG"] = str(self.folder / "termination-log")
         self.environ["TMPDIR"] = str(self.folder)  # for what a killed wrapper leaves behind
 

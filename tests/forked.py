@@ -1,0 +1,62 @@
+"""Starts a daemon by forking a process that has already imported it.
+
+The imports and the launcher take a second of CPU, and the tests start hundreds of daemons. A forked
+daemon is a process of its own that runs the real `main`, with its own environment and NVML child.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+
+from gpuledger.cli import main
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.preload"])
+
+
+class ForkedCommand:
+    """`gpuledger ARGS` in a session of its own, with the part of Popen that tests use."""
+
+    stdin = None
+
+    def __init__(self, args, log, env):
+        self.args, self.log = list(map(str, args)), log
+        log.touch()
+        self._process = _context.Process(target=_run, args=(self.args, log, env))
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    returncode = property(poll)
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        if self.returncode is None:
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+
+def _run(args, log, env):
+    os.setsid()
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.exit(main(args))
