@@ -3,7 +3,7 @@
 import functools
 import gc
 
-import gpuledger.cli.serve
+import gpuledger.cli.serve  # noqa: F401
 import tests.forked  # noqa: F401
 from gpuledger.daemon import launcher
 
