@@ -22,6 +22,7 @@ FOLDER = Path(__file__).with_name("dashboards")
 
 Scope = Callable[[str], str]
 
+_UP = 'up{job=~".*gpuledger.*"}'
 _DASHED = {"custom.lineStyle": {"fill": "dash", "dash": [8, 6]}}
 _ALONE = {"custom.stacking": {"mode": "none"}, "custom.fillOpacity": 0}
 _VERDICTS = {"clean": "green", "disturbed": "red", "corrected": "blue", "unknown": "#8e8e8e"}
@@ -43,9 +44,9 @@ def on_fleet(query: str) -> str:
 
 
 def _select(query: str, matchers: str) -> str:
-    """Add the matchers to each of gpuledger's metrics in the query."""
+    """Add the matchers to each of gpuledger's metrics in the query, and to `up`."""
     return re.sub(
-        r"(gpuledger_\w+)(?:\{([^}]*)\})?",
+        r"\b(gpuledger_\w+|up\b)(?:\{([^}]*)\})?",
         lambda found: f"{found[1]}{{{', '.join(filter(None, [matchers, found[2]]))}}}",
         query,
     )
@@ -80,14 +81,13 @@ def node() -> Json:
 
 def fleet() -> Json:
     # From `up`, so that a node whose daemon is down stays in the list.
-    daemons = 'up{job=~".*gpuledger.*"%s}'
-    nodes = variable("node", "Node", f"label_values({daemons % ''}, instance)", many=True)
+    nodes = variable("node", "Node", f"label_values({_UP}, instance)", many=True)
     health = table(
         "Nodes",
         "Whether each daemon answers, and what has gone wrong there in this time range.",
         {"instance": "Node"},
         {
-            "Down": "1 - " + daemons % ', instance=~"$node"',
+            "Down": on_fleet(f"1 - {_UP}"),
             "Unreadable GPUs": on_fleet("sum by (instance) (1 - gpuledger_gpu_readable)"),
             "Disturbed turns": on_fleet(_count('turns_total{verdict="disturbed"}', "instance")),
             "Refusals": on_fleet(_count("refusals_total", "instance")),
@@ -116,6 +116,13 @@ def fleet() -> Json:
 
 def _headline(scope: Scope) -> list[Json]:
     return [
+        stat(
+            "Daemons down",
+            "Daemons that do not answer. Their nodes are missing from the other figures.",
+            scope(f"sum(1 - {_UP})"),
+            alarm="red",
+            width=6,
+        ),
         stat("GPUs", "Cards and MIG instances.", scope("count(gpuledger_gpu_info)")),
         stat(
             "Claimed",

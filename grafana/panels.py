@@ -47,12 +47,14 @@ def row(title: str, *, repeat: str | None = None) -> Json:
     return panel | {"gridPos": {"w": _COLUMNS, "h": 1}} | ({"repeat": repeat} if repeat else {})
 
 
-def stat(title: str, about: str, query: str, unit: str = "none", *, alarm: str = "text") -> Json:
+def stat(
+    title: str, about: str, query: str, unit: str = "none", *, alarm: str = "text", width: int = 3
+) -> Json:
     """One figure as it is now. With `alarm`, anything above zero takes that colour."""
     defaults = {"unit": unit, "noValue": "unknown", "thresholds": alarming(alarm)}
     options = {"graphMode": "none", "reduceOptions": {"calcs": ["lastNotNull"]}}
     targets = [{"expr": query, "instant": True}]
-    return _panel("stat", title, about, (4, 4), targets, defaults, options=options)
+    return _panel("stat", title, about, (width, 4), targets, defaults, options=options)
 
 
 def graph(

@@ -158,21 +158,40 @@ def test_the_contention_raises_its_alerts_on_that_node_alone(prometheus):
     assert {rule["health"] for rule in rules} == {"ok"}
 
 
-def bars_add_up(folder, query, values, events, step="2m"):
-    """Whether the bars, drawn at that step from a scrape every 17 s, come to so many events."""
-    bars = query.replace("$node", "a").replace("$__interval", step)
-    series = [
-        {"series": f'gpuledger_{name}_total{{instance="a", {label}="x"}}', "values": values}
-        for name, label in (("turns", "verdict"), ("refusals", "reason"))
-    ]
-    total = {"expr": f"sum(sum_over_time(({bars})[1h:{step}]))", "eval_time": "1h"}
-    total["exp_samples"] = [{"labels": "{}", "value": events}]
-    case = {"interval": "17s", "input_series": series, "promql_expr_test": [total]}
-    (folder / "bars.yml").write_text(yaml.safe_dump({"tests": [case]}))
-    argv = [program("promtool"), "test", "rules", folder / "bars.yml"]
+def comes_to(folder, query, series, value):
+    """Whether a query has that value after an hour of these series, scraped every 17 s."""
+    inputs = [{"series": name, "values": values} for name, values in series.items()]
+    check = {"expr": query, "eval_time": "1h", "exp_samples": [{"labels": "{}", "value": value}]}
+    case = {"interval": "17s", "input_series": inputs, "promql_expr_test": [check]}
+    (folder / "query.yml").write_text(yaml.safe_dump({"tests": [case]}))
+    argv = [program("promtool"), "test", "rules", folder / "query.yml"]
     done = subprocess.run(argv, capture_output=True, text=True)
     assert not done.returncode or "got: " in done.stdout + done.stderr, done
     return not done.returncode
+
+
+@pytest.mark.parametrize(
+    ("name", "node", "down"), [("fleet", "a|b", 1), ("fleet", "a", 0), ("node", "b", 1)]
+)
+def test_the_headline_begins_with_the_daemons_that_are_down(tmp_path, name, node, down):
+    series = {
+        'up{job="gpuledger", instance="a"}': "1x300",
+        'up{job="gpuledger", instance="b"}': "1x100 0x200",
+        'up{job="vllm", instance="a"}': "0x300",
+    }
+    panel = DASHBOARDS[name]["panels"][0]
+    assert comes_to(tmp_path, panel["targets"][0]["expr"].replace("$node", node), series, down)
+    assert panel["fieldConfig"]["defaults"]["thresholds"] == generate.alarming("red")
+
+
+def bars_add_up(folder, query, values, events, step="2m"):
+    """Whether the bars, drawn at that step, come to so many events."""
+    bars = query.replace("$node", "a").replace("$__interval", step)
+    series = {
+        f'gpuledger_{name}_total{{instance="a", {label}="x"}}': values
+        for name, label in (("turns", "verdict"), ("refusals", "reason"))
+    }
+    return comes_to(folder, f"sum(sum_over_time(({bars})[1h:{step}]))", series, events)
 
 
 BETWEEN_WINDOWS = "0x7 1x100"  # scraped at 119 s and 136 s
