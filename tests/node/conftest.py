@@ -11,8 +11,9 @@ from tests import standin
 
 @pytest.fixture
 def node(tmp_path, standin_library, monkeypatch):
-    """Two cards of 32 GiB, which this process's children see through NVML."""
+    """Two ideal cards of 32 GiB, which this process's children see through NVML."""
     node = SimulatedNode.create(tmp_path / "node", [32 * GIB] * 2)
+    standin.set_profile(node, standin.IDEAL)
     for name, value in standin.environ(standin_library, node).items():
         monkeypatch.setenv(name, value)
     return node

@@ -1,9 +1,10 @@
 /* A stand-in for libnvidia-ml.so.1 that reports the simulated cards in $GPULEDGER_SIM_DIR.
  *
- * gpuledger/sim/card.py describes gpuN.card. Beside it, gpuN.faults holds a `struct faults`,
+ * gpuledger/sim/card.py describes gpuN.card. Beside it, gpuN.faults holds a `struct controls`,
  * which tests change while this library is loaded.
  */
 #define _GNU_SOURCE
+#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <nvml.h>
@@ -17,9 +18,10 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MOST_CARDS = 128, RECORDS = 256, MIG_SLOTS = 16, WHOLE = -1 };
+#include "meminfo.h"
+
+enum { MOST_CARDS = 128, RECORDS = 256, MIG_SLOTS = 16, RESIDENTS = 16, HOST_PIDS = 8, WHOLE = -1 };
 enum { COMPUTE = 1, GRAPHICS = 2, MPS = 4 };
-#define RESERVED_BYTES (512ull << 20)
 #define TRY(call) do { nvmlReturn_t status_ = (call); if (status_) return status_; } while (0)
 
 struct card {
@@ -29,12 +31,26 @@ struct card {
     volatile struct record { uint64_t held_bytes, lag_ns, seen_ns, spare; } records[RECORDS];
 };
 
-/* The same order as Faults in __init__.py, which says what each means. */
+/* __init__.py mirrors these structures. It and profiles.py say what each field means. */
 struct faults {
-    uint64_t list_calls, inits;
-    uint64_t lost, error, hang, hang_in_lists, crash, init_error, hang_in_init, driver;
-    uint64_t unknown_sizes, empty_lists, list_error, lists, list_ns, drift_bytes, phantoms;
-    uint64_t unified, mig, compute_instances, compute_mode;
+    uint64_t lost, error, hang, hang_in_lists, crash, init_error, hang_in_init;
+    uint64_t unknown_sizes, empty_lists, list_error, lists, drift_bytes, phantoms, compute_mode;
+    uint64_t unified, mig, compute_instances, has_list_ns, list_ns;
+    char driver[16];
+};
+
+struct profile {
+    uint64_t given, context_bytes, resting_bytes, reserved_bytes, list_ns;
+    uint64_t unified, mig, compute_instances;
+    char driver[16];
+};
+
+struct controls {
+    uint64_t inits, totals, list_calls[3], list_ns;
+    uint64_t locked_until_ns, host_bytes, host_pids[HOST_PIDS]; /* GPU 0's count */
+    struct faults faults;
+    struct profile profile;
+    struct resident { uint64_t pid, lists, used_bytes; } residents[RESIDENTS];
 };
 
 struct nvmlDevice_st { struct gpu *gpu; int slot; };
@@ -42,27 +58,62 @@ struct nvmlDevice_st { struct gpu *gpu; int slot; };
 static struct gpu {
     int fd, seen_lost;
     const struct card *card;
+    volatile struct controls *controls;
     volatile struct faults *faults;
     struct nvmlDevice_st whole, slots[MIG_SLOTS];
 } gpus[MOST_CARDS];
 static unsigned gpu_count, users;
 
-static void pause_ns(uint64_t ns) {
-    nanosleep(&(struct timespec){ns / 1000000000, ns % 1000000000}, NULL);
+static uint64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ull + now.tv_nsec;
+}
+
+static void sleep_until(uint64_t ns) {
+    struct timespec end = {ns / 1000000000, ns % 1000000000};
+    while (now_ns() < ns && clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &end, NULL) == EINTR) {}
 }
 
 static void hang_while(volatile uint64_t *flag) {
-    while (*flag) pause_ns(10000000);
+    while (*flag) sleep_until(now_ns() + 10000000);
 }
 
-static void *map_faults(const char *path) {
+/* Books the driver's lock for this long after the last booking, and returns when that time ends.
+ * All cards and processes share the lock. A booking ends by itself, so a caller that hangs or is
+ * killed cannot keep it. */
+static uint64_t book_lock(uint64_t ns) {
+    volatile uint64_t *locked_until_ns = &gpus[0].controls->locked_until_ns;
+    uint64_t booked, end;
+    do {
+        uint64_t now = now_ns();
+        booked = *locked_until_ns;
+        end = (booked > now ? booked : now) + ns;
+    } while (ns && !__sync_bool_compare_and_swap(locked_until_ns, booked, end));
+    return end;
+}
+
+/* The card's profile, with what its faults override. */
+static struct profile habits(const struct gpu *gpu) {
+    struct profile profile = gpu->controls->profile;
+    struct faults faults = *gpu->faults;
+    if (!profile.given) profile = (struct profile)DEFAULT_PROFILE;
+    if (faults.unified) profile.unified = 1;
+    if (faults.mig) profile.mig = faults.mig;
+    if (faults.compute_instances) profile.compute_instances = faults.compute_instances;
+    if (faults.has_list_ns) profile.list_ns = faults.list_ns;
+    if (faults.driver[0]) memcpy(profile.driver, faults.driver, sizeof profile.driver);
+    return profile;
+}
+
+static void *map_controls(const char *path) {
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     void *map = MAP_FAILED;
-    if (fd >= 0 && ftruncate(fd, sizeof(struct faults)) == 0)
-        map = mmap(NULL, sizeof(struct faults), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (fd >= 0 && ftruncate(fd, sizeof(struct controls)) == 0)
+        map = mmap(NULL, sizeof(struct controls), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (fd >= 0) close(fd);
-    /* A user who may not write the folder gets a card without faults. */
-    return map == MAP_FAILED ? calloc(1, sizeof(struct faults)) : map;
+    /* A user who may not write the folder gets the default profile and no faults. */
+    return map == MAP_FAILED ? calloc(1, sizeof(struct controls)) : map;
 }
 
 /* The descriptors stay open: closing one would drop the locks of a process that also allocates. */
@@ -75,7 +126,8 @@ static void open_cards(const char *directory) {
         gpu->card = mmap(NULL, sizeof *gpu->card, PROT_READ, MAP_SHARED, gpu->fd, 0);
         if (gpu->card == MAP_FAILED || strcmp(gpu->card->magic, "GPUSIM1")) abort();
         snprintf(path, sizeof path, "%s/gpu%u.faults", directory, gpu_count);
-        gpu->faults = map_faults(path);
+        gpu->controls = map_controls(path);
+        gpu->faults = &gpu->controls->faults;
         gpu->whole = (struct nvmlDevice_st){gpu, WHOLE};
         for (int slot = 0; slot < MIG_SLOTS; slot++)
             gpu->slots[slot] = (struct nvmlDevice_st){gpu, slot};
@@ -84,12 +136,16 @@ static void open_cards(const char *directory) {
 
 /* Every other MIG slot is empty, as slots are after a real card's instances come and go. */
 static int instance_of(nvmlDevice_t device) {
-    return device->slot / 2 / (device->gpu->faults->compute_instances ?: 1);
+    return device->slot / 2 / habits(device->gpu).compute_instances;
+}
+
+static int compute_instance_of(nvmlDevice_t device) {
+    return device->slot / 2 % habits(device->gpu).compute_instances;
 }
 
 static int exists(nvmlDevice_t device) {
     return device->slot == WHOLE ||
-           (device->slot % 2 == 0 && (uint64_t)instance_of(device) < device->gpu->faults->mig);
+           (device->slot % 2 == 0 && (uint64_t)instance_of(device) < habits(device->gpu).mig);
 }
 
 /* What every call on a device goes through. */
@@ -114,7 +170,7 @@ static uint64_t holding(nvmlDevice_t device, int index, unsigned *pid) {
     const volatile struct record *record = &gpu->card->records[index];
     *pid = 0;
     if (!record->held_bytes) return 0;
-    if (device->slot != WHOLE && index % (int)(gpu->faults->mig ?: 1) != instance_of(device))
+    if (device->slot != WHOLE && index % (int)(habits(gpu).mig ?: 1) != instance_of(device))
         return 0;
     struct flock lock = {.l_type = F_WRLCK, .l_whence = SEEK_SET, .l_len = 1,
                          .l_start = (const volatile char *)record - (const char *)gpu->card};
@@ -124,9 +180,48 @@ static uint64_t holding(nvmlDevice_t device, int index, unsigned *pid) {
         return record->held_bytes;
     }
     uint64_t seen_ns = record->seen_ns;
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000ull + now.tv_nsec - seen_ns < record->lag_ns ? record->held_bytes : 0;
+    return now_ns() - seen_ns < record->lag_ns ? record->held_bytes : 0;
+}
+
+/* A compute instance shares its GPU instance's memory, and lists only its own contexts. */
+static int runs_on(nvmlDevice_t device, int index) {
+    struct profile profile = habits(device->gpu);
+    return device->slot == WHOLE ||
+           (int)(index / (profile.mig ?: 1) % profile.compute_instances) == compute_instance_of(device);
+}
+
+static uint64_t used_bytes(nvmlDevice_t device) {
+    volatile struct controls *controls = device->gpu->controls;
+    struct profile profile = habits(device->gpu);
+    uint64_t used = profile.resting_bytes, held;
+    unsigned pid;
+    for (int kind = 0; kind < 3; kind++) used += controls->faults.drift_bytes * controls->list_calls[kind];
+    for (int at = 0; at < RESIDENTS; at++) used += controls->residents[at].used_bytes;
+    for (int index = 0; index < RECORDS; index++)
+        if ((held = holding(device, index, &pid))) used += held + profile.context_bytes;
+    return used;
+}
+
+static uint64_t anonymous_bytes(uint64_t pid) {
+    char path[64];
+    unsigned long resident, shared;
+    snprintf(path, sizeof path, "/proc/%u/statm", (unsigned)pid);
+    FILE *file = pid ? fopen(path, "re") : NULL;
+    if (!file) return 0;
+    int fields = fscanf(file, "%*u %lu %lu", &resident, &shared);
+    fclose(file);
+    return fields == 2 ? (resident - shared) * (uint64_t)getpagesize() : 0;
+}
+
+int unified_memory(uint64_t *total_bytes, uint64_t *available_bytes) {
+    const char *directory = getenv("GPULEDGER_SIM_DIR");
+    if (directory && !gpu_count) open_cards(directory);
+    if (!gpu_count || !habits(gpus).unified) return 0;
+    uint64_t used = used_bytes(&gpus->whole) + gpus->controls->host_bytes;
+    for (int at = 0; at < HOST_PIDS; at++) used += anonymous_bytes(gpus->controls->host_pids[at]);
+    *total_bytes = gpus->card->capacity_bytes;
+    *available_bytes = used < *total_bytes ? *total_bytes - used : 0;
+    return 1;
 }
 
 static nvmlReturn_t copy(char *buffer, unsigned length, const char *text) {
@@ -135,15 +230,13 @@ static nvmlReturn_t copy(char *buffer, unsigned length, const char *text) {
     return NVML_SUCCESS;
 }
 
-static uint64_t driver(void) { return gpu_count && gpus[0].faults->driver ? gpus[0].faults->driver : 58009505; }
-
 nvmlReturn_t nvmlInitWithFlags(unsigned flags) {
     const char *directory = getenv("GPULEDGER_SIM_DIR");
     if (!directory) return NVML_ERROR_DRIVER_NOT_LOADED;
     if (getenv("NVML_MPS_DEVICE_ENUMERATION")) return NVML_ERROR_NOT_SUPPORTED;
     open_cards(directory);
     for (struct gpu *gpu = gpus; gpu < gpus + gpu_count; gpu++) {
-        __sync_fetch_and_add(&gpu->faults->inits, 1);
+        __sync_fetch_and_add(&gpu->controls->inits, 1);
         hang_while(&gpu->faults->hang_in_init);
         TRY(gpu->faults->init_error);
     }
@@ -162,10 +255,8 @@ nvmlReturn_t nvmlShutdown(void) {
 const char *nvmlErrorString(nvmlReturn_t result) { return "Stand-in Error"; }
 
 nvmlReturn_t nvmlSystemGetDriverVersion(char *version, unsigned length) {
-    unsigned number = driver();
-    char text[32];
-    snprintf(text, sizeof text, "%u.%u.%02u", number / 100000, number / 100 % 1000, number % 100);
-    return copy(version, length, text);
+    struct profile profile = gpu_count ? habits(gpus) : (struct profile)DEFAULT_PROFILE;
+    return copy(version, length, profile.driver);
 }
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count) {
@@ -200,7 +291,7 @@ nvmlReturn_t nvmlDeviceGetUUID(nvmlDevice_t device, char *uuid, unsigned length)
     TRY(touch(device));
     const char *card = device->gpu->card->uuid;
     char instance[64];
-    snprintf(instance, sizeof instance, "MIG-%04x%04x%s", (unsigned)device->gpu->faults->mig,
+    snprintf(instance, sizeof instance, "MIG-%04x%04x%s", (unsigned)habits(device->gpu).mig,
              device->slot, card + strlen("GPU-01234567"));
     return copy(uuid, length, device->slot == WHOLE ? card : instance);
 }
@@ -213,22 +304,22 @@ nvmlReturn_t nvmlDeviceGetComputeMode(nvmlDevice_t device, nvmlComputeMode_t *mo
 
 static nvmlReturn_t measure(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
     TRY(touch(device));
-    volatile struct faults *faults = device->gpu->faults;
-    if (faults->unified) return NVML_ERROR_NOT_SUPPORTED;
-    if (faults->mig && device->slot == WHOLE) return NVML_ERROR_NO_PERMISSION;
-    uint64_t capacity = device->gpu->card->capacity_bytes / (faults->mig ?: 1);
-    uint64_t used = faults->drift_bytes * faults->list_calls;
-    unsigned pid;
-    for (int index = 0; index < RECORDS; index++) used += holding(device, index, &pid);
-    memory->total = capacity + RESERVED_BYTES;
-    memory->reserved = RESERVED_BYTES;
+    struct profile profile = habits(device->gpu);
+    if (profile.unified) return NVML_ERROR_NOT_SUPPORTED;
+    if (profile.mig && device->slot == WHOLE) return NVML_ERROR_NO_PERMISSION;
+    __sync_fetch_and_add(&device->gpu->controls->totals, 1);
+    sleep_until(book_lock(0));
+    uint64_t capacity = device->gpu->card->capacity_bytes / (profile.mig ?: 1);
+    uint64_t used = used_bytes(device);
+    memory->total = capacity + profile.reserved_bytes;
+    memory->reserved = profile.reserved_bytes;
     memory->used = used < capacity ? used : capacity;
     memory->free = capacity - memory->used;
     return NVML_SUCCESS;
 }
 
 nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory) {
-    if (driver() < 51003900) return NVML_ERROR_FUNCTION_NOT_FOUND;
+    if (users && strverscmp(habits(gpus).driver, "510.39") < 0) return NVML_ERROR_FUNCTION_NOT_FOUND;
     if (memory->version != nvmlMemory_v2) return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
     return measure(device, memory);
 }
@@ -240,26 +331,43 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory) 
     return NVML_SUCCESS;
 }
 
+/* Adds bytes to a process's entry in a list, and returns the list's new length. */
+static unsigned enter(nvmlDevice_t device, nvmlProcessInfo_t *found, unsigned length, unsigned pid,
+                      uint64_t bytes) {
+    unsigned at = 0;
+    while (at < length && found[at].pid != pid) at++;
+    if (at == length) found[length++] = (nvmlProcessInfo_t){pid, 0, UINT_MAX, UINT_MAX};
+    if (device->slot != WHOLE) {
+        found[at].gpuInstanceId = instance_of(device);
+        found[at].computeInstanceId = compute_instance_of(device);
+    }
+    found[at].usedGpuMemory = device->gpu->faults->unknown_sizes ? ULLONG_MAX : found[at].usedGpuMemory + bytes;
+    return length;
+}
+
 static nvmlReturn_t list(nvmlDevice_t device, unsigned kind, unsigned *count, nvmlProcessInfo_t *out) {
     TRY(touch(device));
-    volatile struct faults *faults = device->gpu->faults;
-    __sync_fetch_and_add(&faults->list_calls, 1);
+    volatile struct controls *controls = device->gpu->controls;
+    volatile struct faults *faults = &controls->faults;
+    uint64_t list_ns = habits(device->gpu).list_ns, done_ns = book_lock(list_ns);
+    __sync_fetch_and_add(&controls->list_ns, list_ns);
+    __sync_fetch_and_add(&controls->list_calls[__builtin_ctz(kind)], 1);
+    sleep_until(done_ns);
     hang_while(&faults->hang_in_lists);
-    if (faults->list_ns) pause_ns(faults->list_ns);
     TRY(faults->list_error);
 
-    nvmlProcessInfo_t found[RECORDS];
+    nvmlProcessInfo_t found[RESIDENTS + RECORDS];
     unsigned length = 0, room = *count, phantoms = 0, pid;
+    for (int at = 0; at < RESIDENTS && !faults->empty_lists; at++) {
+        struct resident resident = controls->residents[at];
+        if (resident.used_bytes && resident.lists & kind)
+            length = enter(device, found, length, resident.pid, resident.used_bytes);
+    }
     if (!faults->empty_lists && (faults->lists ?: COMPUTE) & kind) {
         phantoms = faults->phantoms;
         for (int index = 0; index < RECORDS; index++) {
             uint64_t held = holding(device, index, &pid);
-            unsigned at = 0;
-            if (!held || !pid) continue;
-            while (at < length && found[at].pid != pid) at++;
-            if (at == length) found[length++] = (nvmlProcessInfo_t){pid, 0, UINT_MAX, UINT_MAX};
-            if (device->slot != WHOLE) found[at].gpuInstanceId = instance_of(device);
-            found[at].usedGpuMemory = faults->unknown_sizes ? ULLONG_MAX : found[at].usedGpuMemory + held;
+            if (held && pid && runs_on(device, index)) length = enter(device, found, length, pid, held);
         }
     }
     *count = phantoms + length;
@@ -283,12 +391,12 @@ LIST(MPSCompute, MPS)
 nvmlReturn_t nvmlDeviceGetMigMode(nvmlDevice_t device, unsigned *current, unsigned *pending) {
     TRY(touch(device));
     *current = *pending = NVML_DEVICE_MIG_ENABLE;
-    return device->gpu->faults->mig ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
+    return habits(device->gpu).mig ? NVML_SUCCESS : NVML_ERROR_NOT_SUPPORTED;
 }
 
 nvmlReturn_t nvmlDeviceGetMaxMigDeviceCount(nvmlDevice_t device, unsigned *count) {
     TRY(touch(device));
-    *count = device->gpu->faults->mig ? MIG_SLOTS : 0;
+    *count = habits(device->gpu).mig ? MIG_SLOTS : 0;
     return NVML_SUCCESS;
 }
 
