@@ -2,15 +2,23 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint soak bench
+.PHONY: demo test test-deploy lint soak bench
 
 demo: $(VENV)/.base
 	$(BIN)/gpuledger demo
 
-# Most tests wait for other processes, so more workers than cores pay.
-WORKERS ?= 4
+# Many tests wait for a timer or another process, so more workers than cores pay.
+WORKERS ?= 6
+PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
+DEPLOY_TESTS = tests/test_install.py tests/deploy \
+	$(addprefix tests/monitoring/,test_alerts.py test_dashboards.py test_page.py)
+
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
+	$(PYTEST) $(addprefix --ignore=,$(DEPLOY_TESTS))
+
+test-deploy: WORKERS = 3
+test-deploy: $(VENV)/.test
+	$(PYTEST) $(DEPLOY_TESTS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -21,6 +21,11 @@ def pytest_configure():
             signal.signal(number, lambda *_: None)
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest tests first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: not item.get_closest_marker("longest"))
+
+
 @pytest.fixture(scope="session")
 def standin_library(tmp_path_factory):
     return standin.build(tmp_path_factory.mktemp("standin"))

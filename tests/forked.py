@@ -1,7 +1,7 @@
-"""Starts a daemon by forking a process that has already imported it.
+"""Starts a command by forking a process that has already imported it.
 
-The imports and the launcher take a second of CPU, and the tests start hundreds of daemons. A forked
-daemon is a process of its own that runs the real `main`, with its own environment and NVML child.
+The daemon's imports and its launcher take a second of CPU, and the tests start hundreds of daemons.
+A fork is a process of its own that runs the real `main`, with its own environment and NVML child.
 """
 
 import contextlib
@@ -13,6 +13,9 @@ import sys
 
 from gpuledger.cli import main
 
+# The commands with costly imports. The others always get a new interpreter.
+COMMANDS = ("serve", "doctor", "history", "top")
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
 
@@ -22,10 +25,10 @@ class ForkedCommand:
 
     stdin = None
 
-    def __init__(self, args, log, env):
+    def __init__(self, args, log, env, errors=None):
         self.args, self.log = list(map(str, args)), log
         log.touch()
-        self._process = _context.Process(target=_run, args=(self.args, log, env))
+        self._process = _context.Process(target=_run, args=(self.args, log, errors or log, env))
         self._process.start()
         self.pid = self._process.pid
 
@@ -52,11 +55,11 @@ class ForkedCommand:
         self.send_signal(signal.SIGKILL)
 
 
-def _run(args, log, env):
+def _run(args, log, errors, env):
     os.setsid()
-    with open(log, "ab") as file:
-        os.dup2(file.fileno(), 1)
-        os.dup2(file.fileno(), 2)
+    for descriptor, path in ((1, log), (2, errors)):
+        with open(path, "ab") as file:
+            os.dup2(file.fileno(), descriptor)
     os.environ.clear()
     os.environ.update(env)
     sys.exit(main(args))

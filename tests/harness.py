@@ -20,7 +20,7 @@ from gpuledger.client import Client, DaemonUnavailable
 from gpuledger.node.processes import in_host_pid_namespace
 from gpuledger.sim import REPORT_CAPACITY_BYTES, SimulatedNode
 from tests import standin
-from tests.forked import ForkedCommand
+from tests.forked import COMMANDS, ForkedCommand
 
 GPULEDGER = str(Path(sysconfig.get_path("scripts"), "gpuledger"))
 UNSHARE = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
@@ -106,7 +106,7 @@ class Child(Logged, subprocess.Popen):
 
 
 class Forked(Logged, ForkedCommand):
-    """A daemon from the fork server."""
+    """A command from the fork server."""
 
 
 class Outsider(Child):
@@ -121,7 +121,7 @@ class Outsider(Child):
 class Host:
     """A folder with simulated cards, which processes started here see through real pynvml.
 
-    With `fork`, daemons come from the fork server where they can.
+    With `fork`, daemons and other costly commands come from the fork server where they can.
     """
 
     def __init__(self, folder, library, capacities=(REPORT_CAPACITY_BYTES,), *, fork=False):
@@ -151,6 +151,10 @@ class Host:
 
     def cli(self, *args, env=None, prefix=(), **options):
         """Run a gpuledger command to its end."""
+        if self._fork and args[0] in COMMANDS and not (env or prefix or options):
+            errors = self.folder / f"{len(self._children)}.err"
+            child = self.spawn(*args, kind=Forked, errors=errors)
+            return subprocess.CompletedProcess(args, child.wait(), child.output, errors.read_text())
         argv, env = [*prefix, GPULEDGER, *map(str, args)], self.environ | (env or {})
         return subprocess.run(argv, env=env, capture_output=True, text=True, **options)
 

@@ -75,13 +75,13 @@ def with_gpuledger(stage: Stage) -> Act:
     if stage.simulated:
         serve += ["--simulate", "--sim-dir", str(stage.folder)]
     run = [*_GPULEDGER, "run", "--socket", path, "--require-daemon"]
-    with _scene(stage) as start:
+    with _reserved_ports(len(MODELS)) as ports, _scene(stage) as start:
         daemon = start("the daemon", *_GPULEDGER, *serve, "--listen", "off")
         daemon.wait_until(lambda: _accepts(path))
         daemon.expect_alive()
         engines = {
             name: start(name, *run, "--name", name, "--", *stage.command(name, port))
-            for name, port in zip(MODELS, _free_ports(len(MODELS)), strict=True)
+            for name, port in zip(MODELS, ports, strict=True)
         }
         for engine in engines.values():
             engine.wait_for(_SERVING)
@@ -194,7 +194,12 @@ def _accepts(path: str) -> bool:
         return client.connect_ex(path) == 0
 
 
-def _free_ports(count: int) -> list[int]:
+@contextmanager
+def _reserved_ports(count: int) -> Iterator[list[int]]:
+    """Ports that the kernel gives to nobody else. A server with SO_REUSEADDR can still bind one."""
     with ExitStack() as stack:
-        taken = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in taken]
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for each in sockets:
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            each.bind(("127.0.0.1", 0))
+        yield [each.getsockname()[1] for each in sockets]

@@ -147,7 +147,8 @@ def test_a_log_that_nobody_reads_holds_up_neither_leases_nor_a_stop(make_host):
         assert daemon.wait() == 0
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.longest
+@pytest.mark.timeout(600)
 def test_a_thousand_waiters_are_served_in_the_order_of_their_arrival(host, connect):
     first = host.client.create("first", host.gpus, bytes=MIB)
     ids = [host.client.create(f"w{n}", host.gpus, bytes=MIB)["id"] for n in range(1000)]

@@ -20,7 +20,7 @@ runpy.run_module("gpuledger.sim", run_name="__main__")
 def node(library, *flags, gpus=1):
     """A host with a daemon on simulated cards, for a fixture that outlives one test."""
     with tempfile.TemporaryDirectory(prefix="gl-") as folder:
-        host = Host(folder, library, [CAPACITY_BYTES] * gpus)
+        host = Host(folder, library, [CAPACITY_BYTES] * gpus, fork=True)
         with contextlib.closing(host):
             sizes = ",".join(["80GiB"] * gpus)
             host.serve("--simulate", "--sim-dir", host.node.directory, "--sim-gpus", sizes, *flags)

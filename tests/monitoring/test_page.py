@@ -3,7 +3,6 @@
 import re
 import signal
 import time
-from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
@@ -11,7 +10,7 @@ from playwright.sync_api import expect
 from gpuledger.daemon.documents import without_processes
 from gpuledger.units import GIB
 from tests import standin
-from tests.harness import until
+from tests.harness import free_port, until
 from tests.monitoring import scene
 from tests.monitoring.browser import chromium
 
@@ -118,7 +117,9 @@ def test_an_unreadable_gpu_is_marked_and_its_figures_are_unknown(page, make_host
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_the_page_says_when_the_daemon_is_gone_and_recovers(page, host, how):
+def test_the_page_says_when_the_daemon_is_gone_and_recovers(page, make_host, how):
+    host, address = make_host(), f"127.0.0.1:{free_port()}"
+    host.serve("--listen", address)
     page.allowed = ("Failed to load resource",)
     host.outsider("3GiB")
     sampled(host, 3 * GIB)
@@ -129,7 +130,7 @@ def test_the_page_says_when_the_daemon_is_gone_and_recovers(page, host, how):
     expect(page.locator("#state")).to_have_text("no answer")
     expect(page.locator("main")).to_have_css("filter", "grayscale(1)")
     host.daemon.destroy()
-    host.serve("--listen", urlsplit(host.url).netloc)
+    host.serve("--listen", address)
     expect(page.locator("#state")).to_have_text("live")
     expect(page.locator("#notices")).to_be_empty()
     expect(page.locator(LATER_GAP)).to_have_count(1)
