@@ -1,0 +1,107 @@
+"""A release's clients work with today's daemon, and today's clients with a release's daemon."""
+
+import json
+import re
+import shutil
+import sys
+
+from tests.harness import GPULEDGER
+from tests.released.versions import GIB, TODAY, call
+
+# What the two engines of the race get when each starts alone.
+SOLO_CACHES = {"asr": ("0.35", "4.72"), "aligner": ("0.20", "2.82")}
+
+
+def test_a_released_launcher_and_client_work_with_todays_daemon(release, make_host):
+    release.serve(host := make_host())
+    launcher = shutil.copy(host.folder / "run" / "gpuledger.pyz", host.folder)
+    command = [sys.executable, "-I", "-S", launcher]  # as in an image without the package
+    veteran = host.spawn(
+        *command,
+        "run",
+        "--name=veteran",
+        "--claim=1GiB",
+        "--ready-log=up",
+        "--",
+        "sh",
+        "-c",
+        "echo up; exec cat",
+    )
+    lease_id = host.lease("veteran", state="running")["id"]
+
+    TODAY.serve(host)
+    check_commands(host, command)
+    check_python_client(host, release)
+
+    assert host.lease("veteran", state="running")["id"] == lease_id
+    veteran.stdin.close()
+    assert veteran.wait() == 0
+    assert call(host, "GET", f"/v1/leases/{lease_id}")["reason_code"] == "released"
+
+
+def test_todays_wrapper_and_client_work_with_a_released_daemon(release, make_host):
+    release.serve(host := make_host())
+    check_commands(host, [GPULEDGER])
+    check_python_client(host, TODAY)
+
+
+def test_an_installed_release_loads_the_plugins_of_todays_wrapper(release, host):
+    """An engine's worker finds them through the entry points of the package in its own image."""
+    script = (
+        "import os, sys; os.chdir(sys.argv[1]); sys.path[:0] = [sys.argv[1]];"
+        " from gpuledger.inprocess import plugins; plugins.vllm(); plugins.sglang();"
+        " print(plugins.__file__, [m for m in sys.modules if m.startswith('_gpuledger_exact')])"
+    )
+    engine = host.folder / "vllm"
+    engine.write_text(f'#!/bin/sh\nexec "{sys.executable}" -I -c "{script}" "{release.folder}"\n')
+    engine.chmod(0o755)
+    done = host.cli("run", "--exact", "--claim=1GiB", "--", engine, "serve", "model")
+    assert done.stdout.startswith(str(release.folder)), done.stderr
+    for name in ("vllm", "sglang"):
+        assert f"'_gpuledger_exact.inprocess.{name}'" in done.stdout
+    assert "not correcting: " not in done.stderr
+
+
+def check_commands(host, command):
+    def run(*arguments, status=0):
+        child = host.spawn(*command, *arguments)
+        assert child.wait() == status, child.output
+        return child.output
+
+    engines = {
+        name: host.spawn(
+            *command,
+            "run",
+            "--",
+            "vllm",
+            "serve",
+            name,
+            "--gpu-memory-utilization",
+            share,
+            "--port=0",
+        )
+        for name, (share, _) in SOLO_CACHES.items()
+    }
+    for name, (_, cache) in SOLO_CACHES.items():
+        output = engines[name].says("gpuledger: ready after").output
+        logged = re.search(r"Available KV cache memory: (\S+) GiB", output)[1]
+        assert abs(float(logged) - float(cache)) < 0.05, output
+        assert abs(host.lease(name, state="running")["kv_cache_bytes"] / GIB - float(logged)) < 0.01
+
+    assert "no room" in run("run", "--claim=20GiB", "--wait=0s", "--", "true", status=75)
+    run("turn", "aligner", "--require-daemon", "--claim=7GiB", "--", "true")
+    host.lease("aligner", state="running", turn=2, claimed_bytes={host.gpus[0]: 7 * GIB})
+    assert re.search(r"aligner +running +7\.00", run("status"))
+    assert json.loads(run("release", "asr", "--json"))["state"] == "draining"
+    for engine in engines.values():
+        engine.terminate()
+    assert [engine.wait() for engine in engines.values()] == [0, 0]
+
+
+def check_python_client(host, version):
+    seen = version.script("_program.py", environ=host.environ)
+    assert seen.pop("package").startswith(str(version.folder))
+    assert seen.pop("verdict") in ("clean", "unknown")  # a loaded machine leaves gaps in readings
+    assert seen == {"bytes": 2 * GIB, "bytes_in_turn": 3 * GIB, "code": "no_room", "fits": True}
+    turns = call(host, "GET", "/v1/history?lease=program&kind=turn")["entries"]
+    assert [(turn["turn"], turn["outcome"]) for turn in turns] == [(2, "ready"), (1, "ready")]
