@@ -9,7 +9,7 @@ demo: $(VENV)/.base
 
 # Many tests wait for a timer or another process, so more workers than cores pay.
 WORKERS ?= 6
-PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal
+PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup
 DEPLOY_TESTS = tests/test_install.py tests/deploy \
 	$(addprefix tests/monitoring/,test_alerts.py test_dashboards.py test_page.py)
 

@@ -1,8 +1,10 @@
 import contextlib
+import gc
 import os
 import signal
 import sys
 import tempfile
+import zlib
 
 import pytest
 
@@ -21,9 +23,32 @@ def pytest_configure():
             signal.signal(number, lambda *_: None)
 
 
-def pytest_collection_modifyitems(items):
-    """Start the longest tests first, so that no worker is left with one at the end."""
-    items.sort(key=lambda item: not item.get_closest_marker("longest"))
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    """Order and group the tests of a parallel run.
+
+    Tests that share a module's fixture go to one worker, which builds it once. The longest tests
+    start first, so that no worker is left with one at the end. The rest are mixed in a fixed order,
+    so that tests which wait run beside tests which compute.
+    """
+    if not hasattr(config, "workerinput"):
+        return
+    order = {}
+    for item in items:
+        unit = item.nodeid
+        if any(found[-1].scope == "module" for found in _fixtures(item)):
+            unit = item.nodeid.partition("::")[0]
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+        order[item] = not item.get_closest_marker("longest"), zlib.crc32(unit.encode())
+    items.sort(key=order.get)
+
+
+def _fixtures(item):
+    return item._fixtureinfo.name2fixturedefs.values()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # later collections skip the imported modules and the collected tests
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,8 @@ A fork is a process of its own that runs the real `main`, with its own environme
 """
 
 import contextlib
+import functools
+import importlib
 import multiprocessing
 import os
 import signal
@@ -21,14 +23,18 @@ _context.set_forkserver_preload(["tests.preload"])
 
 
 class ForkedCommand:
-    """`gpuledger ARGS` in a session of its own, with the part of Popen that tests use."""
+    """`gpuledger ARGS` in a session of its own, with the part of Popen that tests use.
+
+    Its stderr goes to `errors`, or else to `log`. `rules` replaces defaults of the daemon's Rules.
+    """
 
     stdin = None
 
-    def __init__(self, args, log, env, errors=None):
+    def __init__(self, args, log, env, errors=None, rules=None):
         self.args, self.log = list(map(str, args)), log
         log.touch()
-        self._process = _context.Process(target=_run, args=(self.args, log, errors or log, env))
+        setting = self.args, log, errors or log, env, rules or {}
+        self._process = _context.Process(target=_run, args=setting)
         self._process.start()
         self.pid = self._process.pid
 
@@ -55,11 +61,13 @@ class ForkedCommand:
         self.send_signal(signal.SIGKILL)
 
 
-def _run(args, log, errors, env):
+def _run(args, log, errors, env, rules):
     os.setsid()
     for descriptor, path in ((1, log), (2, errors)):
         with open(path, "ab") as file:
             os.dup2(file.fileno(), descriptor)
     os.environ.clear()
     os.environ.update(env)
+    serve = importlib.import_module("gpuledger.cli.serve")
+    serve.Rules = functools.partial(serve.Rules, **rules)
     sys.exit(main(args))

@@ -158,18 +158,20 @@ class Host:
         argv, env = [*prefix, GPULEDGER, *map(str, args)], self.environ | (env or {})
         return subprocess.run(argv, env=env, capture_output=True, text=True, **options)
 
-    def serve(self, *flags, prefix=(), env=None, fresh=False):
+    def serve(self, *flags, prefix=(), env=None, fresh=False, rules=None):
         """Start a daemon, and wait until it answers.
 
         With `fresh`, `prefix` or `env` it is the installed command in a new interpreter. Pass
-        `fresh` in a test of the daemon's own start, exit or memory.
+        `fresh` in a test of the daemon's own start, exit or memory. Only a forked daemon takes
+        `rules`: fields of Rules that have no flag, such as `{"quiet_seconds": 5}`.
         """
         # The stand-in's PIDs are the caller's own, wherever these tests run.
         pids = [] if prefix or in_host_pid_namespace() else ["--pids", "trust"]
         common = ["--state-dir", self.state_dir, "--listen", "127.0.0.1:0", *pids]
         if self._fork and not (fresh or prefix or env):
-            self.daemon = self.spawn("serve", *common, *flags, kind=Forked)
+            self.daemon = self.spawn("serve", *common, *flags, kind=Forked, rules=rules)
         else:
+            assert not rules, "only a forked daemon takes rules"
             self.daemon = self.spawn(*prefix, GPULEDGER, "serve", *common, *flags, env=env)
         self.daemon.says('"event": "serving"')
         self.url = self.logged("serving")[0]["url"]

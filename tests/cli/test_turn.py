@@ -34,6 +34,7 @@ def held(host, *flags):
     return turn(host, *flags, "--", "sh", "-c", "echo began; read line")
 
 
+@pytest.mark.longest
 def test_three_engines_that_each_need_most_of_a_card_share_it_by_sleeping(node):
     ports = {}
 

@@ -13,6 +13,7 @@ def serve_with(sabotage):
     return sys.executable, "-c", script, "serve"
 
 
+@pytest.mark.longest
 def test_through_kills_and_stops_no_lease_is_lost_no_starts_overlap_and_no_claim_leaks(make_host):
     tally = Chaos(make_host(*CAPACITIES), seed=2).run(16)
     assert tally["SIGKILL to daemons"]
@@ -36,6 +37,7 @@ def test_control_a_daemon_that_does_not_store_a_change_loses_it(make_host):
     assert str(clerk.failure).startswith("lost")
 
 
+@pytest.mark.longest
 def test_control_a_daemon_that_ignores_turns_lets_starts_overlap(make_host):
     serve = serve_with("from gpuledger.core import turns; turns._busy = lambda *_, **__: None")
     chaos = Chaos(make_host(*CAPACITIES), seed=1, serve=serve)
@@ -43,6 +45,7 @@ def test_control_a_daemon_that_ignores_turns_lets_starts_overlap(make_host):
         chaos.run(100)
 
 
+@pytest.mark.longest
 def test_control_a_daemon_that_hears_of_no_exit_leaks_claims(make_host):
     sabotage = "from gpuledger.core.ledger import Ledger; Ledger.holder_gone = lambda *_: None"
     serve = serve_with(sabotage)

@@ -59,6 +59,7 @@ def with_descriptors(count):
     return "sh", "-c", f'ulimit -n {count}; exec "$@"', "sh"
 
 
+@pytest.mark.longest
 def test_clients_that_stall_hold_nobody_up_and_are_cut_off(host, connect):
     post = b"POST /v1/leases HTTP/1.1\r\nHost: localhost\r\n"
     body = json.dumps({"name": "half", "gpus": host.gpus}).encode()

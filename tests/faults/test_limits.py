@@ -4,7 +4,6 @@ import contextlib
 import gzip
 import json
 import socket
-import sys
 
 import pytest
 
@@ -105,11 +104,7 @@ def test_the_257th_process_to_join_a_lease_is_refused(host):
 
 def test_a_nodes_leases_are_capped_whatever_a_user_is_allowed(make_host):
     host = make_host()
-    with_a_lower_cap = (
-        "import functools, sys; from gpuledger.cli import serve;"
-        " serve.Rules = functools.partial(serve.Rules, max_leases=3); serve.main(sys.argv[3:])"
-    )
-    host.serve(prefix=(sys.executable, "-c", with_a_lower_cap))
+    host.serve(rules={"max_leases": 3})
     for _ in range(3):
         host.client.create("a", host.gpus, bytes=GIB)
     with pytest.raises(ApiError, match="the node has 3 leases: release some"):

@@ -62,8 +62,8 @@ def test_a_start_on_an_unreadable_gpu_holds_up_no_start_on_a_healthy_one(bench):
 
 
 def test_an_engine_registers_once_its_gpu_can_be_read_again_and_warns_once(bench):
-    job = bench.gated("job", *SMALL, "--gpus", "0")
     daemon = bench.serve("--unreadable-timeout", "1s")
+    job = bench.gated("job", *SMALL, "--gpus", "0")
     job.sees("started")
     lease_id = bench.lease("job", state="starting")["id"]
     job.send_signal(signal.SIGSTOP)
