@@ -25,6 +25,8 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = list(sys.argv[1:] if argv is None else argv)
+    if os.getpid() == 1:
+        _exit_on_stop_signals(wraps_command=args[:1] in (["run"], ["turn"]))
     if args[:1] == ["--version"]:
         print(f"gpuledger {__version__}")
         return 0
@@ -50,6 +52,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 def complain(message: str) -> None:
     """One line on stderr."""
     print(f"gpuledger: {plain(message)}", file=sys.stderr, flush=True)
+
+
+def _exit_on_stop_signals(*, wraps_command: bool) -> None:
+    """Give PID 1 the default that the kernel denies it: there, an unhandled signal is dropped.
+
+    This comes before the command's imports, and covers the time until it takes signals itself.
+    Python already handles SIGINT. A handler, unlike a blocked signal, does not survive an exec.
+    """
+    others = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+    for number in (signal.SIGTERM, *(others if wraps_command else ())):
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, lambda received, _: os._exit(128 + received))
 
 
 def _usage() -> str:
