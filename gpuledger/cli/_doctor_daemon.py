@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 from gpuledger import __version__
 from gpuledger.cli._doctor_check import LOSS, Check, Status
+from gpuledger.cli._doctor_launcher import check_launcher
 from gpuledger.client import Client, Document, LedgerError
 from gpuledger.client.address import denial
 
 
 def check_daemon(socket: str | None, timeout_seconds: float) -> tuple[list[Check], Document]:
-    """The checks, and what the daemon says of itself (nothing, if none answers)."""
+    """The checks, and the daemon's status (empty, if none answers)."""
     client = Client(socket, patience_seconds=0, timeout_seconds=timeout_seconds)
     try:
         on_disk = _check_socket(client.socket)
@@ -20,14 +21,15 @@ def check_daemon(socket: str | None, timeout_seconds: float) -> tuple[list[Check
         on_disk = Check.broken("socket", error)
     if on_disk.status is Status.BROKEN:
         return [on_disk, Check("daemon", Status.UNKNOWN, "cannot be asked without its socket")], {}
+    checks = [on_disk, check_launcher(os.path.dirname(client.socket))]
     try:
         status = client.status()
     except LedgerError as error:
-        return [on_disk, Check.broken("daemon", error)], {}
+        return [*checks, Check.broken("daemon", error)], {}
     if not isinstance(status.get("daemon"), dict):
         fix = "point --socket or GPULEDGER_SOCKET at the socket of `gpuledger serve`"
-        return [on_disk, Check("daemon", Status.BROKEN, "another program answers there", fix)], {}
-    return [on_disk, *_check_status(status)], status["daemon"]
+        return [*checks, Check("daemon", Status.BROKEN, "another program answers there", fix)], {}
+    return [*checks, *_check_status(status)], status
 
 
 def _check_socket(path: str) -> Check:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 from collections.abc import Iterator
 
 from gpuledger.cli._doctor_check import LOSS, Check, Status
@@ -14,17 +15,21 @@ from gpuledger.node.wire import Card
 from gpuledger.units import GIB, format_size
 
 _MPS_SERVER = "nvidia-cuda-mps"  # the kernel keeps 15 bytes of a name
+_FIRST_TO_TRANSLATE_PIDS = (565, 57, 1)  # in the open kernel module
+_NAMESPACE = "PID namespace"
+_HOST_PIDS_FIX = "give the daemon `--pid=host` (Docker), `pid: host` (Compose) or `hostPID: true`"
 _CARD_FIX = (
     "compare with `nvidia-smi`, and look for Xid errors in `dmesg`; a lost or hung card needs a"
     " reset or a reboot"
 )
 
 
-def check_node(daemon: Document, timeout_seconds: float) -> list[Check]:
-    host_pids = in_host_pid_namespace()
+def check_node(status: Document, timeout_seconds: float) -> list[Check]:
+    """`status` is the daemon's, or empty if none answers."""
+    host_pids, daemon = in_host_pid_namespace(), status.get("daemon", {})
     reader = Reader(trust_pids=host_pids, deadline_seconds=timeout_seconds / START_DEADLINES)
     gpu_checks = asyncio.run(_check_gpus(reader, host_pids, bool(daemon.get("simulated"))))
-    return [*gpu_checks, _check_namespace(host_pids, daemon), _check_pidfds()]
+    return [*gpu_checks, _check_namespace(host_pids, status), _check_pidfds()]
 
 
 async def _check_gpus(reader: Reader, host_pids: bool, simulated: bool) -> list[Check]:
@@ -150,16 +155,36 @@ def _check_mig(cards: list[Card], readings: list[Reading]) -> Check:
     return Check("MIG", Status.OK, f"each instance of {labels} is a GPU of its own in the ledger")
 
 
-def _check_namespace(host_pids: bool, daemon: Document) -> Check:
+def _check_namespace(host_pids: bool, status: Document) -> Check:
     """Only the daemon's namespace matters: engines may be in any."""
+    daemon = status.get("daemon", {})
     if daemon.get("simulated"):
-        return Check("PID namespace", Status.OK, "simulated cards do not need the host's")
+        return Check(_NAMESPACE, Status.OK, "simulated cards do not need the host's")
     if daemon.get("host_pids", host_pids):
         detail = "the daemon is in the host's" if daemon else "the host's"
-        return Check("PID namespace", Status.OK, detail)
+        return Check(_NAMESPACE, Status.OK, detail)
+    # Outside the host's namespace, only a daemon with `--pids trust` has per-process figures.
+    readable = [gpu for gpu in status.get("gpus", []) if not gpu["stale"]]
+    if any(gpu.get("per_process") for gpu in readable):
+        return _check_trust(daemon.get("driver_version") or "")
+    if daemon and not readable:
+        detail = "the daemon is not in the host's, and reads no GPU to show whether that matters"
+        return Check(_NAMESPACE, Status.UNKNOWN, detail)
     whose = "the daemon is not in the host's" if daemon else "not the host's; for a daemon here"
-    fix = "give the daemon `--pid=host` (Docker), `pid: host` (Compose) or `hostPID: true`"
-    return Check("PID namespace", Status.LIMITED, f"{whose}: {LOSS}", fix)
+    return Check(_NAMESPACE, Status.LIMITED, f"{whose}: {LOSS}", _HOST_PIDS_FIX)
+
+
+def _check_trust(driver_version: str) -> Check:
+    detail = "the daemon is not in the host's, and has `--pids trust`"
+    numbers = tuple(map(int, re.findall("[0-9]+", driver_version)))
+    if numbers and numbers < _FIRST_TO_TRANSLATE_PIDS:
+        detail += (
+            f", but driver {driver_version} gives the host's PIDs, so memory may be put down to"
+            " the wrong process"
+        )
+        fix = f"{_HOST_PIDS_FIX}; or use the open kernel module from 565.57.01"
+        return Check(_NAMESPACE, Status.LIMITED, detail, fix)
+    return Check(_NAMESPACE, Status.OK, f"{detail}, which takes the open kernel module")
 
 
 def _check_pidfds() -> Check:

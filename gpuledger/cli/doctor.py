@@ -33,8 +33,8 @@ def main(argv: Sequence[str]) -> int:
     if args.timeout < 1:
         parser.error("--timeout must be at least 1s")
 
-    daemon_checks, daemon = check_daemon(args.socket, args.timeout)
-    checks = check_node(daemon, args.timeout) + daemon_checks
+    daemon_checks, status = check_daemon(args.socket, args.timeout)
+    checks = check_node(status, args.timeout) + daemon_checks
     healthy = all(check.status is not Status.BROKEN for check in checks)
     if args.json:
         print(json.dumps({"ok": healthy, "checks": [c._asdict() for c in checks]}, indent=2))

@@ -6,7 +6,6 @@ import os
 import socket
 import socketserver
 import subprocess
-import sys
 import threading
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,10 +14,12 @@ import pytest
 
 from gpuledger import __version__
 from gpuledger.cli._doctor_daemon import check_daemon
+from gpuledger.cli._doctor_launcher import check_launcher
 from gpuledger.sim import SimulatedNode
 from gpuledger.units import GIB
 from tests import standin
-from tests.harness import UNSHARE, until
+from tests.forked import ForkedCommand
+from tests.harness import GPULEDGER, UNSHARE, needs_namespaces, until
 from tests.standin import set_faults
 
 pytestmark = pytest.mark.skipif(
@@ -63,11 +64,18 @@ def status(path):
 
 
 @pytest.fixture
-def doctor(standin_library, node, path):
+def doctor(standin_library, node, path, tmp_path_factory):
     def run(*arguments, under=()):
-        argv = [*under, sys.executable, "-m", "gpuledger", "doctor", "--socket", path, *arguments]
+        arguments = ["doctor", "--socket", path, *arguments]
         environ = standin.environ(standin_library, node) | {"COLUMNS": "80"}
-        done = subprocess.run(argv, env=environ, capture_output=True, text=True)
+        if under:
+            argv = [*under, GPULEDGER, *arguments]
+            done = subprocess.run(argv, env=environ, capture_output=True, text=True)
+        else:
+            folder = tmp_path_factory.mktemp("doctor")
+            out, errors = folder / "out", folder / "errors"
+            code = ForkedCommand(arguments, out, environ, errors).wait()
+            done = subprocess.CompletedProcess(arguments, code, out.read_text(), errors.read_text())
         assert done.stderr == ""
         return done
 
@@ -143,12 +151,68 @@ def test_exclusive_mode_is_right_for_a_card_with_an_mps_server(doctor, status, n
     assert "a server is on GPU 0" in done.stdout
 
 
+@needs_namespaces
 def test_it_is_the_daemons_pid_namespace_that_counts(doctor, status):
-    if subprocess.run(["sh", "-c", " ".join([*UNSHARE, "true"])], capture_output=True).returncode:
-        pytest.skip("this user may not make a PID namespace")
     assert "PID namespace" not in flaws(doctor("--json", under=UNSHARE))
     status["daemon"]["host_pids"] = False
+    status["gpus"][0]["per_process"] = False
     assert "--pid=host" in flaws(doctor("--json"))["PID namespace"]
+
+
+@needs_namespaces
+def test_a_daemon_that_trusts_pids_outside_the_hosts_namespace_is_believed(make_host):
+    host = make_host()
+    host.outsider("2GiB")
+    host.serve("--pids", "trust", prefix=UNSHARE)
+    assert host.gpu()["per_process"]
+    done = host.cli("doctor", "--json")
+    assert flaws(done) == {}
+    assert "has `--pids trust`" in done.stdout
+
+
+def test_trust_in_a_driver_that_cannot_translate_pids_is_limited(doctor, status):
+    status["daemon"] |= {"host_pids": False, "driver_version": "550.54.15"}
+    flaw = flaws(doctor("--json"))["PID namespace"]
+    assert flaw.startswith("limited")
+    assert "driver 550.54.15 gives the host's PIDs" in flaw
+
+
+def test_a_socket_folder_that_anyone_can_write_is_broken(doctor, status, path):
+    path.parent.chmod(0o777)
+    found = flaws(doctor("--json"))
+    assert found.keys() == {"launcher"}
+    assert found["launcher"].startswith("broken")
+    assert f"chmod o-w {path.parent}" in found["launcher"]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "verdict"),
+    [
+        ("run/gpuledger.pyz", 0o755, "ok"),
+        ("run/gpuledger.pyz", 0o757, "broken"),
+        ("run", 0o1777, "limited"),
+        (".", 0o777, "broken"),
+        (".", 0o1777, "ok"),
+    ],
+)
+def test_each_way_to_replace_the_launcher_is_found(path, name, mode, verdict):
+    top = path.parent
+    (top / "run").mkdir(0o755)
+    (top / "run" / "gpuledger.pyz").touch(0o755)
+    (top / "link").symlink_to("run")
+    (top / name).chmod(mode)
+    assert check_launcher(str(top / "link")).status == verdict
+
+
+def test_a_pods_own_volume_may_be_open_to_all_its_containers(path, tmp_path):
+    folder, mountinfo = path.parent, tmp_path / "mountinfo"
+    folder.chmod(0o777)
+    for source, verdict in (
+        ("/pods/1/volumes/kubernetes.io~empty-dir/run", "ok"),
+        ("/run", "broken"),
+    ):
+        mountinfo.write_text(f"36 35 8:1 {source} {folder} rw - ext4 /dev/sda1 rw\n")
+        assert check_launcher(str(folder), str(mountinfo)).status == verdict
 
 
 def test_the_daemons_troubles_are_reported_as_plain_text(doctor, status):
