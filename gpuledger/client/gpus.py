@@ -27,13 +27,22 @@ def choose(
         Device(gpu["uuid"], gpu["index"], gpu["name"], gpu["capacity_bytes"] or 0)
         for gpu in status["gpus"]
     ]
-    chosen = [_by_uuid(devices, entry) for entry in wanted if isinstance(entry, str)]
+    names = {
+        device._replace(uuid=uuid): device
+        for device, gpu in zip(devices, status["gpus"], strict=True)
+        for uuid in uuids_of(gpu)
+    }
+    chosen = [_by_uuid(names, entry) for entry in wanted if isinstance(entry, str)]
     ordinals = [entry for entry in wanted if isinstance(entry, int)]
     if ordinals or not wanted:
         if environ.get(VISIBLE, "").lstrip().startswith(UUID_PREFIXES):
-            for entry in environ[VISIBLE].split(","):
-                if entry.strip().startswith(UUID_PREFIXES):
-                    _by_uuid(devices, entry.strip())
+            entries = [
+                _by_uuid(names, entry).uuid if entry.startswith(UUID_PREFIXES) else entry
+                for entry in map(str.strip, environ[VISIBLE].split(","))
+            ]
+            if entries[0].startswith("MIG-"):  # CUDA gives a process only the first instance
+                del entries[1:]
+            environ = {**environ, VISIBLE: ",".join(entries)}
         elif not (status["daemon"]["simulated"] or _sees_the_same(devices, root)):
             raise ValueError(
                 f"cannot tell which of the daemon's GPUs this process uses: {_USE_UUIDS}"
@@ -45,8 +54,15 @@ def choose(
     return list(dict.fromkeys(device.uuid for device in chosen))
 
 
-def _by_uuid(devices: Sequence[Device], entry: str) -> Device:
-    fitting = find_devices(devices, entry)
+def uuids_of(gpu: Document) -> list[str]:
+    """A GPU's UUID in the ledger, then those of its other MIG compute instances."""
+    return [gpu["uuid"], *gpu.get("aliases", ())]  # an older daemon lists none
+
+
+def _by_uuid(names: Mapping[Device, Device], entry: str) -> Device:
+    """`names` maps each GPU, under each of its UUIDs, to the GPU as the ledger has it."""
+    devices = list(names)
+    fitting = list(dict.fromkeys(names[device] for device in find_devices(devices, entry)))
     if len(fitting) != 1:
         problem = "fits several" if fitting else "is none"
         choices = ", ".join(device.uuid for device in fitting or devices)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuledger.client import Document
+from gpuledger.client.gpus import uuids_of
 from gpuledger.engines import (
     Command,
     CommandError,
@@ -22,10 +23,15 @@ from gpuledger.launch.survey import Row
 class Placement(NamedTuple):
     environ: dict[str, str]  # the wrapper's, with what shows the command its GPUs
     command: Command  # as read in that environment
-    devices: Sequence[Device] = ()
+    devices: Sequence[Device] = ()  # under the UUIDs that the ledger knows them by
     rooms: Sequence[Room] = ()  # of those devices, when they were read
     guess: str | None = None  # what the user is told when the command does not say
     unreadable: str | None = None  # why there are no devices
+
+    @property
+    def is_certain(self) -> bool:
+        """False if a daemon that was not asked may name the GPUs, or name them otherwise."""
+        return bool(self.devices) and not any(d.uuid.startswith("MIG-") for d in self.devices)
 
 
 def place(
@@ -40,7 +46,7 @@ def place(
         if options.gpus:
             environ |= {VISIBLE: options.gpus, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         return Placement(environ, read_command(options.command, environ), unreadable=rows)
-    known = {Device(*row[:4]): Room(*row[3:]) for row in rows}
+    known = {Device(*row[:4]): Room(*row[3:5]) for row in rows}
     if options.gpus:
         visible, variables = select_devices(list(known), options.gpus)
         if _by_uuid(choice) and rows is not local and not _simulated(status):
@@ -62,7 +68,12 @@ def place(
         if not options.gpus:
             reason = f"those in {VISIBLE}" if choice else "the first"
             guess = f"cannot tell which GPUs it uses, so the claim is on {reason} (--gpus chooses)"
-    return Placement(environ, command, devices, [known[device] for device in devices], guess)
+    # A container that was given only a later compute instance cannot see the first one's UUID.
+    ledger_uuids = {row[0]: row[5] for row in rows}
+    for gpu in status["gpus"] if status else ():
+        ledger_uuids |= dict.fromkeys(uuids_of(gpu), gpu["uuid"])
+    leased = [device._replace(uuid=ledger_uuids[device.uuid]) for device in devices]
+    return Placement(environ, command, leased, [known[device] for device in devices], guess)
 
 
 def with_simulation(environ: Mapping[str, str], status: Document | None) -> dict[str, str]:
@@ -88,10 +99,13 @@ def _rows(local: list[Row] | str, status: Document | None, choice: str) -> list[
     if not (_simulated(status) or _by_uuid(choice) or len(gpus) == 1):
         return f"{local}, and only a UUID in --gpus says which of the daemon's GPUs is meant"
     wanted = tuple(entry.strip() for entry in choice.split(",")) if _by_uuid(choice) else ""
-    if not gpus or any(gpu["stale"] and gpu["uuid"].startswith(wanted) for gpu in gpus):
-        return "the daemon has no reading"
-    return [
-        (gpu["uuid"], gpu["index"], gpu["name"], gpu["capacity_bytes"], gpu["free_bytes"])
-        for gpu in gpus
-        if not gpu["stale"]
-    ]
+    rows: list[Row] = []
+    for gpu in gpus:
+        # The command is to be shown the compute instance that was chosen, not its first sibling.
+        chosen = next((uuid for uuid in uuids_of(gpu) if uuid.startswith(wanted)), None)
+        if chosen and gpu["stale"]:
+            return "the daemon has no reading"
+        if not gpu["stale"]:
+            figures = gpu["index"], gpu["name"], gpu["capacity_bytes"], gpu["free_bytes"]
+            rows.append((chosen or gpu["uuid"], *figures, gpu["uuid"]))
+    return rows if gpus else "the daemon has no reading"

@@ -179,7 +179,7 @@ class Supervisor:
 
     def _adoption(self, plan: Plan, launch: Launch) -> Document | None:
         """What to register a running engine with, or None while its GPUs are not known."""
-        if not plan.placement.devices:
+        if not plan.placement.is_certain:
             status = self._client.status()
             with contextlib.suppress(CommandError, Failure):
                 environ = self._inherited.environ

@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from typing import Any
 
 _DEADLINE_SECONDS = 15
+_MAX_OPEN_FILES = 4096
 
-# uuid, index, name, capacity_bytes, free_bytes. Plain tuples, because they cross processes.
-Row = tuple[str, int, str, int, int]
+# uuid, index, name, capacity_bytes, free_bytes, ledger_uuid. The two UUIDs differ only for a MIG
+# compute instance that is not its GPU instance's first. Plain tuples, because they cross processes.
+Row = tuple[str, int, str, int, int, str]
 
 
 def survey() -> list[Row] | str:
@@ -25,7 +27,8 @@ def survey() -> list[Row] | str:
                 importlib.import_module("pynvml")  # the launcher imports through an open file
             # A child that is stuck in the driver must not hold anybody's pipe open.
             os.dup2(writer, 3)
-            os.closerange(4, os.sysconf("SC_OPEN_MAX"))
+            _close_files_from(4)
+            _lower_open_files_limit()
             for stream in range(3):
                 os.dup2(os.open(os.devnull, os.O_RDWR), stream)
             os.write(3, marshal.dumps(_ask()))
@@ -45,6 +48,30 @@ def survey() -> list[Row] | str:
     return rows
 
 
+def _close_files_from(first: int) -> None:
+    """Close only the files that are open.
+
+    A container's limit can be 2**30, and without close_range(2) Python tries every number.
+    """
+    try:
+        numbers = [int(name) for name in os.listdir("/proc/self/fd")]
+    except OSError:
+        numbers = list(range(_MAX_OPEN_FILES))
+    for number in numbers:
+        if number >= first:
+            with contextlib.suppress(OSError):
+                os.close(number)
+
+
+def _lower_open_files_limit() -> None:
+    """NVML may size a table by the limit. Only this child's is lowered, never the command's."""
+    with contextlib.suppress(ImportError, OSError, ValueError):  # a minimal Python lacks the module
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, _MAX_OPEN_FILES), hard))
+
+
 def _ask() -> list[Row] | str:
     os.environ.pop("NVML_MPS_DEVICE_ENUMERATION", None)  # it changes what a device is
     try:
@@ -62,12 +89,17 @@ def _card(nvml: Any, index: int) -> list[Row]:
     """A card, or its MIG instances. A lost one is left out, and the others keep their index."""
     try:
         card = nvml.nvmlDeviceGetHandleByIndex(index)
-        return [
-            (nvml.nvmlDeviceGetUUID(h), index, nvml.nvmlDeviceGetName(h), *_memory(nvml, h))
-            for h in list(_instances(nvml, card)) or [card]
-        ]
+        instances = list(_instances(nvml, card))
+        rows: list[Row] = []
+        first_uuids: dict[int | None, str] = {}  # by GPU instance
+        for handle in instances or [card]:
+            uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
+            instance = nvml.nvmlDeviceGetGpuInstanceId(handle) if instances else None
+            ledger_uuid = first_uuids.setdefault(instance, uuid)
+            rows.append((uuid, index, name, *_memory(nvml, handle), ledger_uuid))
     except nvml.NVMLError:
         return []
+    return rows
 
 
 def _instances(nvml: Any, card: Any) -> Iterator[Any]:
