@@ -37,7 +37,7 @@ def busy(host):
 def test_status_rows_add_up_to_the_card_as_printed(busy):
     text = busy.cli("status").stdout
     *rows, capacity = map(Decimal, re.findall(r"^.{45} +(\d+\.\d\d)\b", text, re.MULTILINE))
-    assert (len(rows), sum(rows)) == (4, capacity)
+    assert (len(rows), sum(rows)) == (5, capacity)
     assert re.search(r"1\. waiter .*waiting for", text)
     assert "start_disturbed" in text
     gpu = json.loads(busy.cli("status", "--json").stdout)["gpus"][0]

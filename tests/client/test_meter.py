@@ -8,6 +8,7 @@ from gpuledger.client.meter import Meter
 from gpuledger.client.notes import read_notes
 from gpuledger.inprocess import plugins
 from gpuledger.units import GIB
+from tests import standin
 from tests.harness import GPULEDGER
 
 
@@ -35,6 +36,7 @@ class Rank:
 @pytest.fixture
 def rank(host, tmp_path, monkeypatch):
     monkeypatch.setenv("GPULEDGER_SOCKET", host.socket)
+    standin.set_profile(host.node, standin.IDEAL)
     rank = Rank(host, tmp_path)
     with contextlib.closing(rank.context):
         yield rank

@@ -7,6 +7,7 @@ import pytest
 
 from gpuledger.client import ApiError, Refused
 from gpuledger.units import GIB
+from tests import standin
 from tests.daemon.holders import holder
 from tests.harness import UNSHARE, needs_namespaces, needs_root, until
 from tests.programs import program
@@ -144,6 +145,7 @@ def test_leases_are_capped_per_user(make_host):
 
 
 def test_a_process_that_joins_is_counted_with_the_lease(host):
+    standin.set_profile(host.node, standin.IDEAL)
     engine, worker = holder(host).ask("ray", host.gpus, bytes=4 * GIB), holder(host).take(GIB)
     until(lambda: host.gpu()["unleased_bytes"] == GIB)
     worker.lease = engine.lease
@@ -156,7 +158,8 @@ def test_a_member_is_told_what_is_not_its_own_but_never_zero_for_unknown(host):
     engine = holder(host).ask("a", host.gpus, bytes=4 * GIB).granted()
     assert engine.call("neighbours")[host.gpus[0]]["bytes"] is None  # NVML shows no member yet
     figures = engine.take(GIB).call("neighbours")[host.gpus[0]]
-    assert figures == {"bytes": 3 * GIB, "used_bytes": 4 * GIB}
+    unlisted_bytes = 2 * standin.DEFAULT.context_bytes
+    assert figures == {"bytes": 3 * GIB + unlisted_bytes, "used_bytes": 4 * GIB + unlisted_bytes}
 
 
 def test_changes_and_findings_are_streamed_as_events(host):

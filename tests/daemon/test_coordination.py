@@ -73,13 +73,15 @@ def test_where_sizes_or_lists_are_missing_use_is_estimated_and_counted_once(make
     for gpu, fault in enumerate(faults):
         standin.set_faults(host.node, gpu, **fault)
     host.serve()
+    unlisted_bytes = standin.DEFAULT.context_bytes
+    cost_bytes = 8 * GIB + unlisted_bytes
     for gpu, uuid in enumerate(host.gpus):
         running(host, f"on{gpu}", 10 * GIB, 8 * GIB, gpu)
         lease = host.lease(f"on{gpu}")
         seen = lease["attribution"], lease["used_bytes"][uuid], lease["estimated_bytes"].get(uuid)
-        assert seen == (("device", None, 8 * GIB) if gpu < 3 else ("process", 8 * GIB, None))
+        assert seen == (("device", None, cost_bytes) if gpu < 3 else ("process", 8 * GIB, None))
         assert lease["verdict"] == "unknown" or gpu == 3
-        assert host.gpu(gpu)["available_bytes"] == 22 * GIB
+        assert host.gpu(gpu)["available_bytes"] == 22 * GIB - (0 if gpu < 3 else unlisted_bytes)
 
 
 def test_mig_instances_take_turns_of_their_own(make_host):

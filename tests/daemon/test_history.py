@@ -39,12 +39,18 @@ def test_memory_is_kept_by_tenant_and_the_daemons_absence_is_a_gap(host):
 
     running(host, "a", 4 * GIB, 3 * GIB)
     host.outsider("2GiB")
-    until(lambda: samples()[-1]["used_bytes"] == 5 * GIB)
+    unlisted_bytes = 2 * standin.DEFAULT.context_bytes
+    used_bytes = 5 * GIB + unlisted_bytes
+    until(lambda: samples()[-1]["used_bytes"] == used_bytes)
     tenants = [(t["kind"], t["bytes"], t.get("claimed_bytes")) for t in samples()[-1]["tenants"]]
-    assert tenants == [("lease", 3 * GIB, 4 * GIB), ("unleased", 2 * GIB, None)]
+    assert tenants == [
+        ("lease", 3 * GIB, 4 * GIB),
+        ("unleased", 2 * GIB, None),
+        ("unattributed", unlisted_bytes, None),
+    ]
     host.daemon.destroy()
     host.serve()
-    assert [sample["used_bytes"] for sample in samples()[-3:]] == [5 * GIB, None, 5 * GIB]
+    assert [sample["used_bytes"] for sample in samples()[-3:]] == [used_bytes, None, used_bytes]
 
 
 @pytest.fixture

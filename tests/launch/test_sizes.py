@@ -53,6 +53,7 @@ def test_no_room_exits_75_with_the_sum_and_the_suggested_fraction_then_works(ser
 
 @pytest.mark.parametrize("sizes", [("--memory", "16GiB"), ("--min-memory", "11GiB")])
 def test_the_suggestion_is_in_the_terms_of_the_request_and_works(served, sizes):
+    standin.set_profile(served.node, standin.IDEAL)
     served.outsider("20GiB")
     refused = served.run("--wait", "0", *sizes, "--", *vllm("m"))
     assert refused.wait() == 75
@@ -101,6 +102,7 @@ def test_memory_becomes_the_engines_flag_and_claim_does_not(served):
     ],
 )
 def test_an_elastic_budget_leaves_headroom_but_keeps_its_floor(served, sizes, budget_bytes):
+    standin.set_profile(served.node, standin.IDEAL)
     served.outsider("20GiB")
     environ = environ_of(served.run(*sizes, "--", *PRINTS_ENVIRON))
     assert int(environ["GPULEDGER_BYTES"]) == budget_bytes

@@ -158,14 +158,15 @@ def test_names_that_come_and_go_leave_no_series_behind():
 
 def test_a_scrape_answers_while_the_driver_hangs(host):
     host.outsider("2GiB")
-    until(lambda: scrape_daemon(host).values("gpu_used_bytes") == [2 * GIB])
+    used_bytes = 2 * GIB + standin.DEFAULT.context_bytes
+    until(lambda: scrape_daemon(host).values("gpu_used_bytes") == [used_bytes])
     standin.set_faults(host.node, hang=True)
     until(lambda: scrape_daemon(host).values("gpu_readable") == [0])
     hung = scrape_daemon(host)
     assert [hung.values(name) for name in FROM_A_READING] == [[]] * 4
     (last_read,) = hung.values("last_reading_timestamp_seconds")
     standin.set_faults(host.node)
-    until(lambda: scrape_daemon(host).values("gpu_used_bytes") == [2 * GIB])
+    until(lambda: scrape_daemon(host).values("gpu_used_bytes") == [used_bytes])
     assert scrape_daemon(host).values("last_reading_timestamp_seconds")[0] > last_read + 1
 
 

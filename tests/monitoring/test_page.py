@@ -84,6 +84,7 @@ def test_the_page_follows_a_contended_start_and_keeps_a_tag_as_text(page, standi
 
 def test_the_chart_draws_a_still_card_to_scale_up_to_now(page, make_host):
     host = make_host(80 * GIB)
+    standin.set_profile(host.node, standin.IDEAL)
     host.outsider("20GiB")
     host.serve()
     page.goto(host.url)
@@ -104,7 +105,7 @@ def test_an_unreadable_gpu_is_marked_and_its_figures_are_unknown(page, make_host
     lease = host.client.create("chat", host.gpus[:1], bytes=8 * GIB)
     host.lease("chat", state="starting")
     host.client.ready(lease["id"])
-    sampled(host, 3 * GIB)
+    sampled(host, 3 * GIB + standin.DEFAULT.context_bytes)
     page.goto(host.url)
     expect(page.locator("#state")).to_have_text("live")
     standin.set_faults(host.node, 0, error=standin.UNKNOWN)
@@ -122,7 +123,7 @@ def test_the_page_says_when_the_daemon_is_gone_and_recovers(page, make_host, how
     host.serve("--listen", address)
     page.allowed = ("Failed to load resource",)
     host.outsider("3GiB")
-    sampled(host, 3 * GIB)
+    sampled(host, 3 * GIB + standin.DEFAULT.context_bytes)
     page.goto(host.url)
     expect(page.locator("#state")).to_have_text("live")
     host.daemon.send_signal(how)
@@ -146,7 +147,7 @@ def test_it_works_behind_a_path_prefix_with_processes_left_out(page, host):
 
     front = f"{host.url}nodes/a/"
     scene.named_outsider(host, "jupyter", "3GiB")
-    sampled(host, 3 * GIB)
+    sampled(host, 3 * GIB + standin.DEFAULT.context_bytes)
     page.route("**/*", proxy)
     page.goto(front)
     expect(row(page, "processes")).to_contain_text("no lease3.0 GiB")

@@ -20,6 +20,7 @@ from tests.real_gpu.replay import replay, shortfalls
 
 ROOT = Path(__file__).parents[2]
 SUITE = ROOT / "tests" / "real_gpu"
+UNLISTED_BYTES = standin.DEFAULT.context_bytes
 NO_RECORDING = pytest.param(None, marks=pytest.mark.skip(reason="no real card has been recorded"))
 
 
@@ -72,7 +73,8 @@ def figures(rehearsal):
 def test_a_rehearsal_runs_every_check_and_is_marked_as_simulated(figures):
     assert figures["simulated"] is True
     assert set(figures["tests"].values()) == {"passed"}
-    assert figures["context"]["total_bytes"] == pytest.approx(CONTEXT_BYTES, abs=1)
+    context_bytes = CONTEXT_BYTES + UNLISTED_BYTES
+    assert figures["context"]["total_bytes"] == pytest.approx(context_bytes, abs=1)
     assert figures["correction"]["stock"]["kv_cache_bytes"] == GIB
     assert figures["correction"]["exact"]["kv_cache_bytes"] == 1.5 * GIB
 
@@ -81,7 +83,8 @@ def test_its_file_replays_and_the_drain_waits_for_the_memory(figures):
     assert shortfalls(figures) == []
     start = figures["start"]
     _, entered = replay(figures)
-    assert entered[State.ENDED]["used_bytes"] == 16 * GIB < entered[State.RUNNING]["used_bytes"]
+    assert entered[State.ENDED]["used_bytes"] == 16 * GIB + UNLISTED_BYTES
+    assert entered[State.ENDED]["used_bytes"] < entered[State.RUNNING]["used_bytes"]
     assert entered[State.ENDED]["at"] > start["events"]["gone"]
 
 

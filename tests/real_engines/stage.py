@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gpuledger.daemon.launcher import NAME
 from gpuledger.units import GIB
+from tests import standin
 from tests.harness import Child, free_port, until
 from tests.launch.driving import Bench
 
@@ -64,7 +65,9 @@ class Stage(Bench):
     def __init__(self, folder, library, release, zygote_path):
         super().__init__(folder, library)
         self.release, self._zygote_path = release, zygote_path
-        self.cards(80 * GIB).serve()
+        # The engine's view of the card has no unlisted memory, and corrections are checked exactly.
+        standin.set_profile(self.cards(80 * GIB).node, standin.IDEAL)
+        self.serve()
 
     def start(self, *flags, name="m", cold=False, prefix=(), env=None, **scene):
         """Start the engine through the published launcher."""

@@ -52,7 +52,7 @@ class Faults(NamedTuple):
 class Usage(NamedTuple):
     """Calls so far, by any process. Subtract an earlier Usage to get the calls in between."""
 
-    totals: int
+    totals: int  # on unified memory, reads of /proc/meminfo
     compute_lists: int
     graphics_lists: int
     mps_lists: int
@@ -93,7 +93,7 @@ def build(directory) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (header,) = (f for f in importlib.metadata.files("nvidia-nvml-dev") if f.name == "nvml.h")
     flags = ["-shared", "-fPIC", "-O1", "-Wall", "-Werror", "-isystem", header.locate().parent]
-    *words, driver = _profile_fields(IDEAL)
+    *words, driver = _profile_fields(DEFAULT)
     flags.append(f'-DDEFAULT_PROFILE={{{",".join(map(str, words))},"{driver.decode()}"}}')
     sources = sorted(Path(__file__).parent.glob("*.c"))
     compiler = os.environ.get("CC", "cc")

@@ -217,6 +217,7 @@ int unified_memory(uint64_t *total_bytes, uint64_t *available_bytes) {
     const char *directory = getenv("GPULEDGER_SIM_DIR");
     if (directory && !gpu_count) open_cards(directory);
     if (!gpu_count || !habits(gpus).unified) return 0;
+    __sync_fetch_and_add(&gpus->controls->totals, 1);
     uint64_t used = used_bytes(&gpus->whole) + gpus->controls->host_bytes;
     for (int at = 0; at < HOST_PIDS; at++) used += anonymous_bytes(gpus->controls->host_pids[at]);
     *total_bytes = gpus->card->capacity_bytes;
