@@ -1,9 +1,10 @@
 """How soon the next waiter hears that it has the turn, after a `ready` and after a death."""
 
+import contextlib
 import fcntl
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -13,8 +14,8 @@ from tests import standin
 from tests.daemon.holders import holder
 from tests.harness import Host
 
-ROUNDS, DEATHS = 500, 50
-LIST_SECONDS = 0.0045  # what users report for one process list on an RTX 4090
+ROUNDS, DEATHS, STARTS = 500, 50, 50
+LIST_SECONDS = 0.005  # users report 4.5 ms for one process list on an RTX 4090
 
 
 def delay_ms(wait: Callable[[], object], act: Callable[[], object]) -> float:
@@ -32,13 +33,19 @@ def delay_ms(wait: Callable[[], object], act: Callable[[], object]) -> float:
         return (woken.result() - began) * 1e3
 
 
-def until_granted(host: Host, act: Callable[[], object]) -> float:
+@contextlib.contextmanager
+def queued(host: Host) -> Iterator[Callable[[], object]]:
+    """Queue a waiter, and give the long poll that returns at its grant."""
     waiter = host.client.create("waiter", host.gpus, bytes=GIB)
     assert waiter["state"] == "queued"
-    delay = delay_ms(partial(host.client.get, waiter["id"], wait_seconds=30), act)
+    yield partial(host.client.get, waiter["id"], wait_seconds=30)
     assert host.client.ready(waiter["id"])["turn"] == 1
     host.client.release(waiter["id"])
-    return delay
+
+
+def until_granted(host: Host, act: Callable[[], object]) -> float:
+    with queued(host) as grant:
+        return delay_ms(grant, act)
 
 
 def after_ready(host: Host) -> float:
@@ -53,6 +60,35 @@ def after_death(host: Host) -> float:
     first = holder(host).ask("first", host.gpus, bytes=4 * GIB).granted().take(2 * GIB)
     first.call("neighbours")  # so that the daemon has seen its memory
     return until_granted(host, first.kill)
+
+
+def after_start(host: Host, list_seconds: float) -> tuple[float, int]:
+    """The delay and the list calls from the `ready` of a process that has just allocated."""
+    standin.set_faults(host.node, list_seconds=list_seconds)
+    first = holder(host).ask("first", host.gpus, bytes=4 * GIB).granted().take(2 * GIB)
+    calls = []
+
+    def ready() -> None:
+        calls.append(standin.list_calls(host.node))
+        host.client.ready(first.lease["id"], first.lease["token"])
+
+    with queued(host) as grant:
+        delay = delay_ms(grant, ready)
+        calls.append(standin.list_calls(host.node))
+    first.destroy()
+    return delay, calls[1] - calls[0]
+
+
+def cost_of_lists(host: Host) -> None:
+    rounds = [(after_start(host, 0), after_start(host, LIST_SECONDS)) for _ in range(STARTS)]
+    medians_ms = []
+    for side, name in enumerate(("free", f"{LIST_SECONDS * 1e3:g} ms")):
+        median_ms, calls = map(statistics.median, zip(*(r[side] for r in rounds), strict=True))
+        figure = f"median {median_ms:.1f} ms, {calls:g} lists"
+        rig.line(f"ready after a start, {name} lists", figure)
+        medians_ms.append(median_ms)
+    lists = (medians_ms[1] - medians_ms[0]) / (LIST_SECONDS * 1e3)
+    rig.line("the difference, in lists", f"{lists:.1f}", "1, to the nearest list", lists < 1.5)
 
 
 def after_unlock(host: Host) -> float:
@@ -73,14 +109,13 @@ def spread(measure: Callable[[Host], float], host: Host, rounds: int) -> tuple[f
 def main() -> None:
     rig.heading("Hand-over of a turn")
     with rig.host([80 * GIB]) as host:
+        standin.set_faults(host.node, list_seconds=0)
         median, p99, words = spread(after_ready, host, ROUNDS)
         rig.line("ready to the next grant", words, "5 and 25 ms", median <= 5 and p99 <= 25)
         _, p99, words = spread(after_death, host, DEATHS)
         rig.line("SIGKILL to the next grant", words, "100 ms", p99 <= 100)
         rig.line("baseline: a bare flock", spread(after_unlock, host, ROUNDS)[2])
-        standin.set_faults(host.node, list_seconds=LIST_SECONDS)
-        what = f"ready, if each list takes {LIST_SECONDS * 1e3:g} ms"
-        rig.line(what, spread(after_ready, host, ROUNDS // 5)[2])
+        cost_of_lists(host)
 
 
 if __name__ == "__main__":
