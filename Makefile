@@ -31,7 +31,7 @@ soak: $(VENV)/.test
 	$(BIN)/python -m tests.simulation --steps 1000000
 	$(BIN)/python -m tests.faults.chaos --rounds 200
 
-BENCH ?= handover driver idle churn scaling starts overlap wrapper explain
+BENCH ?= handover driver idle churn scaling starts overlap wrapper explain history
 bench: $(VENV)/.test $(VENV)/.bench
 	set -e; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name; done
 

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
+from functools import partial
 
 from gpuledger.cli import _report
 from gpuledger.cli._arguments import Parser, checked, duration
@@ -73,15 +74,18 @@ def _ask(client: Client, args: argparse.Namespace, parser: Parser) -> None:
         if len(matches) != 1:
             parser.error(f"--gpu {uuid!r} is not one of {', '.join(labels.values())}")
         uuid = matches[0]
-    history = client.history(
+    ask = partial(
+        client.history,
         since=max(0, args.since),
         until=max(0, args.until),
         gpu=uuid,
-        lease=args.lease,
-        kind=args.kind,
         limit=args.limit,
-        points=_MEMORY_POINTS if uuid or args.around is not None else 0,
     )
+    points = _MEMORY_POINTS if uuid or args.around is not None else 0
+    history = ask(lease=args.lease, kind=args.kind, points=points)
+    if args.kind and not args.json:
+        # Summaries may count entries of that kind. They come with any lease's name, such as "-".
+        history["entries"] += [x for x in ask(lease="-")["entries"] if x["kind"] == "summary"]
     if args.json:
         _report.show_json(history)
     else:
@@ -116,6 +120,8 @@ def _story(entry: Document) -> str:
     elif entry["kind"] == "finding":
         span = "still open" if ended_at is None else f"open for {lasted}"
         story = f"{entry['code']} ({entry['severity']}, {span}): {story}"
+    elif entry["kind"] == "summary":
+        story = f"until {_stamp(ended_at)}, {story}"
     if entry["count"] > 1:
         story += f" [{entry['count']} times; this is the last, at {_stamp(entry['started_at'])}]"
     return str(story)

@@ -11,11 +11,11 @@ _APPLICATION_ID = 0x47504C47  # "GPLG"
 
 _SCHEMA = f"""
 BEGIN;
-CREATE TABLE meta (key TEXT PRIMARY KEY, value NOT NULL) WITHOUT ROWID;
-CREATE TABLE leases (id TEXT PRIMARY KEY, body TEXT NOT NULL);
-CREATE TABLE books (gpu TEXT PRIMARY KEY, body TEXT NOT NULL);
-CREATE TABLE usual (config_key TEXT PRIMARY KEY, body TEXT NOT NULL);
-CREATE TABLE entries (
+CREATE TABLE store.meta (key TEXT PRIMARY KEY, value NOT NULL) WITHOUT ROWID;
+CREATE TABLE store.leases (id TEXT PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE store.books (gpu TEXT PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE store.usual (config_key TEXT PRIMARY KEY, body TEXT NOT NULL);
+CREATE TABLE store.entries (
     id INTEGER PRIMARY KEY,
     kind TEXT NOT NULL,
     lease TEXT,
@@ -28,19 +28,19 @@ CREATE TABLE entries (
     count INTEGER NOT NULL,
     body TEXT NOT NULL
 );
-CREATE INDEX entries_by_series ON entries (series);
-CREATE INDEX entries_by_end ON entries (ended_at);
-CREATE INDEX entries_open ON entries (open_key) WHERE open_key IS NOT NULL;
-CREATE TABLE samples (
+CREATE INDEX store.entries_by_series ON entries (series);
+CREATE INDEX store.entries_by_end ON entries (ended_at);
+CREATE INDEX store.entries_open ON entries (open_key) WHERE open_key IS NOT NULL;
+CREATE TABLE store.samples (
     id INTEGER PRIMARY KEY,
     gpu TEXT NOT NULL,
     at REAL NOT NULL,
     used_bytes INTEGER,
     tenants TEXT NOT NULL
 );
-CREATE INDEX samples_by_time ON samples (gpu, at);
-PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = {FORMAT_VERSION};
+CREATE INDEX store.samples_by_time ON samples (gpu, at);
+PRAGMA store.application_id = {_APPLICATION_ID};
+PRAGMA store.user_version = {FORMAT_VERSION};
 COMMIT;
 """
 
@@ -49,24 +49,36 @@ class NewerStore(Exception):
     """The file was written by a later release. It is left as it is."""
 
 
+class _Connection(sqlite3.Connection):
+    """An empty database in memory, to which the file is attached as `store`.
+
+    Python 3.10 holds the GIL while it closes a connection, so a hung disk would stop every thread.
+    It releases the GIL for DETACH, which closes the file just as well.
+    """
+
+    def close(self) -> None:
+        with contextlib.suppress(sqlite3.Error):
+            self.rollback()
+            self.execute("DETACH store")
+        super().close()
+
+
 def connect(path: Path) -> sqlite3.Connection:
     """Open the file for writing, and create it if need be.
 
     Raises OSError or OperationalError for a disk that will not take it, and any other
     DatabaseError for a file that is damaged.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists():
         path.touch(0o600)  # it holds the secret that tokens come from
-    db = sqlite3.connect(path, timeout=0.05)
+    db = _attach(path, "mode=rw", timeout_seconds=0.05)
     try:
         empty = _check(db, path)
         # A commit survives the daemon's death with no fsync. Only a power cut can undo one,
         # and a reboot voids the leases anyway.
-        db.execute("PRAGMA journal_mode = WAL")
-        db.execute("PRAGMA synchronous = NORMAL")
-        db.execute("PRAGMA cache_size = -512")
-        db.execute("PRAGMA journal_size_limit = 4194304")
+        db.execute("PRAGMA store.journal_mode = WAL")
+        db.execute("PRAGMA store.synchronous = NORMAL")
+        db.execute("PRAGMA store.journal_size_limit = 4194304")
         if empty:
             db.executescript(_SCHEMA)
     except BaseException:
@@ -78,11 +90,13 @@ def connect(path: Path) -> sqlite3.Connection:
 def connect_to_read(path: Path, *, check: bool = False) -> sqlite3.Connection:
     # With no log beside it, a WAL database opens on a read-only disk only as immutable.
     logged = path.with_name(f"{path.name}-wal").exists()
-    options = "mode=ro" if logged else "immutable=1"
-    db = sqlite3.connect(f"{path.absolute().as_uri()}?{options}", uri=True)
-    db.execute("PRAGMA temp_store = MEMORY")  # a container may have no folder to sort in
-    if check:
-        _check(db, path)
+    db = _attach(path, "mode=ro" if logged else "immutable=1", timeout_seconds=2)
+    try:
+        if check:
+            _check(db, path)
+    except BaseException:
+        db.close()
+        raise
     return db
 
 
@@ -95,20 +109,32 @@ def set_aside(path: Path) -> Path:
     return kept
 
 
+def _attach(path: Path, options: str, timeout_seconds: float) -> sqlite3.Connection:
+    db = sqlite3.connect(":memory:", timeout=timeout_seconds, factory=_Connection, uri=True)
+    try:
+        db.execute("PRAGMA temp_store = MEMORY")  # a container may have no folder to sort in
+        db.execute("ATTACH ? AS store", (f"{path.absolute().as_uri()}?{options}",))
+        db.execute("PRAGMA store.cache_size = -512")
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
 def _check(db: sqlite3.Connection, path: Path) -> bool:
     """Raise unless this release can use the file, and return whether it is empty."""
     (owner,), (version,) = (
-        db.execute(f"PRAGMA {name}").fetchone() for name in ("application_id", "user_version")
+        db.execute(f"PRAGMA store.{name}").fetchone() for name in ("application_id", "user_version")
     )
     if owner == _APPLICATION_ID and version > FORMAT_VERSION:
         raise NewerStore(
             f"{path} has format {version}, from a newer gpuledger, and this one reads up to"
             f" {FORMAT_VERSION}: upgrade again, or give this one another --state-dir"
         )
-    if not db.execute("SELECT 1 FROM sqlite_master").fetchone():
+    if not db.execute("SELECT 1 FROM store.sqlite_master").fetchone():
         return True
     if owner != _APPLICATION_ID:
         raise sqlite3.DatabaseError("it is not a gpuledger store")
-    if (result := db.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+    if (result := db.execute("PRAGMA store.quick_check(1)").fetchone()[0]) != "ok":
         raise sqlite3.DatabaseError(result)
     return False

@@ -15,15 +15,20 @@ from aiohttp.typedefs import Handler
 
 from gpuledger.core.effects import Rejected
 from gpuledger.daemon.documents import LeaseState, Problem, without_processes
+from gpuledger.daemon.history_reader import HistoryReader
 from gpuledger.daemon.requests import MAX_BODY_BYTES
 from gpuledger.daemon.service import Service
+from gpuledger.daemon.socket_folder import SocketFolder
 
 T = TypeVar("T")
 
 SERVICE = web.AppKey("service", Service)
+HISTORY = web.AppKey("history", HistoryReader)
+SOCKET_FOLDER = web.AppKey("socket_folder", SocketFolder)
 HIDE_PROCESSES = web.AppKey("hide_processes", bool)
 
 REQUEST_SECONDS = 10
+_PIECE_BYTES = 64 * 1024
 STATUS_OF = {
     "invalid_request": 400,
     "forbidden": 403,
@@ -63,6 +68,7 @@ class Route:
     guarded: bool = False  # takes the lease's token, or an operator
     idempotent: bool = False  # takes an Idempotency-Key
     probe: bool = False  # says no with a 503 of its own media type
+    needs_gpus: bool = False  # on the socket, it waits until the driver has listed the GPUs
     media_type: str = "application/json"
 
 
@@ -99,6 +105,18 @@ def encode(request: web.Request, document: object) -> bytes:
 def reply(request: web.Request, document: object, status: int = 200) -> web.Response:
     payload = encode(request, document) + b"\n"
     return web.Response(body=payload, status=status, content_type="application/json")
+
+
+async def send(request: web.Request, payload: bytes) -> web.StreamResponse:
+    """Send a large JSON reply in pieces, so that the transport never holds a copy of it."""
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    response.content_length = len(payload) + 1
+    await response.prepare(request)
+    if request.method != "HEAD":
+        for start in range(0, len(payload), _PIECE_BYTES):
+            await response.write(payload[start : start + _PIECE_BYTES])
+        await response.write(b"\n")
+    return response
 
 
 def problem(code: str, detail: str, lease: LeaseState | None = None) -> web.Response:

@@ -136,7 +136,14 @@ async def allocated(request: web.Request) -> web.Response:
 _LEASE = "/v1/leases/{id}"
 ROUTES = (
     Route(
-        "POST", "/v1/leases", create, NewLease, requests.LeaseRequest, status=201, idempotent=True
+        "POST",
+        "/v1/leases",
+        create,
+        NewLease,
+        requests.LeaseRequest,
+        status=201,
+        idempotent=True,
+        needs_gpus=True,
     ),
     Route("GET", _LEASE, get, LeaseState, query=requests.WaitQuery),
     Route("DELETE", _LEASE, release, LeaseState, query=requests.ReleaseQuery, guarded=True),

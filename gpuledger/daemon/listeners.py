@@ -4,59 +4,73 @@ import contextlib
 import fcntl
 import os
 import socket
-import stat
-from collections.abc import Iterator
 from pathlib import Path
 
-from gpuledger.client.address import private_folder
+Identity = tuple[int, int]  # a file's device and inode
 
 
 class CannotServe(Exception):
     """The daemon cannot start as it is configured. One line, with the fix."""
 
 
-@contextlib.contextmanager
-def exclusive(lock: Path, what: Path, flag: str) -> Iterator[None]:
-    """Hold a lock that the kernel drops when this process dies, however it dies."""
-    descriptor = os.open(lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CannotServe(
-                f"another daemon is already using {what}: stop it, or give this one another {flag}"
-            ) from None
-        yield
-    finally:
-        os.close(descriptor)
+class Lock:
+    """A lock that the kernel drops when this process dies, however it dies."""
 
+    def __init__(self, path: Path, what: Path, flag: str) -> None:
+        self._path, self._what, self._flag = path, what, flag
+        self._descriptor: int | None = None
+        self._identity: Identity | None = None
 
-@contextlib.contextmanager
-def unix(path: Path, mode: int, gid: int | None) -> Iterator[socket.socket]:
-    """The socket, bound but not yet listening. Its folder stays: containers have it mounted."""
-    with contextlib.ExitStack() as stack:
-        try:
-            _make_folder(path.parent)
-            stack.enter_context(exclusive(path.with_name(f"{path.name}.lock"), path, "--socket"))
-            _remove_stale(path)
-            sock = stack.enter_context(socket.socket(socket.AF_UNIX))
-            # Open to all until it has its group and mode. It does not listen yet, so a client is
-            # told to try again, where "permission denied" would make it give up.
-            umask = os.umask(0)
+    def hold(self) -> None:
+        """Take the lock, or take it again if its file has been deleted or replaced."""
+        if self._identity and identity(self._path) == self._identity:
+            return
+        self.release()
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        with contextlib.ExitStack() as undo:
+            undo.callback(os.close, descriptor)
             try:
-                sock.bind(str(path))
-            finally:
-                os.umask(umask)
-            stack.callback(path.unlink, missing_ok=True)
-            if gid is not None:
-                _give_to_group(path, gid)
-            path.chmod(mode)
-        except OSError as error:
-            raise CannotServe(
-                f"cannot serve at {path} ({error.strerror}): run as the owner of {path.parent},"
-                " or give another --socket"
-            ) from None
-        yield sock
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise CannotServe(
+                    f"another daemon is already using {self._what}: stop it, or give this one"
+                    f" another {self._flag}"
+                ) from None
+            locked = os.fstat(descriptor)
+            undo.pop_all()
+        self._descriptor, self._identity = descriptor, (locked.st_dev, locked.st_ino)
+
+    def release(self) -> None:
+        descriptor, self._descriptor, self._identity = self._descriptor, None, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def identity(path: Path) -> Identity | None:
+    try:
+        found = path.lstat()
+    except OSError:
+        return None
+    return found.st_dev, found.st_ino
+
+
+def unix(path: Path, mode: int, gid: int | None) -> socket.socket:
+    """A socket at `path`, bound but not yet listening."""
+    with contextlib.ExitStack() as undo:
+        sock = undo.enter_context(socket.socket(socket.AF_UNIX))
+        # Open to all until it has its group and mode. It does not listen yet, so a client is
+        # told to try again, where "permission denied" would make it give up.
+        umask = os.umask(0)
+        try:
+            sock.bind(str(path))
+        finally:
+            os.umask(umask)
+        undo.callback(path.unlink, missing_ok=True)
+        if gid is not None:
+            _give_to_group(path, gid)
+        path.chmod(mode)
+        undo.pop_all()
+    return sock
 
 
 def tcp(host: str, port: int) -> socket.socket:
@@ -72,26 +86,17 @@ def tcp(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _make_folder(folder: Path) -> None:
-    if not folder.exists():
-        mode = 0o700 if str(folder) == private_folder() else 0o755
-        folder.mkdir(mode, parents=True)
-        folder.chmod(mode)  # whatever the umask
-
-
-def _remove_stale(path: Path) -> None:
-    if not os.path.lexists(path):
-        return
-    if not stat.S_ISSOCK(path.lstat().st_mode):
-        raise CannotServe(f"{path} exists and is not a socket: move it, or give another --socket")
+def answers(path: Path) -> bool:
+    """Whether any process listens on this socket. Never blocks."""
     with socket.socket(socket.AF_UNIX) as probe:
-        probe.settimeout(1)
+        probe.setblocking(False)
         try:
             probe.connect(str(path))
         except ConnectionRefusedError:
-            path.unlink()
-        else:
-            raise CannotServe(f"something else answers at {path}: give another --socket")
+            return False
+        except BlockingIOError:  # its backlog is full
+            pass
+    return True
 
 
 def _give_to_group(path: Path, gid: int) -> None:

@@ -6,23 +6,30 @@ import os
 import resource
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import structlog
 
 from gpuledger import __version__
 from gpuledger.core.rules import Rules
-from gpuledger.daemon import launcher, listeners, logs, sites
+from gpuledger.daemon import listeners, logs, sites
 from gpuledger.daemon.clock import TICK_SECONDS
+from gpuledger.daemon.history_reader import HistoryReader
 from gpuledger.daemon.service import Service
+from gpuledger.daemon.socket_folder import SocketFolder
 from gpuledger.daemon.store import Store
 from gpuledger.node import processes
 from gpuledger.node.reader import NoDriver, Reader
 from gpuledger.sdnotify import notify
 
 DEFAULT_LISTEN = ("127.0.0.1", 10127)
+
+# The unit is ordered before Docker, so a slow or hung driver must not delay READY=1 for longer.
+_DRIVER_WAIT_SECONDS = 1
+_LAUNCHER_RETRY_SECONDS = 10
 
 log = structlog.get_logger()
 
@@ -58,61 +65,121 @@ async def serve(settings: Settings) -> None:
 async def _serve(settings: Settings) -> None:
     systemd = os.environ.pop("NOTIFY_SOCKET", None)
     async with contextlib.AsyncExitStack() as stack:
-        bound = listeners.unix(settings.socket, settings.socket_mode, settings.socket_gid)
-        unix = stack.enter_context(bound)
-        # Before NVML: the launcher is what lets engines start when the daemon cannot.
-        _publish_launcher(settings.socket.parent)
-        service = await _start_service(settings, stack)
-        tcp = _listen(settings)
-        for sock in filter(None, (tcp, unix)):
-            stack.enter_context(sock)
-            site = sites.serving(service, sock, expose_processes=settings.expose_processes)
-            await stack.enter_async_context(site)
-        _announce(settings, service, tcp)
-        notify(systemd, "READY=1")
+        folder = SocketFolder(settings.socket, settings.socket_mode, settings.socket_gid)
+        stack.callback(folder.close)
+        unix = folder.bind()
+        assert unix
+        stack.enter_context(unix)
+        # Before NVML and the store: the launcher is what lets engines start when the daemon cannot.
+        folder.publish_launcher()
+
+        reader = Reader(settings.reader_argv, trust_pids=settings.trust_pids)
+        stack.push_async_callback(reader.close)
+        service = _load_service(settings, reader, stack)
+        first_reading = _start_task(_read_first(service, reader), stack)
+        await asyncio.wait([first_reading], timeout=_DRIVER_WAIT_SECONDS)
+        if first_reading.done():
+            first_reading.result()  # with no driver, exit before anything has been promised
+
+        history = stack.enter_context(contextlib.closing(HistoryReader(service.store.path)))
+        parts = sites.Parts(service, history, folder, asyncio.Event(), settings.expose_processes)
+        if tcp := _listen(settings):
+            stack.enter_context(tcp)
+            await stack.enter_async_context(sites.serving(parts, tcp))
+        listen = await stack.enter_async_context(sites.serving(parts, unix))
+        addresses = {"socket": str(settings.socket), "url": _url(tcp)}
+
+        async def poll() -> None:
+            if is_early := not first_reading.done():
+                log.warning("waiting_for_driver", **addresses)
+                notify(systemd, "READY=1")
+            await first_reading
+            parts.gpus_known.set()
+            _announce(settings, service, addresses)
+            if not is_early:
+                notify(systemd, "READY=1")
+            await service.poll()
+
         stack.callback(notify, systemd, "STOPPING=1")
-        await asyncio.gather(service.poll(), _tick(service, systemd))
+        loops = (
+            poll(),
+            _tick(service, folder, systemd),
+            _keep_socket(folder, listen),
+            _keep_launcher(folder),
+        )
+        await asyncio.gather(*(_start_task(loop, stack) for loop in loops))
 
 
-async def _start_service(settings: Settings, stack: contextlib.AsyncExitStack) -> Service:
-    state = settings.state_dir
-    with contextlib.suppress(OSError):  # the store reports a folder that cannot be written
-        state.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(listeners.exclusive(state / "ledger.lock", state, "--state-dir"))
-    reader = Reader(settings.reader_argv, trust_pids=settings.trust_pids)
-    stack.push_async_callback(reader.close)
-    missing = None
-    try:
-        await reader.start()
-    except NoDriver as error:
-        missing = error
+def _start_task(
+    coroutine: Coroutine[Any, Any, None], stack: contextlib.AsyncExitStack
+) -> asyncio.Task[None]:
+    """Start a task that is cancelled, and waited for, when the stack unwinds."""
+    task = asyncio.create_task(coroutine)
+    stack.push_async_callback(asyncio.wait, [task])
+    stack.callback(task.cancel)
+    return task
+
+
+def _load_service(settings: Settings, reader: Reader, stack: contextlib.AsyncExitStack) -> Service:
+    store = Store(settings.state_dir / "ledger.db", processes.boot_id())
+    stack.callback(store.close)
     service = Service(
         settings.rules,
-        Store(state / "ledger.db", processes.boot_id()),
+        store,
         reader,
         host_pids=processes.in_host_pid_namespace(),
         simulated=settings.simulated,
     )
     stack.callback(service.close)
-    if missing and not service.ledger.leases:  # with leases to keep, it waits for the driver
-        raise missing
-    await service.start()
     return service
 
 
-async def _tick(service: Service, systemd: str | None) -> None:
-    """Keeps the clock and the watchdog going while the poller waits for a hung driver."""
+async def _read_first(service: Service, reader: Reader) -> None:
+    try:
+        await reader.start()
+    except NoDriver:
+        if not service.ledger.leases:  # with leases to keep, it waits for the driver
+            raise
+    await service.start()
+
+
+async def _tick(service: Service, folder: SocketFolder, systemd: str | None) -> None:
+    """Keep the clock and the watchdog going while the poller waits for a hung driver.
+
+    An unreachable daemon does not feed the watchdog: systemd can make a folder that it cannot.
+    """
     while True:
         await asyncio.sleep(TICK_SECONDS)
         service.now()
-        notify(systemd, "WATCHDOG=1")
+        if folder.is_reachable():
+            notify(systemd, "WATCHDOG=1")
 
 
-def _publish_launcher(folder: Path) -> None:
-    try:
-        launcher.publish(folder)
-    except OSError as error:
-        log.error("launcher_not_published", folder=str(folder), why=str(error))
+async def _keep_socket(folder: SocketFolder, listen: sites.Listen) -> None:
+    problem = None
+    while True:
+        await asyncio.sleep(TICK_SECONDS)
+        try:
+            if sock := folder.bind():
+                await listen(sock)
+                log.warning("socket_restored", socket=str(folder.path))
+            problem = None
+        except listeners.CannotServe as error:
+            if str(error) != problem:
+                log.error("socket_not_restored", why=str(error))
+            problem = str(error)
+
+
+async def _keep_launcher(folder: SocketFolder) -> None:
+    while True:
+        await asyncio.sleep(TICK_SECONDS)
+        if folder.has_launcher() or not folder.is_reachable():
+            continue
+        # In a thread: building it takes longer than a turn may go without a reading.
+        if await asyncio.to_thread(folder.publish_launcher):
+            log.warning("launcher_restored", folder=str(folder.path.parent))
+        else:
+            await asyncio.sleep(_LAUNCHER_RETRY_SECONDS)
 
 
 def _listen(settings: Settings) -> socket.socket | None:
@@ -125,7 +192,14 @@ def _listen(settings: Settings) -> socket.socket | None:
         return None
 
 
-def _announce(settings: Settings, service: Service, tcp: socket.socket | None) -> None:
+def _url(tcp: socket.socket | None) -> str | None:
+    if tcp is None:
+        return None
+    host, port = tcp.getsockname()[:2]
+    return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+
+
+def _announce(settings: Settings, service: Service, addresses: dict[str, str | None]) -> None:
     for card in service.ledger.cards.values():
         gpu = card.gpu
         log.info("gpu", index=gpu.index, uuid=gpu.uuid, name=gpu.name, bytes=gpu.capacity_bytes)
@@ -140,7 +214,4 @@ def _announce(settings: Settings, service: Service, tcp: socket.socket | None) -
         )
         note = f"{why}, use is estimated and verdicts are unknown"
         log.warning("no_attribution", note=note)
-    host, port = tcp.getsockname()[:2] if tcp else (None, None)
-    url = tcp and (f"http://[{host}]:{port}/" if ":" in str(host) else f"http://{host}:{port}/")
-    leases = len(service.ledger.leases)
-    log.info("serving", version=__version__, socket=str(settings.socket), url=url, leases=leases)
+    log.info("serving", version=__version__, **addresses, leases=len(service.ledger.leases))

@@ -1,16 +1,14 @@
 """The calls that change nothing. They are served on the Unix socket and on TCP."""
 
 import asyncio
-import sqlite3
+from functools import partial
 
-import msgspec
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
-from gpuledger.core.effects import Rejected
-from gpuledger.daemon import history, views
+from gpuledger.daemon import views
 from gpuledger.daemon.documents import History, Status
-from gpuledger.daemon.http import SERVICE, Route, encode, query, reply
+from gpuledger.daemon.http import HISTORY, SERVICE, SOCKET_FOLDER, Route, encode, query, reply, send
 from gpuledger.daemon.requests import HistoryQuery
 
 _HEARTBEAT_SECONDS = 15
@@ -22,13 +20,11 @@ async def status(request: web.Request) -> web.Response:
     return reply(request, views.status(service.ledger, service.about(), service.now()))
 
 
-async def past(request: web.Request) -> web.Response:
+async def past(request: web.Request) -> web.StreamResponse:
     """Read past turns, refusals and findings, newest first; with `points`, memory over time."""
-    path, asked = request.app[SERVICE].store.path, query(request, HistoryQuery)
-    try:
-        return reply(request, await asyncio.to_thread(history.read, path, asked))
-    except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
-        raise Rejected("history_unavailable", f"the store cannot be read: {error}") from None
+    asked = query(request, HistoryQuery)
+    async with request.app[HISTORY].answer(asked, partial(encode, request)) as payload:
+        return await send(request, payload)
 
 
 async def events(request: web.Request) -> web.StreamResponse:
@@ -59,25 +55,27 @@ async def metrics(request: web.Request) -> web.Response:
     return web.Response(body=payload, headers={"Content-Type": content_type})
 
 
-async def healthz(_request: web.Request) -> web.Response:
-    """Succeeds while the daemon's loop runs, whatever the driver does."""
-    return web.Response(text="ok\n")
+async def healthz(request: web.Request) -> web.Response:
+    """Succeeds while the loop runs and the socket is in place, whatever the driver or disk does."""
+    if request.app[SOCKET_FOLDER].is_reachable():
+        return web.Response(text="ok\n")
+    return web.Response(text="the daemon's socket is not in place: see its log\n", status=503)
 
 
 async def readyz(request: web.Request) -> web.Response:
-    """Succeeds while any GPU can be read, and is 503 otherwise."""
+    """Succeeds while the daemon is healthy and any GPU can be read, and is 503 otherwise."""
     service = request.app[SERVICE]
     now = service.now()
     if any(not card.stale(now) for card in service.ledger.cards.values()):
-        return web.Response(text="ok\n")
+        return await healthz(request)
     return web.Response(text="no GPU can be read: see `gpuledger doctor`\n", status=503)
 
 
 ROUTES = (
-    Route("GET", "/v1/status", status, Status),
+    Route("GET", "/v1/status", status, Status, needs_gpus=True),
     Route("GET", "/v1/history", past, History, query=HistoryQuery),
     Route("GET", "/v1/events", events, media_type="text/event-stream"),
     Route("GET", "/metrics", metrics, media_type="text/plain"),
-    Route("GET", "/healthz", healthz, media_type="text/plain"),
+    Route("GET", "/healthz", healthz, probe=True, media_type="text/plain"),
     Route("GET", "/readyz", readyz, probe=True, media_type="text/plain"),
 )

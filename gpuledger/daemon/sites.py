@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
 import ipaddress
 import resource
 import socket
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import cast
 
 from aiohttp import web
@@ -13,26 +15,53 @@ from aiohttp.typedefs import Handler, Middleware
 
 from gpuledger.core.effects import Rejected
 from gpuledger.daemon import lease_routes, openapi, page, read_routes
-from gpuledger.daemon.http import HIDE_PROCESSES, REQUEST_SECONDS, SERVICE, Route, problems
+from gpuledger.daemon.history_reader import HistoryReader
+from gpuledger.daemon.http import (
+    HIDE_PROCESSES,
+    HISTORY,
+    REQUEST_SECONDS,
+    SERVICE,
+    SOCKET_FOLDER,
+    Route,
+    problems,
+)
 from gpuledger.daemon.requests import MAX_BODY_BYTES
 from gpuledger.daemon.service import Service
+from gpuledger.daemon.socket_folder import SocketFolder
 
 MAX_UNIX_CONNECTIONS = 8192
 MAX_TCP_CONNECTIONS = 256  # so that the network cannot use up the descriptors that leases need
 _IDLE_SECONDS = 75
 
 
+@dataclass(frozen=True)
+class Parts:
+    """What both servers answer from."""
+
+    service: Service
+    history: HistoryReader
+    socket_folder: SocketFolder
+    gpus_known: asyncio.Event
+    expose_processes: bool
+
+
+Listen = Callable[[socket.socket], Awaitable[None]]
+
+
 @contextlib.asynccontextmanager
-async def serving(
-    service: Service, sock: socket.socket, *, expose_processes: bool
-) -> AsyncIterator[None]:
+async def serving(parts: Parts, sock: socket.socket) -> AsyncIterator[Listen]:
+    """Serve on `sock`. Yields a function that moves to a new socket and keeps the connections."""
     unix = sock.family == socket.AF_UNIX
     loopback = not unix and _is_loopback(sock.getsockname()[0])
     middlewares: list[Middleware] = [_heard, problems, *([_check_host] if loopback else [])]
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
-    app[SERVICE] = service
-    app[HIDE_PROCESSES] = not (unix or loopback or expose_processes)
-    _add_routes(app, (*(lease_routes.ROUTES if unix else ()), *read_routes.ROUTES))
+    app[SERVICE], app[HISTORY] = parts.service, parts.history
+    app[SOCKET_FOLDER] = parts.socket_folder
+    app[HIDE_PROCESSES] = not (unix or loopback or parts.expose_processes)
+    routes: Sequence[Route] = read_routes.ROUTES
+    if unix:
+        routes = [_held(route, parts.gpus_known) for route in (*lease_routes.ROUTES, *routes)]
+    _add_routes(app, routes)
     app.add_routes(page.routes())
 
     runner = web.AppRunner(
@@ -47,15 +76,23 @@ async def serving(
     assert handlers
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)  # a quarter of them is for pidfds
     most = min(MAX_UNIX_CONNECTIONS, files // 2) if unix else min(MAX_TCP_CONNECTIONS, files // 16)
-    loop = asyncio.get_running_loop()
-    server = await loop.create_server(
-        lambda: _Connection(handlers(), live, most), sock=sock, backlog=1024
-    )
+    servers: list[asyncio.Server] = []
+
+    async def listen(sock: socket.socket) -> None:
+        if servers:
+            servers.pop().close()
+        server = await asyncio.get_running_loop().create_server(
+            lambda: _Connection(handlers(), live, most), sock=sock, backlog=1024
+        )
+        servers.append(server)
+
     try:
-        yield
+        await listen(sock)
+        yield listen
     finally:
-        server.close()
-        service.events.close()
+        for server in servers:
+            server.close()
+        parts.service.events.close()
         await runner.cleanup()
 
 
@@ -95,6 +132,17 @@ class _Connection(asyncio.Protocol):
         if self._unread:
             self._unread.cancel()
         self._inner.resume_writing()
+
+
+def _held(route: Route, gpus_known: asyncio.Event) -> Route:
+    """Make a call wait for the GPUs. A client would take an answer without them as final."""
+
+    @functools.wraps(route.handler)
+    async def handler(request: web.Request) -> web.StreamResponse:
+        await gpus_known.wait()
+        return await route.handler(request)
+
+    return replace(route, handler=handler) if route.needs_gpus else route
 
 
 def _add_routes(app: web.Application, routes: Sequence[Route]) -> None:

@@ -1,43 +1,40 @@
 """Saves the ledger before its changes are acknowledged, and loads it after a restart.
 
-A store that cannot be written never stops the ledger: `problem` says why, and once the disk takes
-writes again the whole ledger is saved afresh.
+A disk that fails or hangs never stops the ledger. Changes are encoded on the loop and written on a
+worker thread, and the loop waits for that thread for a short time only. After an error or a
+timeout, `problem` says why, and the loop no longer waits at all. The whole ledger is then written
+in the background every few seconds, until one such write is quick enough to wait for again.
 """
 
-import contextlib
-import os
-import secrets
 import sqlite3
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 
 import msgspec
-import structlog
 
-from gpuledger.core.books import Books
 from gpuledger.core.effects import Amended, Effect, Forgotten, Learned, Moved
 from gpuledger.core.lease import Lease
 from gpuledger.core.ledger import Ledger
-from gpuledger.core.usual import Usual
-from gpuledger.daemon import database
-from gpuledger.daemon.history import Recorder
+from gpuledger.core.usual import MAX_CONFIGS, Usual
+from gpuledger.daemon.database import NewerStore
+from gpuledger.daemon.listeners import CannotServe
+from gpuledger.daemon.recorder import Recorder, Records
+from gpuledger.daemon.store_file import Batch, FileDeleted, Saved, StoreFile
+from gpuledger.daemon.worker import Worker
+from gpuledger.units import format_duration
+
+WRITE_TIMEOUT_SECONDS = 1
+LOAD_TIMEOUT_SECONDS = 5  # with no progress; a wrapper waits 10 s for its daemon
 
 _CHECKPOINT_SECONDS = 1
 _RETRY_SECONDS = 2
+_TIDY_SECONDS = 60
+_TIDY_PAUSE_SECONDS = 0.2  # between the slices of one pass
 
-log = structlog.get_logger()
-
-
-@dataclass
-class Saved:
-    secret: bytes = field(default_factory=lambda: secrets.token_bytes(32))
-    clock: float = 0
-    saved_at: float | None = None
-    books: list[Books] = field(default_factory=list)
-    leases: list[Lease] = field(default_factory=list)
-    usual: dict[str, Usual] = field(default_factory=dict)
+_FAILURES = (OSError, sqlite3.Error, NewerStore, CannotServe)
 
 
 class Store:
@@ -47,92 +44,118 @@ class Store:
         self.recorder = Recorder()
         self._boot_id = boot_id
         self._secret = b""
-        self._db: sqlite3.Connection | None = None
+        self._file, self._worker = StoreFile(path, boot_id), Worker("store")
+        self._loading: Future[tuple[Saved, Exception | None]] | None = None
+        self._writing: tuple[Future[float], Records] | None = None
+        self._tidying: Future[bool] | None = None
         self._in_step = False  # whether the file holds all but the latest changes
         self._revisions: dict[str, int] = {}
-        self._tried_at = float("-inf")
+        self._tried_at = self._tidied_at = float("-inf")
+        self._closed = False
 
     def load(self) -> Saved:
-        """What was saved. Raises NewerStore, and nothing else."""
-        try:
-            saved = self._load_or_set_aside()
-        except (OSError, sqlite3.Error) as error:
-            self.problem = _why(self.path, error)
-            saved = Saved()
-            with contextlib.suppress(OSError, sqlite3.Error, msgspec.DecodeError):
-                db = database.connect_to_read(self.path, check=True)
-                with contextlib.closing(db):
-                    saved = self._read(db)
+        """What was saved, or nothing if the disk hangs. Raises NewerStore or CannotServe."""
+        loading = self._worker.submit(self._file.load)
+        if self._worker.wait(loading, LOAD_TIMEOUT_SECONDS, while_working=True):
+            saved, error = loading.result()
+            self.problem = self._why(error) if error else None
+        else:
+            saved, self._loading = Saved(), loading
+            self.problem = self._timed_out(LOAD_TIMEOUT_SECONDS)
         self._secret = saved.secret
         self.recorder.resume(saved.saved_at)
         return saved
 
     def save(self, ledger: Ledger, effects: Iterable[Effect], now: float) -> None:
         """Write what the effects changed, and once a second what only readings did."""
-        leases, usual = _changes(effects)
-        since = now - self._tried_at
         if self.problem:
-            due = since >= _RETRY_SECONDS
-        else:
-            urgent = leases or usual or self.recorder.pending or not self._in_step
-            due = bool(urgent or (since >= _CHECKPOINT_SECONDS and self._behind(ledger)))
-        if not due:
+            self._recover(ledger, now)
+        if self.problem:
             return
-        self._tried_at = now
-        if self._db and not os.path.exists(self.path):  # SQLite would write on, to no file
-            self._in_step = False
-            self.close()
-        try:
-            self._db = self._db or self._reconnect()
-            with self._db:
-                self._write(self._db, ledger, leases, usual, now)
-        except (OSError, sqlite3.Error, database.NewerStore) as error:
-            self.problem, self._in_step = _why(self.path, error), False
-            self.close()
-        else:
-            self.problem, self._in_step = None, True
-            self.recorder.pending.clear()
+        leases, usual = _changes(effects)
+        urgent = leases or usual or self.recorder.has_pending or not self._in_step
+        if urgent or (now - self._tried_at >= _CHECKPOINT_SECONDS and self._behind(ledger)):
+            self._write_and_wait(ledger, leases, usual, now)
+            if not (self._in_step or self.problem):  # the file had been deleted
+                self._write_and_wait(ledger, {}, {}, now)
+        self._tidy(now)
 
     def close(self) -> None:
-        if self._db:
-            self._db.close()
-            self._db = None
+        """A disk that hangs is left behind. The file is sound without a clean close."""
+        if not self._closed:
+            self._closed = True
+            closing = self._worker.submit(self._file.close)
+            self._worker.wait(closing, WRITE_TIMEOUT_SECONDS, while_working=True)
+            self._worker.stop()
 
-    def _load_or_set_aside(self) -> Saved:
+    def _write_and_wait(
+        self,
+        ledger: Ledger,
+        leases: Mapping[str, Lease | None],
+        usual: Mapping[str, Usual | None],
+        now: float,
+    ) -> None:
+        writing = self._begin_write(self._encode(ledger, leases, usual, now), now)
+        if self._worker.wait(writing, WRITE_TIMEOUT_SECONDS):
+            self._in_step = self._end_write() is not None
+        else:
+            self.problem, self._in_step = self._timed_out(WRITE_TIMEOUT_SECONDS), False
+
+    def _recover(self, ledger: Ledger, now: float) -> None:
+        """Take the next step back to a working store. Never waits."""
+        if self._loading:
+            if not self._loading.done():
+                return
+            self._finish_late_load(self._loading, ledger)
+        if self._writing:
+            if not self._writing[0].done():
+                return
+            seconds = self._end_write()
+            if seconds is not None and seconds < WRITE_TIMEOUT_SECONDS:
+                self.problem = None
+                return
+        if now - self._tried_at >= _RETRY_SECONDS:
+            self._begin_write(self._encode(ledger, {}, {}, now), now)
+
+    def _finish_late_load(
+        self, loading: Future[tuple[Saved, Exception | None]], ledger: Ledger
+    ) -> None:
+        """Keep the stored baselines. The stored leases are void: others have been granted since."""
+        self._loading = None
         try:
-            self._db = database.connect(self.path)
-            return self._read(self._db)
-        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
-            self._db = self._start_afresh(error)
-        return Saved()
+            saved, _ = loading.result()
+        except _FAILURES as error:
+            self.problem = self._why(error)
+            return
+        older = [item for item in saved.usual.items() if item[0] not in ledger.usual]
+        ledger.usual = dict([*older, *ledger.usual.items()][-MAX_CONFIGS:])
+        self.recorder.resume(saved.saved_at)
 
-    def _reconnect(self) -> sqlite3.Connection:
+    def _begin_write(self, batch: Batch, now: float) -> Future[float]:
+        future = self._worker.submit(partial(self._file.write, batch))
+        self._writing, self._tried_at = (future, batch.records), now
+        return future
+
+    def _end_write(self) -> float | None:
+        """The seconds that the finished write took, or None if it failed."""
+        assert self._writing
+        (future, records), self._writing = self._writing, None
         try:
-            return database.connect(self.path)
-        except sqlite3.DatabaseError as error:
-            return self._start_afresh(error)
+            return future.result()
+        except FileDeleted:
+            pass
+        except _FAILURES as error:
+            self.problem = self._why(error)
+        self.recorder.put_back(records)
+        return None
 
-    def _start_afresh(self, error: Exception) -> sqlite3.Connection:
-        """Set a damaged file aside. An error that is the disk's is raised again."""
-        self.close()
-        if isinstance(error, sqlite3.OperationalError) and "no such" not in str(error):
-            raise error
-        kept = database.set_aside(self.path)
-        log.error("store_damaged", why=str(error), kept_as=str(kept))
-        return database.connect(self.path)
-
-    def _read(self, db: sqlite3.Connection) -> Saved:
-        meta = dict(db.execute("SELECT key, value FROM meta"))
-        rows = db.execute("SELECT config_key, body FROM usual ORDER BY rowid")
-        usual = {key: msgspec.json.decode(body, type=Usual) for key, body in rows}
-        saved = Saved(saved_at=meta.get("saved_at"), usual=usual)
-        if meta.get("boot_id") == self._boot_id:
-            saved.secret, saved.clock = meta["secret"], meta["clock"]
-            for (body,) in db.execute("SELECT body FROM books"):
-                saved.books.append(msgspec.json.decode(body, type=Books))
-            for (body,) in db.execute("SELECT body FROM leases"):
-                saved.leases.append(msgspec.json.decode(body, type=Lease))
-        return saved
+    def _tidy(self, now: float) -> None:
+        """Give the history's upkeep a slice of the worker's time, just after a write at best."""
+        if self.problem or (self._tidying and not self._tidying.done()):
+            return
+        unfinished = self._tidying and self._tidying.result()
+        if now - self._tidied_at >= (_TIDY_PAUSE_SECONDS if unfinished else _TIDY_SECONDS):
+            self._tidying, self._tidied_at = self._worker.submit(self._file.tidy), now
 
     def _behind(self, ledger: Ledger) -> bool:
         """Whether a timer is running, or a lease's GPU has changed."""
@@ -143,31 +166,35 @@ class Store:
             for uuid, card in ledger.cards.items()
         )
 
-    def _write(
+    def _encode(
         self,
-        db: sqlite3.Connection,
         ledger: Ledger,
         leases: Mapping[str, Lease | None],
         usual: Mapping[str, Usual | None],
         now: float,
-    ) -> None:
+    ) -> Batch:
         if not self._in_step:
-            for table in ("leases", "books", "usual"):
-                db.execute(f"DELETE FROM {table}")
             leases, usual, self._revisions = ledger.leases | ledger.finished, ledger.usual, {}
         changed = [c for uuid, c in ledger.cards.items() if c.revision != self._revisions.get(uuid)]
         # A turn's watch goes with the books that it was read from.
         starters = {lease.id: lease for card in changed for lease in card.account.starters}
         retired = dict.fromkeys(self._revisions.keys() - ledger.cards.keys())
-        _put(db, "leases", "id", {**leases, **starters})
-        _put(db, "books", "gpu", {card.gpu.uuid: card.books for card in changed} | retired)
-        _put(db, "usual", "config_key", usual)
         self._revisions = {uuid: card.revision for uuid, card in ledger.cards.items()}
         meta = {"boot_id": self._boot_id, "secret": self._secret, "clock": now}
-        db.executemany(
-            "REPLACE INTO meta VALUES (?, ?)", [*meta.items(), ("saved_at", time.time())]
+        return Batch(
+            whole=not self._in_step,
+            leases=_as_json({**leases, **starters}),
+            books=_as_json({card.gpu.uuid: card.books for card in changed} | retired),
+            usual=_as_json(usual),
+            meta=meta | {"saved_at": time.time()},
+            records=self.recorder.take(),
         )
-        self.recorder.write(db, now)
+
+    def _why(self, error: Exception) -> str:
+        return f"{self.path}: {getattr(error, 'strerror', None) or error}"
+
+    def _timed_out(self, seconds: float) -> str:
+        return f"{self.path}: the disk gave no answer in {format_duration(seconds)}"
 
 
 def _changes(effects: Iterable[Effect]) -> tuple[dict[str, Lease | None], dict[str, Usual | None]]:
@@ -184,14 +211,8 @@ def _changes(effects: Iterable[Effect]) -> tuple[dict[str, Lease | None], dict[s
     return leases, usual
 
 
-def _put(db: sqlite3.Connection, table: str, column: str, rows: Mapping[str, object]) -> None:
-    for key, value in rows.items():
-        if value is None:
-            db.execute(f"DELETE FROM {table} WHERE {column} = ?", (key,))
-        else:
-            body = msgspec.json.encode(value).decode()
-            db.execute(f"REPLACE INTO {table} VALUES (?, ?)", (key, body))
-
-
-def _why(path: Path, error: Exception) -> str:
-    return f"{path}: {getattr(error, 'strerror', None) or error}"
+def _as_json(rows: Mapping[str, object]) -> dict[str, str | None]:
+    return {
+        key: None if value is None else msgspec.json.encode(value).decode()
+        for key, value in rows.items()
+    }

@@ -1,11 +1,6 @@
-import contextlib
-import time
-
 import pytest
 
 from gpuledger.client import Refused
-from gpuledger.daemon import database, history
-from gpuledger.daemon.requests import HistoryQuery
 from gpuledger.units import GIB
 from tests import standin
 from tests.daemon.holders import holder, running
@@ -51,59 +46,6 @@ def test_memory_is_kept_by_tenant_and_the_daemons_absence_is_a_gap(host):
     host.daemon.destroy()
     host.serve()
     assert [sample["used_bytes"] for sample in samples()[-3:]] == [used_bytes, None, used_bytes]
-
-
-@pytest.fixture
-def db(tmp_path):
-    with contextlib.closing(database.connect(tmp_path / "ledger.db")) as db:
-        yield db
-
-
-def fill(db, times):
-    with db:
-        for n, at in enumerate(times):
-            used = 30 * GIB if n == 777 else GIB
-            db.execute("INSERT INTO samples VALUES (NULL, 'g', ?, ?, '[]')", (at, used))
-            row = "NULL, 'turn', 'a', ',g,', '', '', NULL, ?, ?, 1, '{}'"
-            db.execute(f"INSERT INTO entries VALUES ({row})", (at, at))
-
-
-def test_thinning_keeps_a_spike_and_the_latest_sample(db, tmp_path):
-    now = time.time()
-    fill(db, [now - 5000 + n for n in range(5000)])
-    samples = history.read(
-        tmp_path / "ledger.db", HistoryQuery(points=50, limit=0, kind="finding")
-    ).memory["g"]
-    assert 25 <= len(samples) <= 54
-    assert max(sample.used_bytes for sample in samples) == 30 * GIB
-    assert samples[-1].at == now - 1
-
-
-def rows(db):
-    tables = "entries", "samples"
-    return {db.execute(f"SELECT count(*) FROM {table}").fetchone()[0] for table in tables}
-
-
-def test_history_is_bounded_in_size(db, monkeypatch):
-    monkeypatch.setattr(history, "MAX_ENTRIES", 100)
-    monkeypatch.setattr(history, "MAX_SAMPLES", 100)
-    fill(db, [time.time()] * 300)
-    history.Recorder().write(db, now=0)
-    assert rows(db) == {100}
-
-
-@pytest.mark.parametrize("wrong_day", [3, 20_003, 40_000])
-def test_history_keeps_today_and_the_last_14_days_of_running_whatever_their_dates(
-    db, monkeypatch, wrong_day
-):
-    recorder, counts = history.Recorder(), []
-    for day in [*range(20_000, 20_003), wrong_day, *range(20_004, 20_030)]:
-        monkeypatch.setattr(time, "time", lambda day=day: day * 86400 + 60)
-        fill(db, [time.time()])
-        recorder.write(db, now=0)
-        counts += rows(db)
-    assert counts[:15] == list(range(1, 16))
-    assert counts[-10:] == [15] * 10
 
 
 def test_a_gpu_that_is_no_more_ends_its_samples(make_host):

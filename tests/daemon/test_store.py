@@ -61,12 +61,12 @@ def test_what_happened_while_the_daemon_was_away_is_found_out(host):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 def test_the_daemons_absence_is_charged_to_no_timeout(make_host, how):
     host = make_host()
-    host.serve("--turn-timeout", "5s")
+    host.serve("--turn-timeout", "4s")
     host.client.create("a", host.gpus, bytes=GIB)
     host.daemon.send_signal(how)
-    host.spawn("sleep", "6").wait()  # the absence itself
+    host.spawn("sleep", "4.2").wait()  # the absence itself
     if how == signal.SIGKILL:
-        host.serve("--turn-timeout", "5s")
+        host.serve("--turn-timeout", "4s")
     host.daemon.send_signal(signal.SIGCONT)
     assert host.lease("a")["state"] == "starting"
     host.lease("a", state="running", reason_code="turn_overdue", verdict="unknown")

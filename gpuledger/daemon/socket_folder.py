@@ -1,0 +1,120 @@
+"""Keeps the socket, its lock and the launcher in their folder for as long as the daemon runs.
+
+Anything may delete them: a cleaner of /tmp, a package script, or a hand. Without the socket the
+daemon is unreachable, and without the launcher a container cannot start its engine.
+"""
+
+import contextlib
+import os
+import socket
+import stat
+import time
+from pathlib import Path
+
+import structlog
+
+from gpuledger.client.address import private_folder
+from gpuledger.daemon import launcher, listeners
+from gpuledger.daemon.listeners import CannotServe, identity
+
+log = structlog.get_logger()
+
+
+class SocketFolder:
+    def __init__(self, path: Path, mode: int, gid: int | None) -> None:
+        self.path, self._mode, self._gid = path, mode, gid
+        self._lock = listeners.Lock(path.with_name(f"{path.name}.lock"), path, "--socket")
+        self._folder: os.stat_result | None = None  # as it was at the start
+        self._socket: listeners.Identity | None = None
+        self._launcher: tuple[int, ...] | None = None
+        self._launcher_problem: str | None = None
+
+    def is_reachable(self) -> bool:
+        """Whether the path still leads to this daemon's socket."""
+        return self._socket is not None and identity(self.path) == self._socket
+
+    def bind(self) -> socket.socket | None:
+        """Create whichever of the folder, the lock and the socket is missing.
+
+        Returns the socket if it is new, bound but not yet listening. Raises CannotServe.
+        """
+        try:
+            self._make_folder()
+            self._lock.hold()
+            if self.is_reachable():
+                return None
+            self._clear_path()
+            sock = listeners.unix(self.path, self._mode, self._gid)
+        except OSError as error:
+            raise CannotServe(
+                f"cannot serve at {self.path} ({error.strerror}): run as the owner of"
+                f" {self.path.parent}, or give another --socket"
+            ) from None
+        self._socket = identity(self.path)
+        self._folder = self._folder or self.path.parent.stat()
+        return sock
+
+    def has_launcher(self) -> bool:
+        return self._launcher is not None and self._launcher == self._launcher_version()
+
+    def publish_launcher(self) -> bool:
+        """Write the launcher, and return whether that worked. Each new reason is logged once."""
+        try:
+            if (target := self.path.with_name(launcher.NAME)).is_dir():
+                _set_aside(target)
+            launcher.publish(self.path.parent)
+        except OSError as error:
+            if (why := error.strerror or str(error)) != self._launcher_problem:
+                log.error("launcher_not_published", folder=str(self.path.parent), why=str(error))
+            self._launcher_problem = why
+            return False
+        self._launcher, self._launcher_problem = self._launcher_version(), None
+        return True
+
+    def close(self) -> None:
+        """Remove the socket, unless it is another's. Containers have the folder, so it stays."""
+        if self.is_reachable():
+            self.path.unlink(missing_ok=True)
+        self._lock.release()
+
+    def _launcher_version(self) -> tuple[int, ...] | None:
+        try:
+            found = self.path.with_name(launcher.NAME).lstat()
+        except OSError:
+            return None
+        return found.st_ino, found.st_size, found.st_mtime_ns
+
+    def _make_folder(self) -> None:
+        """A folder that is made again gets the mode and group that it had."""
+        folder, before = self.path.parent, self._folder
+        if not folder.exists():
+            mode = 0o700 if str(folder) == private_folder() else 0o755
+            mode = stat.S_IMODE(before.st_mode) if before else mode
+            folder.mkdir(mode, parents=True)
+            if before:
+                with contextlib.suppress(PermissionError):
+                    os.chown(folder, before.st_uid, before.st_gid)
+            folder.chmod(mode)  # whatever the umask
+        elif before and (owner := folder.stat().st_uid) not in (before.st_uid, os.geteuid(), 0):
+            raise CannotServe(f"{folder} has been replaced by a folder of user {owner}: remove it")
+
+    def _clear_path(self) -> None:
+        path = self.path
+        if not os.path.lexists(path):
+            return
+        if stat.S_ISSOCK(path.lstat().st_mode):
+            if listeners.answers(path):
+                raise CannotServe(f"something else answers at {path}: give another --socket")
+            path.unlink()
+        elif self._folder:
+            _set_aside(path)
+        else:
+            raise CannotServe(
+                f"{path} exists and is not a socket: move it, or give another --socket"
+            )
+
+
+def _set_aside(path: Path) -> None:
+    """Keep what has taken a file's place. Docker makes a folder for a missing mount source."""
+    kept = path.rename(path.with_name(f"{path.name}.replaced-{time.time_ns()}"))
+    log.warning("set_aside", path=str(path), kept_as=str(kept))
