@@ -37,12 +37,12 @@ needs_namespaces = pytest.mark.skipif(not _can_unshare(), reason="needs `unshare
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=60, pause_seconds=0.01):
     """Wait for the condition to return something true, and return that."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(0.01)
+        time.sleep(pause_seconds)
     return result
 
 
@@ -149,11 +149,17 @@ class Host:
         self._children.append(child)
         return child
 
+    def _can_fork(self, env):
+        """A fork is too late for variables that Python or the loader reads as a process starts."""
+        # Only the NVML child needs LD_LIBRARY_PATH, and that is a new process.
+        late = ("GPULEDGER_", "COLUMNS", "LD_LIBRARY_PATH")
+        return self._fork and all(name.startswith(late) for name in env or {})
+
     def cli(self, *args, env=None, prefix=(), **options):
         """Run a gpuledger command to its end."""
-        if self._fork and args[0] in COMMANDS and not (env or prefix or options):
+        if args[0] in COMMANDS and self._can_fork(env) and not (prefix or options):
             errors = self.folder / f"{len(self._children)}.err"
-            child = self.spawn(*args, kind=Forked, errors=errors)
+            child = self.spawn(*args, env=env, kind=Forked, errors=errors)
             return subprocess.CompletedProcess(args, child.wait(), child.output, errors.read_text())
         argv, env = [*prefix, GPULEDGER, *map(str, args)], self.environ | (env or {})
         return subprocess.run(argv, env=env, capture_output=True, text=True, **options)
@@ -161,15 +167,15 @@ class Host:
     def serve(self, *flags, prefix=(), env=None, fresh=False, rules=None):
         """Start a daemon, and wait until it answers.
 
-        With `fresh`, `prefix` or `env` it is the installed command in a new interpreter. Pass
+        With `fresh` or `prefix` it is the installed command in a new interpreter. Pass
         `fresh` in a test of the daemon's own start, exit or memory. Only a forked daemon takes
         `rules`: fields of Rules that have no flag, such as `{"quiet_seconds": 5}`.
         """
         # The stand-in's PIDs are the caller's own, wherever these tests run.
         pids = [] if prefix or in_host_pid_namespace() else ["--pids", "trust"]
         common = ["--state-dir", self.state_dir, "--listen", "127.0.0.1:0", *pids]
-        if self._fork and not (fresh or prefix or env):
-            self.daemon = self.spawn("serve", *common, *flags, kind=Forked, rules=rules)
+        if self._can_fork(env) and not (fresh or prefix):
+            self.daemon = self.spawn("serve", *common, *flags, env=env, kind=Forked, rules=rules)
         else:
             assert not rules, "only a forked daemon takes rules"
             self.daemon = self.spawn(*prefix, GPULEDGER, "serve", *common, *flags, env=env)
@@ -203,7 +209,7 @@ class Host:
             lease = self.leases().get(name)
             return lease if lease and expected.items() <= lease.items() else None
 
-        return until(found)
+        return until(found, pause_seconds=0.05)  # each try costs the daemon a whole status
 
     def gpu(self, index=0):
         return self.client.status()["gpus"][index]
