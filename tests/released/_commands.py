@@ -4,6 +4,7 @@ Each `python -m gpuledger ...` runs in a fork of this process, so that modules a
 """
 
 import contextlib
+import gc
 import importlib
 import io
 import json
@@ -15,7 +16,9 @@ import signal
 import sys
 import tempfile
 
-folder, lease = sys.argv[1:]
+import pynvml  # noqa: F401 (each wrapper's NVML child would import it)
+
+folder, lease, only = sys.argv[1:]
 offers = set()
 
 NO_DAEMON = {"GPULEDGER_SOCKET": f"{folder}/nobody/socket"}
@@ -44,7 +47,7 @@ STATUSES = [
     ("top", {}),
     ("explain /dev/null", {}),
     ("explain /unheard-of", {}),
-    ("doctor", NO_DAEMON),
+    ("doctor", NO_DAEMON | {"GPULEDGER_SIM_DIR": "/unheard-of"}),
     ("serve", {}),
     ("serve", NO_DAEMON | {"GPULEDGER_SIM_DIR": "/unheard-of"}),
     ("serve --simulate", NO_DAEMON | {"GPULEDGER_SIM_DIR": "/dev/null/cards"}),
@@ -64,7 +67,10 @@ def main(arguments, module="gpuledger"):
 
 def run(arguments, variables=()):
     """Return the command's exit status and its output."""
+    if not re.search(only, arguments):
+        return None, "{}"
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as modules:
+        gc.freeze()  # a collection in the fork would copy every page
         if (pid := os.fork()) == 0:
             try:
                 os.environ.update(variables)
@@ -78,7 +84,7 @@ def run(arguments, variables=()):
                 os._exit(99)
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         modules.seek(0)
-        for name in modules.read().split():  # for the next fork
+        for name in [n for n in modules.read().split() if n not in sys.modules]:  # for later forks
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
         output.seek(0)
@@ -120,6 +126,8 @@ def describe_variables_of_serve(flags):
         variable = f"GPULEDGER_{flag[2:].upper().replace('-', '_')}"
         if value not in ("PATH", "DIR") and variable in run("serve", {variable: "?"})[1]:
             offers.add(f"serve reads {variable}")
+    if os.path.exists(f"{folder}/other"):
+        offers.add("serve reads GPULEDGER_STATE_DIR")
     for option in ("--pids=auto", "--pids=trust", "--pids=ignore", "--log-format=json"):
         offers.add(f"serve {option} exits with {run(f'serve {option}')[0]}")
 
@@ -150,11 +158,11 @@ for command in commands:
     offers.add(f"{command} --unheard-of exits with {run(f'{command} --unheard-of')[0]}")
 for command in ("hold", "vllm serve"):
     describe_flags(f"sim {command}", help_of(*command.split(), module="gpuledger.sim"))
-describe_variables_of_serve(flags["serve"])
 describe_what_the_command_gets()
 for arguments, variables in STATUSES:
     setting = "".join(f"{name}={value} " for name, value in variables.items()).replace(folder, "")
     offers.add(f"{setting}{arguments} exits with {run(arguments, variables)[0]}")
+describe_variables_of_serve(flags["serve"])
 with open(f"{folder}/engine.log", "w") as file:
     file.write(LOG)
 for arguments in (

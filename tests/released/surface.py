@@ -41,13 +41,13 @@ def of_python(version):
     return Surface(**version.script("_python_names.py"))
 
 
-def of_commands(version, host):
-    version.serve(host)
-    assert (host.state_dir / "ledger.db").exists(), "serve ignores GPULEDGER_STATE_DIR"
+def of_commands(version, host, only=""):
+    """It takes a running daemon. Of the commands that are run, `only` is a pattern that selects."""
     lease = call(host, "POST", "/v1/leases", {"name": "big", "gpus": host.gpus, "bytes": 20 * GIB})
     call(host, "GET", f"/v1/leases/{lease['id']}?wait=30")
     assert call(host, "POST", f"/v1/leases/{lease['id']}/ready")["state"] == "running"
-    return Surface(**version.script("_commands.py", host.folder, "big", environ=host.environ))
+    arguments = host.folder, "big", only
+    return Surface(**version.script("_commands.py", *arguments, environ=host.environ))
 
 
 def of_daemon(host):

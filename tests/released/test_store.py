@@ -44,7 +44,7 @@ def test_a_released_store_opens_whole(release, first_release, make_host, tmp_pat
     restore(host, store)
     TODAY.serve(host, *FLAGS)
     check_leases(scene, leases)
-    check_history(host, history)
+    check_history(host, history, store)
     check_that_work_goes_on(scene)
 
 
@@ -67,17 +67,30 @@ def check_leases(scene, before):
     assert list(before["estimated"]["estimated_bytes"].values()) == [2]
 
 
-def check_history(host, before):
+def check_history(host, before, store):
     after = call(host, "GET", HISTORY)
     assert {entry["kind"] for entry in before["entries"]} == {"turn", "refusal", "finding"}
     for entry in before["entries"]:
         if entry["ended_at"] is None:  # an open finding is closed at a restart
             del entry["ended_at"]
         assert any(not differences(entry, new) for new in after["entries"]), entry
-    assert any(sample["tenants"] for sample in before["memory"][host.gpus[2]])
     for gpu, samples in before["memory"].items():
         for sample in samples:
             assert any(not differences(sample, new) for new in after["memory"][gpu]), sample
+
+    # A field with its default is left out, and would not have been compared.
+    optional = {"code", "severity", "turn", "outcome", "verdict", "peak_bytes", "kv_cache_bytes"}
+    assert optional | {"claimed_bytes"} <= {p[-1] for p in paths(before["entries"]) if p}
+    assert {"claimed_bytes", "estimated"} <= {p[-1] for p in paths(before["memory"]) if p}
+
+    with connect(store) as db:
+        (saved_at,) = db.execute("SELECT value FROM meta WHERE key = 'saved_at'").fetchone()
+
+    def shows_the_outage():
+        samples = call(host, "GET", HISTORY)["memory"][host.gpus[0]]
+        return (saved_at, None) in [(sample["at"], sample["used_bytes"]) for sample in samples]
+
+    until(shows_the_outage, 30)
 
 
 def check_that_work_goes_on(scene):

@@ -10,13 +10,6 @@ from tests.released import scene, surface
 from tests.released.versions import TODAY, Version
 
 of_python = functools.cache(surface.of_python)
-_of_commands = {}
-
-
-def of_commands(version, make_host):
-    if version not in _of_commands:
-        _of_commands[version] = surface.of_commands(version, make_host())
-    return _of_commands[version]
 
 
 def test_python_names_are_kept(release):
@@ -24,7 +17,18 @@ def test_python_names_are_kept(release):
 
 
 def test_commands_are_kept(release, make_host):
-    assert of_commands(release, make_host).broken_by(of_commands(TODAY, make_host)) == []
+    release.serve(old := make_host())
+    TODAY.serve(new := make_host())
+    promised = surface.of_commands(release, old)
+    assert promised.broken_by(surface.of_commands(TODAY, new)) == []
+
+    # These are found by trying, so a probe that no longer works would drop them from the pin.
+    assert set(promised.offers) >= {
+        "a nested run locks the outer keeper's folders in /proc",
+        "run locks the socket's folder",
+        "run writes to GPULEDGER_TERMINATION_LOG",
+        "serve reads GPULEDGER_STATE_DIR",
+    }
 
 
 @needs_namespaces
@@ -66,19 +70,33 @@ def test_control_python_additions_pass_and_other_changes_fail(first_release, tmp
     ]
 
 
-def test_control_command_additions_pass_and_other_changes_fail(first_release, make_host, tmp_path):
+def test_control_command_additions_pass_and_other_changes_fail(first_release, host, tmp_path):
     altered = first_release.edited(
         tmp_path,
         ("cli/doctor.py", "parser.add_json()", "parser.add_json(); parser.add_argument('--new')"),
         ("launch/plan.py", "exports = {", "exports = {'GPULEDGER_NEW': 1,"),
         # The rest break a promise.
         ("cli/run.py", '"--label",', '"--tag",'),
-        ("cli/doctor.py", "return 0 if healthy else 1", "return 0 if healthy else 3"),
+        ("cli/_target.py", 'Failure(MISCONFIGURED, f"no live', 'Failure(3, f"no live'),
         ("cli/serve.py", "{name.upper()}", "{name.upper().replace('TTL', 'LIFE')}"),
         ("launch/plan.py", '"GPULEDGER_UNLEASED":', '"GPULEDGER_ALONE":'),
     )
-    assert of_commands(first_release, make_host).broken_by(of_commands(altered, make_host)) == [
-        "no longer: GPULEDGER_SOCKET=/nobody/socket doctor exits with 1",
+    promised = surface.Surface(
+        {
+            "doctor has --json",
+            "release unheard-of exits with 78",
+            "run --claim 1GiB --connect-timeout 0s gives the command GPULEDGER_BYTES",
+            "run --claim 1GiB --connect-timeout 0s gives the command GPULEDGER_UNLEASED",
+            "run has --label VALUE",
+            "serve reads GPULEDGER_RESERVE",
+            "serve reads GPULEDGER_TTL",
+            "turn big -- unheard-of exits with 127",
+        }
+    )
+    found = surface.of_commands(altered, host, only="^serve$|^release| -- unheard-of|0s.*'env")
+    assert {"doctor has --new VALUE", "run has --tag VALUE"} <= set(found.offers)
+    assert promised.broken_by(found) == [
+        "no longer: release unheard-of exits with 78",
         "no longer: run --claim 1GiB --connect-timeout 0s gives the command GPULEDGER_UNLEASED",
         "no longer: run has --label VALUE",
         "no longer: serve reads GPULEDGER_TTL",

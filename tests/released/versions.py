@@ -75,6 +75,9 @@ class Version:
     def serve(self, host, *flags, prefix=(), env=None):
         """Replace the host's daemon, if it has one, with this version's."""
         stop(host)
+        if self == TODAY and not (prefix or env):
+            host.serve(*flags)  # the harness has a cheaper way to start this one
+            return
         argv = [*prefix, sys.executable, "-m", "gpuledger", "serve", "--listen", "off", *flags]
         variables = self.variables | {"GPULEDGER_STATE_DIR": str(host.state_dir)} | (env or {})
         pids = [] if prefix else ["--pids", "trust"]
