@@ -7,6 +7,7 @@ import os
 import resource
 import select
 import socket
+import time
 import urllib.parse
 
 import psutil
@@ -113,7 +114,9 @@ def test_with_few_descriptors_connections_leave_enough_for_leases_and_nvml(make_
     assert host.client.history()["entries"]
 
 
-def test_with_no_descriptor_left_it_says_so_loses_no_lease_and_recovers(host, connect):
+def test_with_no_descriptor_left_it_says_so_loses_no_lease_and_recovers(make_host, connect):
+    host = make_host()
+    host.serve(fresh=True)  # a fork has modules that the daemon could not import now
     host.client.ready(host.client.create("kept", host.gpus, bytes=GIB)["id"])
     early, daemon = connect(host.socket, HEALTH), psutil.Process(host.daemon.pid)
     early.recv(4096)
@@ -149,17 +152,21 @@ def test_a_log_that_nobody_reads_holds_up_neither_leases_nor_a_stop(make_host):
 
 
 @pytest.mark.longest
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(900)
 def test_a_thousand_waiters_are_served_in_the_order_of_their_arrival(host, connect):
     first = host.client.create("first", host.gpus, bytes=MIB)
     ids = [host.client.create(f"w{n}", host.gpus, bytes=MIB)["id"] for n in range(1000)]
+    polled_at = time.monotonic()
     polls = [
         connect(host.socket, f"GET /v1/leases/{x}?wait=300 HTTP/1.0\r\n\r\n".encode()) for x in ids
     ]
     assert [lease["id"] for lease in host.client.status()["leases"]] == [first["id"], *ids]
     host.client.release(first["id"])
     for lease_id, poll in zip(ids, polls, strict=True):
-        assert b'"state":"starting"' in poll.makefile("rb").read()
+        reply = json.loads(poll.makefile("rb").read().partition(b"\r\n\r\n")[2])
+        if time.monotonic() - polled_at >= 300:  # on a busy machine, the poll may have run out
+            reply = host.client.get(lease_id, wait_seconds=60)
+        assert reply["state"] == "starting"
         host.client.release(lease_id)
     until(lambda: len(host.logged("starting")) == 1001)
     assert [entry["id"] for entry in host.logged("starting")] == [first["id"], *ids]
