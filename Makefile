@@ -29,6 +29,7 @@ lint: $(VENV)/.lint
 
 soak: $(VENV)/.test
 	$(BIN)/python -m tests.simulation --steps 1000000
+	$(BIN)/python -m tests.simulation.audit
 	$(BIN)/python -m tests.faults.chaos --rounds 200
 
 BENCH ?= handover driver idle churn scaling starts overlap wrapper explain history

@@ -11,6 +11,8 @@ GIB = 1 << 30
 CONTEXT_BYTES = GIB // 2
 MARGIN_BYTES = GIB
 HEADROOM_BYTES = CONTEXT_BYTES + MARGIN_BYTES
+# On unified memory an engine's host memory comes from the same pool. vLLM takes 2.7 GiB.
+HOST_BYTES = 3 * GIB
 
 MAX_BYTES = 1 << 50
 MAX_SECONDS = 7 * 86400
@@ -35,6 +37,11 @@ class Size(NamedTuple):
         if self.fraction is not None:
             return int(capacity_bytes * self.fraction)
         return self.bytes
+
+
+def headroom_bytes(*, unified: bool) -> int:
+    """What an engine needs on a GPU beside its budget."""
+    return HEADROOM_BYTES + (HOST_BYTES if unified else 0)
 
 
 def parse_size(text: str) -> Size:

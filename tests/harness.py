@@ -138,6 +138,8 @@ class Host:
             for name, value in standin.environ(library, self.node).items()
             if not name.startswith(inherited) or name == "GPULEDGER_SIM_DIR"
         } | {"GPULEDGER_SOCKET": self.socket}
+        # A machine that is busy with other tests cannot watch a turn every 100 ms.
+        self.environ["GPULEDGER_MAX_GAP"] = "3s"
         self.daemon = None
         self.url = None
         self._children = []

@@ -9,7 +9,7 @@ from gpuledger.cli._doctor_check import LOSS, Check, Status
 from gpuledger.client import Document
 from gpuledger.core.readings import Reading, Unreadable
 from gpuledger.node.processes import in_host_pid_namespace
-from gpuledger.node.reader import START_DEADLINES, NoDriver, Reader
+from gpuledger.node.reader import MIG_FIX, START_DEADLINES, NoDriver, Reader
 from gpuledger.node.watch import open_pidfd
 from gpuledger.node.wire import Card
 from gpuledger.units import GIB, format_size
@@ -148,9 +148,9 @@ def _check_mig(cards: list[Card], readings: list[Reading]) -> Check:
         return Check("MIG", Status.OK, "not in use")
     indices = {reading.gpu.index for reading in readings}
     if empty := [f"GPU {index}" for index in split if index not in indices]:
-        fix = "create some with `nvidia-smi mig -cgi PROFILE -C`, or `nvidia-smi -mig 0`"
+        fix = MIG_FIX
         status = Status.LIMITED if readings else Status.BROKEN
-        return Check("MIG", status, f"on, with no instances, on {', '.join(empty)}", fix)
+        return Check("MIG", status, f"on, with no instances in sight, on {', '.join(empty)}", fix)
     labels = ", ".join(f"GPU {index}" for index in split)
     return Check("MIG", Status.OK, f"each instance of {labels} is a GPU of its own in the ledger")
 

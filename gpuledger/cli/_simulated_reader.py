@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping
 
+from gpuledger.core.sampling import Call
 from gpuledger.node.child import Visit, serve
 from gpuledger.node.wire import Survey
 from gpuledger.sim import SimulatedNode
@@ -27,8 +28,8 @@ class _Cards:
     def used_bytes(self, uuid: str) -> int:
         return self._node.used_bytes(uuid)
 
-    def processes(self, uuid: str) -> Mapping[int, int]:
-        return self._node.processes(uuid)
+    def processes(self, uuid: str, call: Call) -> Mapping[int, int]:
+        return self._node.processes(uuid) if call is Call.COMPUTE else {}
 
 
 if __name__ == "__main__":

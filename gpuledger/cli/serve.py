@@ -70,6 +70,13 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     option("--expose-processes", _switch, "0", "", "name processes on TCP beyond loopback too")
     option("--reserve", _bytes, "0B", "SIZE", "memory on each GPU that is never granted")
     option("--turn-timeout", _positive_duration, "30m", "TIME", "when a turn is passed on")
+    option(
+        "--max-gap",
+        _positive_duration,
+        "100ms",
+        "TIME",
+        "the longest that a turn may go unwatched and still be clean",
+    )
     option("--ttl", _positive_duration, "60s", "TIME", "the life of a lease that must be renewed")
     option(
         "--unreadable-timeout",
@@ -127,6 +134,7 @@ def _settings(args: argparse.Namespace) -> Settings:
         rules=Rules(
             reserve_bytes=args.reserve,
             turn_seconds=args.turn_timeout,
+            max_gap_seconds=args.max_gap,
             ttl_seconds=args.ttl,
             unreadable_seconds=args.unreadable_timeout,
             max_leases_per_user=args.max_leases_per_user,

@@ -186,7 +186,8 @@ class Holding:
         capacity_bytes = min(
             gpu["capacity_bytes"] or 0 for gpu in status["gpus"] if gpu["uuid"] in self.gpus
         )
-        fields = terms.fields(capacity_bytes)
+        unified = any(gpu["unified"] for gpu in status["gpus"] if gpu["uuid"] in self.gpus)
+        fields = terms.fields(capacity_bytes, unified=unified)
         return {"name": terms.name, "gpus": self.gpus, "key": new_key(), **fields}
 
     def _granted(self, lease: Document) -> None:

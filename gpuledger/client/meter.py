@@ -18,7 +18,7 @@ from typing import NamedTuple
 from gpuledger.client import environment
 from gpuledger.client.calls import Client, Document
 from gpuledger.client.errors import ApiError, LedgerError
-from gpuledger.client.notes import FOLDER_VARIABLE, Note
+from gpuledger.client.notes import FOLDER_VARIABLE, UNIFIED_UNCORRECTABLE, Note
 from gpuledger.text import plain
 from gpuledger.units import MIB, format_size
 
@@ -82,6 +82,8 @@ class Meter:
                 gpu = find(self._lease["gpus"])
                 if gpu not in self._lease["gpus"]:
                     raise CannotCorrect("a rank runs on a GPU outside the lease")
+                if self._lease["rooms"][gpu].get("unified"):
+                    raise CannotCorrect(UNIFIED_UNCORRECTABLE)
                 self._note, self._held_bytes = self._note._replace(gpu=gpu), held_bytes
 
     def take_baseline(self, read: Callable[[], int]) -> int:

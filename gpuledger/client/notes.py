@@ -12,6 +12,7 @@ FOLDER_VARIABLE = "GPULEDGER_EXACT"  # the folder that holds the plugin, and the
 PACKAGE = "_gpuledger_exact"  # the plugin's name there, which no installed package has
 
 _ENDING = ".note"
+UNIFIED_UNCORRECTABLE = "on unified memory its own host memory cannot be told from a neighbour's"
 
 
 class Note(NamedTuple):

@@ -13,6 +13,7 @@ from gpuledger.units import (
     MIB,
     Size,
     format_size,
+    headroom_bytes,
     parse_duration,
     parse_size,
 )
@@ -32,7 +33,7 @@ class Terms(NamedTuple):
     connect_seconds: float
     require_daemon: bool
 
-    def fields(self, capacity_bytes: int | None) -> Document:
+    def fields(self, capacity_bytes: int | None, *, unified: bool) -> Document:
         """The request's size, on GPUs of which the smallest has this capacity."""
         min_bytes = floor_bytes = self.floor_bytes(capacity_bytes)
         if floor_bytes is not None:
@@ -42,7 +43,7 @@ class Terms(NamedTuple):
                     f"min_memory comes to {format_size(floor_bytes)}, and memory to only"
                     f" {format_size(most_bytes)}: lower min_memory"
                 )
-            min_bytes = least_claim_bytes(floor_bytes, most_bytes)
+            min_bytes = least_claim_bytes(floor_bytes, most_bytes, headroom_bytes(unified=unified))
         return self.size._asdict() | {"min_bytes": min_bytes, "wait_seconds": self.wait_seconds}
 
     def floor_bytes(self, capacity_bytes: int | None) -> int | None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from gpuledger.core.card import Card
 from gpuledger.core.lease import Largest, Lease, Refusal, Room, Tenant
 from gpuledger.core.rules import REST_MIN_BYTES
-from gpuledger.units import CONTEXT_BYTES, HEADROOM_BYTES, MIB
+from gpuledger.units import CONTEXT_BYTES, MIB, headroom_bytes
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,9 @@ def room(card: Card, lease: Lease, reserve_bytes: int) -> Room:
         for share in card.account.shares.values()
         if share.lease is not lease and share.claimed_bytes
     )
-    suggested = max(0, available - HEADROOM_BYTES - contexts) // MIB * MIB
-    return Room(card.gpu.capacity_bytes, card.account.free_bytes, available, suggested)
+    gpu = card.gpu
+    suggested = max(0, available - headroom_bytes(unified=gpu.unified) - contexts) // MIB * MIB
+    return Room(gpu.capacity_bytes, card.account.free_bytes, available, suggested, gpu.unified)
 
 
 def refusal(short: Fit, lease: Lease, reserve_bytes: int) -> Refusal:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
+from gpuledger.core.hidden import HiddenTracker
 from gpuledger.core.readings import ProcessId
 from gpuledger.core.rules import STILL_BYTES
 from gpuledger.units import format_size
@@ -75,15 +76,13 @@ class Watch:
     crowd_peak_bytes: int = 0  # of the movers that are each too small to count
     own_peak_bytes: int = 0
     own_seen: bool = False
+    tracker: HiddenTracker = field(default_factory=HiddenTracker)
+    host_start_bytes: int | None = None  # on unified memory, the starter's host memory at first
 
     @classmethod
     def begin(cls, gpu: str, outside: Mapping[Party, int], hidden_bytes: int) -> "Watch":
         movers = {_key(party): Mover(gpu, party, held) for party, held in outside.items()}
         return cls(Mover(gpu, Party(), hidden_bytes), movers)
-
-    @property
-    def unconfirmed(self) -> bool:
-        return abs(self.hidden.net_bytes) > max(STILL_BYTES, abs(self.hidden.peak_bytes))
 
     def see_processes(self, outside: Mapping[Party, int], members: Collection[Party]) -> None:
         for party in members:  # one that joins in mid-turn was never a neighbour
@@ -105,31 +104,24 @@ class Watch:
             for key in gone[: len(gone) // 2]:
                 del self.movers[key]
 
-    def see_hidden(self, hidden_bytes: int, *, listed: bool, own_seen: bool) -> None:
-        """Take a steady reading of the memory that no process accounts for.
+    def see_hidden(self, least_bytes: int, most_bytes: int, own_bytes: int) -> None:
+        """Take the range in which a list puts the memory that no process accounts for."""
+        hidden, tracker = self.hidden, self.tracker
+        tracker.see(least_bytes - hidden.start_bytes, most_bytes - hidden.start_bytes, own_bytes)
+        hidden.net_bytes = tracker.latest_bytes if tracker.confirmed_bytes else 0
+        hidden.peak_bytes = max(tracker.peak_bytes, tracker.confirmed_bytes, key=abs)
 
-        That is a difference of two NVML calls, and an allocation in flight shows in it for a
-        moment. So it counts only when a second list confirms it.
-        """
-        hidden = self.hidden
-        before, hidden.net_bytes = hidden.net_bytes, hidden_bytes - hidden.start_bytes
-        own_bytes = self.own_peak_bytes + STILL_BYTES if own_seen and not self.own_seen else 0
-        if STILL_BYTES < before <= own_bytes and before != hidden.net_bytes:
-            if 0 < hidden.peak_bytes <= own_bytes:
-                hidden.peak_bytes = 0  # the lease's own context, before NVML listed its process
-        elif listed and before * hidden.net_bytes > 0:
-            confirmed = min(before, hidden.net_bytes, key=abs)
-            hidden.peak_bytes = max(hidden.peak_bytes, confirmed, key=abs)
-        self.own_seen = own_seen
-
-    def cut_short(self) -> bool:
-        """Drop what may have been the lease's own, still in flight. True if there was any."""
-        hidden = self.hidden
-        never_listed = not self.own_seen and hidden.peak_bytes > STILL_BYTES
-        doubtful = never_listed or self.unconfirmed
-        if doubtful:
-            hidden.net_bytes, hidden.peak_bytes = 0, 0 if never_listed else hidden.peak_bytes
-        return doubtful
+    def drop_doubtful(self, outcome: Outcome, *, unified: bool) -> str | None:
+        """At the turn's end, blame nobody for what may have been its own, and say what that was."""
+        hidden, moved_bytes = self.hidden, self.hidden.peak_bytes or self.tracker.latest_bytes
+        never_listed = outcome is not Outcome.READY and not self.own_seen and moved_bytes > 0
+        if not moved_bytes or (hidden.peak_bytes and not unified and not never_listed):
+            return None
+        hidden.net_bytes = hidden.peak_bytes = 0
+        size = format_size(abs(moved_bytes))
+        if unified:  # the kernel's figure and the starter's share of it are both estimates
+            return f"the host's memory moved by about {size} that its own processes do not explain"
+        return f"{size} with no visible process moved, and may have been its own"
 
     def disturbances(self, *, attributed: bool) -> list[Mover]:
         """Who moved. Where the lease's own memory is hidden too, hidden memory says nothing."""
@@ -152,6 +144,10 @@ class Turn:
     @property
     def corrected(self) -> bool:
         return all(self.corrections.get(gpu) is not None for gpu in self.watches)
+
+    def miss(self, why: str) -> None:
+        """Some of the turn went unseen. The first reason is kept."""
+        self.gap = self.gap or why
 
     def seconds(self, now: float) -> float:
         return (now if self.ended_at is None else self.ended_at) - self.began_at

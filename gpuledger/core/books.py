@@ -10,13 +10,18 @@ known only as a total, so each change in that total is booked to the likeliest o
 - Where NVML does not show a lease's members, a change during its turn is its *estimated* use.
 - The rest is *unassigned*.
 
+If the total moves while the list is read, the unlisted memory is only known to lie in a range. The
+smallest change that fits the range is booked. For example, a 19 GiB engine leaves the list while a
+neighbour's allocation takes the total from 4 to 5 GiB, and the list shows 4 GiB. Unlisted memory is
+then between 0 and 1 GiB. It was 0, which fits, so nothing of the engine's lingers.
+
 The store keeps these values as they are, so a field may be added with a default, and none renamed.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from gpuledger.core.readings import Gpu, Process, ProcessId
+from gpuledger.core.readings import Gpu, Process, ProcessId, Reading
 from gpuledger.core.rules import STILL_BYTES
 
 Lineage = Callable[[Process], tuple[ProcessId, ...]]
@@ -34,7 +39,7 @@ class Holding:
     process: Process
     since: float
     listed: bool = True
-    settled_bytes: int = 0  # its listed size at the last steady reading
+    settled_bytes: int = 0  # its listed size at the last list that was booked
     lingering_bytes: int = 0
     lingering_since: float = 0
     anchor_bytes: int = 0  # its size when it last moved
@@ -48,8 +53,7 @@ class Holding:
 
     @property
     def held_bytes(self) -> int:
-        """Whether a vanished figure has really been freed is known at the next steady reading."""
-        return (self.listed_bytes or self.settled_bytes) + self.lingering_bytes
+        return self.listed_bytes + self.lingering_bytes
 
     @property
     def unsized(self) -> bool:
@@ -83,7 +87,7 @@ class Leftover:
 class Books:
     gpu: Gpu
     holdings: dict[int, Holding] = field(default_factory=dict)  # by PID
-    unlisted_bytes: int | None = None  # at the last steady reading
+    unlisted_bytes: int | None = None  # at the last list
     estimates: dict[str, int] = field(default_factory=dict)  # by lease id
     seen: set[str] = field(default_factory=set)  # leases that NVML has shown a sized member of
     leftover: Leftover | None = None
@@ -94,8 +98,12 @@ class Books:
     @property
     def hidden_bytes(self) -> int:
         """What belongs to no process, living or dead."""
-        lingering = sum(holding.lingering_bytes for holding in self.holdings.values())
-        return (self.unlisted_bytes or 0) - lingering
+        return (self.unlisted_bytes or 0) - self._lingering_bytes()
+
+    def hidden_range(self, reading: Reading) -> tuple[int, int]:
+        """The least and the most that can be hidden, by a reading that has been booked."""
+        least, most = self._unlisted_range(reading)
+        return least - self._lingering_bytes(), most - self._lingering_bytes()
 
     @property
     def unassigned_bytes(self) -> int:
@@ -124,10 +132,14 @@ class Books:
                 self.holdings[process.id.pid] = Holding(first, now)
 
     def settle(
-        self, used_bytes: int, starter_id: str | None, draining_ids: Sequence[str], now: float
+        self, reading: Reading, starter_id: str | None, draining_ids: Sequence[str], now: float
     ) -> None:
-        """Book the change since the last steady reading. `starter_id` is a lease to estimate."""
-        unlisted = max(0, used_bytes - sum(h.listed_bytes for h in self.holdings.values()))
+        """Book the change since the last list. `starter_id` is a lease to estimate."""
+        least, most = self._unlisted_range(reading)
+        before = self.unlisted_bytes or 0
+        # If something must have gone, all that lingered is likelier than a part of it.
+        likely = self.hidden_bytes if before > most else before
+        unlisted = min(max(least, likely), most)
         change = 0 if self.unlisted_bytes is None else unlisted - self.unlisted_bytes
         self.unlisted_bytes = unlisted
         if change == -self.last_unassigned_bytes and not self._vanished():
@@ -168,7 +180,7 @@ class Books:
         self.holdings = {
             pid: holding
             for pid, holding in self.holdings.items()
-            if holding.listed or holding.settled_bytes or holding.lingering_bytes
+            if holding.listed or holding.lingering_bytes
         }
 
     def disown(self, lease_id: str) -> None:
@@ -191,6 +203,13 @@ class Books:
         if estimate > STILL_BYTES:
             self.leftover = Leftover(lease_id, name, estimate, self.unassigned_bytes, now)
         return booked != 0
+
+    def _lingering_bytes(self) -> int:
+        return sum(holding.lingering_bytes for holding in self.holdings.values())
+
+    def _unlisted_range(self, reading: Reading) -> tuple[int, int]:
+        most = reading.used_bytes - sum(holding.listed_bytes for holding in self.holdings.values())
+        return max(0, most - reading.torn_bytes), max(0, most)
 
     def _vanished(self) -> list[Holding]:
         return [h for h in self.holdings.values() if h.settled_bytes and not h.listed_bytes]

@@ -3,14 +3,17 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from gpuledger.core import membership
+from gpuledger.core import hidden, membership
 from gpuledger.core.audit import Party, Watch
 from gpuledger.core.books import Books, Holding, Lineage
 from gpuledger.core.lease import Lease, State
 from gpuledger.core.readings import Gpu, ProcessId, Reading
-from gpuledger.core.rules import FRESH_SECONDS, GAP_SECONDS, STALE_SECONDS, STILL_BYTES
+from gpuledger.core.rules import FRESH_SECONDS, SILENCE_SECONDS, STALE_SECONDS, STILL_BYTES, Rules
+from gpuledger.units import format_duration
 
 _NEVER = float("-inf")
+# Hidden memory takes several lists to confirm, so it may be in doubt for this many gaps.
+_DOUBT_GAPS = 4
 
 
 @dataclass(frozen=True)
@@ -48,23 +51,27 @@ class Account:
 
 
 class Card:
-    def __init__(self, books: Books, now: float) -> None:
-        self.books = books
+    def __init__(self, books: Books, rules: Rules, now: float) -> None:
+        self.books, self._rules = books, rules
         self.leases: dict[str, Lease] = {}
         # So that the cost of a reading does not grow with the queue.
         self.claimants: dict[str, Lease] = {}
         self.by_root: dict[ProcessId, dict[str, Lease]] = {}
-        self.reading: Reading | None = None
+        self.reading: Reading | None = None  # the last one whose list went with its total
+        self.outdated = False  # the total has moved since, and a list has yet to say whose it was
         self.problem: str | None = "it has not been read yet"
         self.read_at = now  # of the last good reading
+        self.current_at = now  # when its figures were last known to be right
         self.listed_at = _NEVER
         self.list_asked_at = _NEVER  # the last list shows all that happened before this
-        self.settled_asked_at = _NEVER  # and so does the last steady reading
-        self.wants_list = False
+        self.list_seconds = 0.0  # what the last list took
+        self.wants_list = True  # a decision waits for one
         self.revision = 0  # goes up whenever the books may have changed
         self._booked_revision: int | None = None
         self._moved_at: dict[str | None, float] = {}  # by lease id; None is everyone else
         self._unassigned_anchor = 0
+        self._total_anchor = 0
+        self._total_moved_at: float | None = None  # since the last list
 
     @property
     def gpu(self) -> Gpu:
@@ -84,12 +91,16 @@ class Card:
 
     def still(self, seconds: float, now: float) -> bool:
         """Whether nothing has moved lately outside a turn, and no dead process is about to."""
-        if not (self.reading and self.reading.steady):
-            return False
-        return all(now - at >= seconds for at in self._moved_at.values()) and not any(
+        moves = [*self._moved_at.values(), self._total_moved_at]
+        return all(at is None or now - at >= seconds for at in moves) and not any(
             not holding.listed and not holding.orphan_of and holding.lingering_bytes > STILL_BYTES
             for holding in self.books.holdings.values()
         )
+
+    @property
+    def unconfirmed(self) -> bool:
+        """Whether a turn's audit needs another list, even if the total stands still."""
+        return any(self._watch(lease).tracker.wants_list for lease in self.account.starters)
 
     def touch(self) -> None:
         """Call after any change to its leases or books: drops what was derived from them."""
@@ -150,28 +161,18 @@ class Card:
         return Party(process.id, process.name, name, lease_id, process.container)
 
     def observe(self, reading: Reading, lineage: Lineage, asked_at: float, now: float) -> None:
-        before, self.reading = self.reading, reading
-        if now - self.read_at > GAP_SECONDS:
-            self.miss("the readings had a gap")
-        elif not reading.steady and asked_at - self.settled_asked_at > GAP_SECONDS:
-            self.miss("its GPU's memory moved too fast to be read for a time")
+        """Take a reading. If its list is outdated, the card keeps the figures of the last list."""
+        self._check_gap(reading, now)
+        if abs(reading.used_bytes - self._total_anchor) > STILL_BYTES and self.reading:
+            self._total_anchor, self._total_moved_at = reading.used_bytes, now
+        self.outdated = not reading.steady
+        if reading.outdated and self.problem:
+            return
         self.problem, self.read_at = None, now
-        if reading.listed or reading.processes is None:
-            self.listed_at, self.list_asked_at, self.wants_list = now, asked_at, False
-        if reading.steady:
-            self.settled_asked_at = asked_at
-        # In a turn, a change of the books alone would look like a disturbance.
-        if not self.account.starters and self.books.write_off(now):
-            self._rebase()
-        if not (before and _same(before, reading) and self._idle()):
-            self._book(reading, lineage, now)
-            self._note_movement(now, first=before is None)
-            self.books.sweep()
-            self.touch()
-            for lease in self.account.starters:
-                self._audit(lease, reading)
-            self._booked_revision = self.revision
-        self.books.note_high(now)
+        if not reading.outdated:
+            self._take(reading, lineage, asked_at, now)
+        for lease in self.account.starters:
+            self._audit_hidden(lease, reading, now)
 
     def fail(self, why: str, gap: str = "its GPU could not be read for a time") -> None:
         self.problem, self.wants_list = why, True
@@ -181,7 +182,7 @@ class Card:
         """Some of the turns in progress went unseen."""
         for lease in self.account.starters:
             assert lease.turn
-            lease.turn.gap = lease.turn.gap or why
+            lease.turn.miss(why)
 
     def enrol(self, lease: Lease) -> None:
         """Take in a lease, or the processes that have joined it since."""
@@ -228,12 +229,38 @@ class Card:
                 del self.by_root[root]
         self.touch()
 
-    def _idle(self) -> bool:
-        """Whether a reading like the last one can change nothing."""
-        return self.revision == self._booked_revision and not any(
-            lease.turn and lease.turn.watches[self.gpu.uuid].unconfirmed
-            for lease in self.account.starters
-        )
+    def _take(self, reading: Reading, lineage: Lineage, asked_at: float, now: float) -> None:
+        before, self.reading, self.current_at = self.reading, reading, now
+        if reading.listed or reading.processes is None:
+            self.listed_at, self.list_asked_at, self.wants_list = now, asked_at, False
+            self.list_seconds = reading.list_seconds
+        # In a turn, a change of the books alone would look like a disturbance.
+        if not self.account.starters and self.books.write_off(now):
+            self._rebase()
+        explained = bool(self.account.starters or self.account.drainers)
+        if not (before and _same(before, reading) and self.revision == self._booked_revision):
+            self._book(reading, lineage, now)
+            explained |= self._note_movement(now, first=before is None)
+            self.books.sweep()
+            self.touch()
+            for lease in self.account.starters:
+                self._audit_processes(lease)
+            self._booked_revision = self.revision
+        if self._total_moved_at is not None and not explained:  # it moved, and moved back
+            self._moved_at[None] = self._total_moved_at
+        self._total_anchor, self._total_moved_at = reading.used_bytes, None
+        self.books.note_high(now)
+
+    def _check_gap(self, reading: Reading, now: float) -> None:
+        limit = self._rules.max_gap_seconds
+        silence = now - self.read_at
+        pause = max(reading.pause_seconds, silence if silence > SILENCE_SECONDS else 0)
+        for lease in self.account.starters:
+            assert lease.turn
+            if (seconds := min(pause, lease.turn.seconds(now))) > limit:
+                lease.turn.miss(f"the readings had a gap of {format_duration(seconds)}")
+        if reading.processes is None:
+            self.miss("the driver gave no process list for a time")
 
     def _book(self, reading: Reading, lineage: Lineage, now: float) -> None:
         books = self.books
@@ -248,42 +275,57 @@ class Card:
                 books.seen.add(lease.id)
                 if lease.request.holder and not any(h.unsized for h in self.members(lease)):
                     books.disown(lease.id)
-        if reading.steady:
-            account = self.account
-            # Until NVML has shown a member, what appears unlisted may be the starter's own.
-            hidden = [
-                lease.id
-                for lease in account.starters
-                if lease.id not in books.seen or not account.shares[lease.id].attributed
-            ]
-            drainers = [lease.id for lease in account.drainers]
-            books.settle(reading.used_bytes, hidden[0] if hidden else None, drainers, now)
+        account = self.account
+        # Until NVML has shown a member, what appears unlisted may be the starter's own.
+        unseen = [
+            lease.id
+            for lease in account.starters
+            if lease.id not in books.seen or not account.shares[lease.id].attributed
+        ]
+        drainers = [lease.id for lease in account.drainers]
+        books.settle(reading, unseen[0] if unseen else None, drainers, now)
 
-    def _note_movement(self, now: float, *, first: bool) -> None:
-        movers: list[str | None] = []
-        for pid, holding in self.books.holdings.items():
-            lease = self.owners.get(pid)
-            if holding.moved(now) and not (lease and lease.state in _EXPECTED_TO_MOVE):
-                movers.append(lease.id if lease else None)
-        if abs(self.books.unassigned_bytes - self._unassigned_anchor) > STILL_BYTES:
-            self._unassigned_anchor = self.books.unassigned_bytes
-            movers.append(None)
-        if not first:
-            self._moved_at.update(dict.fromkeys(movers, now))
+    def _note_movement(self, now: float, *, first: bool) -> bool:
+        """Note who has moved outside a turn, and return whether anything has moved at all."""
+        books = self.books
+        owners = [self.owners.get(pid) for pid, h in books.holdings.items() if h.moved(now)]
+        change = books.unassigned_bytes - self._unassigned_anchor
+        has_sizes = books.seen or any(holding.listed_bytes for holding in books.holdings.values())
+        if abs(change) > STILL_BYTES and not (has_sizes and hidden.is_noise(change)):
+            self._unassigned_anchor = books.unassigned_bytes
+            owners.append(None)
+        moved_at = now if self._total_moved_at is None else self._total_moved_at
+        for lease in () if first else owners:
+            if not (lease and lease.state in _EXPECTED_TO_MOVE):
+                self._moved_at[lease.id if lease else None] = moved_at
+        return bool(owners)
 
-    def _audit(self, lease: Lease, reading: Reading) -> None:
+    def _watch(self, lease: Lease) -> Watch:
         assert lease.turn
-        watch, share = lease.turn.watches[self.gpu.uuid], self.share(lease)
+        return lease.turn.watches[self.gpu.uuid]
+
+    def _audit_processes(self, lease: Lease) -> None:
+        watch, seen = self._watch(lease), lease.id in self.books.seen
         watch.see_processes(self._outside(lease), [self.party(h) for h in self.members(lease)])
-        seen = lease.id in self.books.seen
         if seen and not watch.own_seen:  # the peak so far was an estimate
             watch.own_peak_bytes = 0
-        watch.own_peak_bytes = max(watch.own_peak_bytes, share.used_bytes)
-        if reading.steady:
-            # No list will show the allocation that a member had in flight when it died.
-            telling = reading.listed and all(holding.listed for holding in self.members(lease))
-            watch.see_hidden(self.books.hidden_bytes, listed=telling, own_seen=seen)
-            self.wants_list |= watch.unconfirmed
+        watch.own_seen = seen
+        watch.own_peak_bytes = max(watch.own_peak_bytes, self.share(lease).used_bytes)
+
+    def _audit_hidden(self, lease: Lease, reading: Reading, now: float) -> None:
+        assert lease.turn
+        watch, host_bytes = self._watch(lease), reading.host_bytes.get(lease.id)
+        if watch.host_start_bytes is None:
+            watch.host_start_bytes = host_bytes
+        if reading.outdated or reading.processes is None:
+            return
+        if reading.listed:
+            grown = (host_bytes or 0) - (watch.host_start_bytes or 0)
+            least, most = self.books.hidden_range(reading)
+            own_bytes = sum(holding.held_bytes for holding in self.members(lease))
+            watch.see_hidden(least - grown, most - grown, own_bytes)
+        if watch.tracker.doubt_seconds(now) > _DOUBT_GAPS * self._rules.max_gap_seconds:
+            lease.turn.miss("for a time it could not be ruled out that hidden memory had moved")
 
     def _rebase(self) -> None:
         """The books have changed and the card has not."""
@@ -321,6 +363,7 @@ _EXPECTED_TO_MOVE = (State.STARTING, State.DRAINING)
 def _same(before: Reading, after: Reading) -> bool:
     return (
         before.steady
+        and after.steady
         and before.used_bytes == after.used_bytes
         and before.gpu == after.gpu
         and before.processes == after.processes

@@ -17,7 +17,7 @@ def ending(lease: Lease, cards: Sequence[Card], rules: Rules, now: float) -> str
         drain.fell_at = now
     drain.held_bytes = held
 
-    current = [c for c in cards if c.settled_asked_at >= drain.began_at and not c.stale(now)]
+    current = [c for c in cards if c.list_asked_at >= drain.began_at and not c.stale(now)]
     if len(current) == len(cards) and all(card.holds_nothing(lease) for card in cards):
         return "its memory is free"
     grace = rules.drain_grace_seconds

@@ -107,6 +107,7 @@ class Room:
     free_bytes: int
     available_bytes: int
     suggested_bytes: int
+    unified: bool = False
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from gpuledger.core.effects import Effect, Found, Measured, Rejected, TurnEnded
 from gpuledger.core.findings import Board
 from gpuledger.core.findings.survey import survey
 from gpuledger.core.lease import Code, Lease, Reason, Request, State, Want
-from gpuledger.core.readings import ProcessId, Reading, Unreadable
+from gpuledger.core.readings import ProcessId, Reading, Unreadable, UnseenGpu
 from gpuledger.core.register import Register
 from gpuledger.core.rules import MAX_JOINED, Rules
 from gpuledger.units import format_duration, format_size
@@ -25,6 +25,7 @@ class Ledger(Register):
         super().__init__(rules)
         self.findings = Board()
         self.store_problem: str | None = None
+        self.unseen: list[UnseenGpu] = []
         self._served_revisions: dict[str, int] = {}
 
     # What the node reports.
@@ -35,10 +36,16 @@ class Ledger(Register):
         for result in results:
             if isinstance(result, Reading):
                 if result.gpu.uuid not in self.cards:
-                    self.cards[result.gpu.uuid] = Card(Books(result.gpu), now)
+                    self.cards[result.gpu.uuid] = Card(Books(result.gpu), self.rules, now)
                 self.cards[result.gpu.uuid].observe(result, lineage, asked_at, now)
             elif result.uuid in self.cards:
                 self.cards[result.uuid].fail(result.why)
+
+    def report_faulty(self, cards: Iterable[UnseenGpu]) -> None:
+        """Take the cards that the driver cannot read. Those that were read before are known."""
+        known = {card.gpu.index for card in self.cards.values()}
+        known_or_all = known | {None} if known else known
+        self.unseen = [card for card in cards if card.number not in known_or_all]
 
     def retire(self, uuid: str) -> None:
         """The node no longer has this GPU. It is kept for as long as a lease names it."""
@@ -213,7 +220,7 @@ class Ledger(Register):
             lifecycle.settle_claim(self, lease, now)
 
     def _review(self, now: float) -> None:
-        holding = survey(self, self.findings, self.store_problem, now)
+        holding = survey(self, self.findings, self.unseen, self.store_problem, now)
         blind = [uuid for uuid, card in self.cards.items() if card.stale(now)]
         self.effects += [Found(*change) for change in self.findings.review(holding, blind, now)]
 

@@ -5,7 +5,7 @@ from gpuledger.core.audit import Outcome, Turn, Verdict, judge
 from gpuledger.core.effects import Granted, Refused, TurnEnded, Waiting
 from gpuledger.core.lease import Code, Drain, Lease, Reason, State
 from gpuledger.core.register import Register
-from gpuledger.core.rules import GAP_SECONDS
+from gpuledger.core.rules import SILENCE_SECONDS
 from gpuledger.core.turns import UNREAD, Grant, Refuse, Wait
 from gpuledger.core.usual import Usual
 from gpuledger.units import format_size
@@ -62,13 +62,16 @@ def end_turn(register: Register, lease: Lease, outcome: Outcome, now: float) -> 
     """Give the turn in progress its verdict, and return that in words."""
     turn, cards = lease.turn, register.cards_of(lease)
     assert turn
-    if any(card.problem or now - card.settled_asked_at > GAP_SECONDS for card in cards):
-        turn.gap = turn.gap or "there was no steady reading at its end"
-    for watch in turn.watches.values():
-        if outcome is not Outcome.READY and watch.cut_short():
-            turn.gap = turn.gap or "memory with no visible process moved, and may have been its own"
+    # A holder that says it is ready waits for a last list. One that dies does not.
+    limit = register.rules.max_gap_seconds
+    limit = max(limit, SILENCE_SECONDS) if outcome is Outcome.READY else limit
+    for card in cards:
+        if doubt := turn.watches[card.gpu.uuid].drop_doubtful(outcome, unified=card.gpu.unified):
+            turn.gap = doubt
+        if card.problem or now - card.current_at > limit:
+            turn.miss("there was no reading at its end")
     if outcome in (Outcome.OVERDUE, Outcome.RELEASED):
-        turn.gap = turn.gap or "the turn was passed on before it had finished"
+        turn.miss("the turn was passed on before it had finished")
     turn.ended_at = now
     # A card with no reading since a restart is a gap, and says nothing of attribution.
     attributed = all(card.share(lease).attributed for card in cards if card.reading)
@@ -135,9 +138,10 @@ def _tight_fit(lease: Lease, decision: Grant) -> str | None:
     for fit in decision.fits:
         room = lease.rooms[fit.card.gpu.uuid]
         if fit.raises and fit.least_bytes > room.suggested_bytes:
+            host = "its host memory, " if room.unified else ""
             return (
                 f"it leaves only {format_size(room.available_bytes - fit.least_bytes)} on"
-                f" {fit.card.gpu.label}, and CUDA contexts and the engine's margin, which sit"
+                f" {fit.card.gpu.label}, and {host}CUDA contexts and the engine's margin, which sit"
                 " outside a claim, may need more"
             )
     return None

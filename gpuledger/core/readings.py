@@ -1,6 +1,7 @@
 """What the ledger is told about the node: its GPUs, their memory and who holds it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -40,19 +41,26 @@ class Process:
 
 @dataclass(frozen=True, slots=True)
 class Reading:
-    """One GPU at one moment.
-
-    `processes` is None where the driver has no list, or its PIDs are not this namespace's.
-    The total and the list come from separate calls; `steady` says that the total was the same
-    before and after the list, so that the two may be subtracted. If it was not, `used_bytes` is
-    the larger. `listed` is false where the total had not moved and the last list was kept.
-    """
+    """One GPU at one moment. The total and the process list come from separate driver calls."""
 
     gpu: Gpu
     used_bytes: int
+    # None where the driver has no list, or its PIDs are not this namespace's.
     processes: tuple[Process, ...] | None
-    steady: bool = True
-    listed: bool = True
+    # How far the total moved while the list was read. `used_bytes` is then its highest value.
+    torn_bytes: int = 0
+    listed: bool = True  # False if `processes` is kept from an earlier reading
+    outdated: bool = False  # the total has moved since that earlier reading
+    # The longest time since the last reading in which a process could have moved unseen.
+    pause_seconds: float = 0
+    list_seconds: float = 0  # what its lists took
+    # On unified memory: the host memory of each starter's processes, by lease id.
+    host_bytes: Mapping[str, int] = field(default_factory=dict)
+
+    @property
+    def steady(self) -> bool:
+        """Whether the list may be subtracted from the total exactly."""
+        return not self.torn_bytes and not self.outdated
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,4 +68,12 @@ class Unreadable:
     """A GPU that gave no reading, and why, as a clause: "it has fallen off the bus"."""
 
     uuid: str
+    why: str
+
+
+class UnseenGpu(NamedTuple):
+    """A card that has never given a reading. With no index, it stands for the whole driver."""
+
+    number: int | None
+    uuid: str | None
     why: str

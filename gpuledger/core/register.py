@@ -28,7 +28,7 @@ class Register:
         self, books: Iterable[Books], leases: Iterable[Lease], usual: dict[str, Usual], now: float
     ) -> None:
         self.usual = usual
-        self.cards = {entry.gpu.uuid: Card(entry, now) for entry in books}
+        self.cards = {entry.gpu.uuid: Card(entry, self.rules, now) for entry in books}
         ordered = sorted(leases, key=lambda lease: lease.place)
         self._places = count(ordered[-1].place + 1 if ordered else 1)
         for lease in ordered:

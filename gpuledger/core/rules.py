@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from gpuledger.units import GIB, MIB
 
 STILL_BYTES = 64 * MIB  # a change up to this is not movement
+# A lease's own memory is partly in no process list: 10 MiB for each context, and up to 220 MiB of
+# NVSwitch buffers. Within these bounds, a change in such memory is not taken for a stranger's.
+UNLISTED_RISE_BYTES = 512 * MIB
+UNLISTED_FALL_BYTES = 256 * MIB
 REST_MIN_BYTES = 3 * GIB // 2
 
 FRESH_SECONDS = 0.1  # a grant or refusal needs a process list this new
-GAP_SECONDS = 1.0  # a longer pause between readings rules out a clean verdict
+SILENCE_SECONDS = 1.0  # a longer time with no reading at all rules out a clean verdict
 STALE_SECONDS = 5.0
 
 KEEP_FINISHED_SECONDS = 600
@@ -22,6 +26,7 @@ class Rules:
 
     reserve_bytes: int = 0
     turn_seconds: float = 1800  # cold compiles take 13 minutes
+    max_gap_seconds: float = 0.1  # a longer pause between looks rules out a clean verdict
     quiet_seconds: float = 1
     quiet_limit_seconds: float = 10
     drain_grace_seconds: float = 10

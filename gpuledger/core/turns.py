@@ -159,7 +159,7 @@ def _unquiet(lease: Lease, cards: Sequence[Card], rules: Rules, now: float) -> R
 def _can_share(fit: Fit, lease: Lease, rules: Rules) -> bool:
     """Whether it can be corrected, and still fits once the other starters have their contexts."""
     card = fit.card
-    if any(holding.unsized for holding in card.books.holdings.values()):
+    if card.gpu.unified or any(holding.unsized for holding in card.books.holdings.values()):
         return False
     spare = admission.available_bytes(card, rules.reserve_bytes, lease) - fit.least_bytes
     contexts = (len(card.account.starters) + 1) * CONTEXT_BYTES

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import (
@@ -19,6 +19,7 @@ from gpuledger.core.effects import Effect, Granted, Refused, TurnEnded
 from gpuledger.core.findings import FindingCode, Severity
 from gpuledger.core.lease import REFUSALS, State
 from gpuledger.core.ledger import Ledger
+from gpuledger.core.readings import UnseenGpu
 from gpuledger.daemon import views
 from gpuledger.daemon.documents import Daemon
 
@@ -53,9 +54,13 @@ class _Histogram:
 
 class Metrics(Collector):
     def __init__(
-        self, ledger: Ledger, now: Callable[[], float], about: Callable[[], Daemon]
+        self,
+        ledger: Ledger,
+        now: Callable[[], float],
+        about: Callable[[], Daemon],
+        nvml_seconds: Mapping[str, float],
     ) -> None:
-        self._ledger, self._now, self._about = ledger, now, about
+        self._ledger, self._now, self._about, self._nvml_seconds = ledger, now, about, nvml_seconds
         self._turns = dict.fromkeys(Verdict, 0)
         self._failed_turns = dict.fromkeys(Verdict, 0)
         self._refusals = dict.fromkeys(REFUSALS, 0)
@@ -95,6 +100,10 @@ class Metrics(Collector):
             for value, count in counts.items():
                 counter.add_metric([value.value], count)
             yield counter
+        nvml = CounterMetricFamily(_PREFIX + "nvml_seconds", "Time spent in NVML.", labels=["call"])
+        for call, seconds in self._nvml_seconds.items():
+            nvml.add_metric([call], seconds)
+        yield nvml
         build = _gauge("build_info", "Always 1.", "version", "driver_version", "simulated")
         simulated = "true" if about.simulated else "false"
         build.add_metric([about.version, about.driver_version or "", simulated], 1)
@@ -115,7 +124,9 @@ def _gpus(ledger: Ledger, now: float) -> Iterator[Metric]:
         readable.add_metric(labels, not gpu.stale)
         info.add_metric([*labels, gpu.name, str(gpu.per_process).lower()], 1)
         if card.reading:
-            last.add_metric(labels, time.time() - (now - card.read_at))
+            last.add_metric(labels, time.time() - (now - card.current_at))
+    for unseen in ledger.unseen:
+        readable.add_metric(_unseen_labels(unseen), 0)
     yield from (*figures.values(), readable, info, last)
 
 
@@ -157,10 +168,11 @@ def _findings(ledger: Ledger) -> Iterator[Metric]:
         for severity in Severity:
             totals.add_metric([code.value, severity.value], counts[code, severity])
     each = _gauge("finding_info", "1 for each that is open.", "code", "severity", *_GPU, "lease")
+    unseen = {card.uuid: _unseen_labels(card) for card in ledger.unseen if card.uuid}
     places = set()
     for finding in ledger.findings:
         card = ledger.cards.get(finding.gpu or "")
-        where = _labels(card) if card else ["", ""]
+        where = _labels(card) if card else unseen.get(finding.gpu or "", ["", ""])
         places.add((finding.code.value, finding.severity.value, *where, finding.lease or ""))
     for labels in sorted(places):
         each.add_metric(labels, 1)
@@ -173,3 +185,7 @@ def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
 
 def _labels(card: Card) -> list[str]:
     return [str(card.gpu.index), card.gpu.uuid]
+
+
+def _unseen_labels(card: UnseenGpu) -> list[str]:
+    return ["" if card.number is None else str(card.number), card.uuid or ""]

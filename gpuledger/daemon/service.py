@@ -10,11 +10,11 @@ import hmac
 from collections.abc import Collection, Iterator
 
 from gpuledger import __version__
-from gpuledger.core.card import Card
 from gpuledger.core.effects import Effect, Moved
-from gpuledger.core.lease import Code, Lease
+from gpuledger.core.lease import Lease
 from gpuledger.core.ledger import Ledger
-from gpuledger.core.readings import ProcessId, Reading, Unreadable
+from gpuledger.core.polling import Poller
+from gpuledger.core.readings import ProcessId
 from gpuledger.core.rules import Rules
 from gpuledger.daemon.clock import Clock
 from gpuledger.daemon.documents import Daemon
@@ -24,11 +24,6 @@ from gpuledger.daemon.store import Store
 from gpuledger.node.reader import Reader
 from gpuledger.node.watch import ExitWatch
 
-# Totals are cheap. Lists hold the driver's lock, and are also read whenever a total has moved.
-_BUSY_SECONDS = 0.04  # so that 100 ms of anything is seen twice
-_BUSY_LIST_SECONDS = 1
-_IDLE_SECONDS = 1
-_IDLE_LIST_SECONDS = 5
 _READING_PATIENCE_SECONDS = 2
 
 
@@ -44,12 +39,11 @@ class Service:
         self.ledger = Ledger(rules)
         self.ledger.restore(saved.books, saved.leases, saved.usual, saved.clock)
         self.events = Events()
-        self.metrics = Metrics(self.ledger, self.now, self.about)
+        self.metrics = Metrics(self.ledger, self.now, self.about, reader.seconds)
         self._exits = ExitWatch()
         self._wake = asyncio.Event()
-        self._wanted: set[str] = set()
+        self._poller = Poller(self.ledger)
         self._next_reading = asyncio.Event()
-        self._resumed_at = saved.clock
 
     def about(self) -> Daemon:
         return Daemon(__version__, self._reader.driver_version, self._host_pids, self._simulated)
@@ -57,8 +51,7 @@ class Service:
     def now(self) -> float:
         now = self._clock.now()
         if self._clock.was_away():
-            self.ledger.interrupt(now)
-            self._resumed_at = now
+            self._poller.interrupt(now)
             self._wake.set()
         return now
 
@@ -71,20 +64,18 @@ class Service:
         for lease in list(self.ledger.leases.values()):
             self.watch(lease)
         asyncio.get_running_loop().add_reader(self._exits.fileno(), self.step)
-        await self._read(everything=True)
+        await self._read()
 
     async def poll(self) -> None:
-        swept_at = self.now()
         while True:
-            began = self.now()
-            everything = began - swept_at >= _IDLE_SECONDS
-            swept_at = began if everything else swept_at
-            await self._read(everything=everything)
-            busy = any(map(_busy, self.ledger.cards.values()))
-            due = began + _BUSY_SECONDS if busy else swept_at + _IDLE_SECONDS
-            timer = asyncio.get_running_loop().call_later(due - self.now(), self._wake.set)
-            await self._wake.wait()
-            timer.cancel()
+            now = self.now()
+            self._wake.clear()
+            if (wait_seconds := self._poller.due_at() - now) <= 0:
+                await self._read()
+            else:
+                timer = asyncio.get_running_loop().call_later(wait_seconds, self._wake.set)
+                await self._wake.wait()
+                timer.cancel()
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._exits.fileno())
@@ -99,8 +90,7 @@ class Service:
 
     def step(self) -> None:
         self._advance()
-        if any(card.wants_list and not card.problem for card in self.ledger.cards.values()):
-            self._wake.set()
+        self._wake.set()  # the next poll may now be due sooner
 
     def watch(self, lease: Lease) -> None:
         for process in _watched(lease):
@@ -109,33 +99,17 @@ class Service:
 
     async def read_afresh(self, uuids: Collection[str]) -> None:
         """Return once these GPUs have been read again, or NVML has taken too long."""
-        self._wanted.update(uuids)
+        self._poller.request(uuids)
         self._wake.set()
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._next_reading.wait(), _READING_PATIENCE_SECONDS)
 
-    async def _read(self, *, everything: bool) -> None:
-        self._wake.clear()
+    async def _read(self) -> None:
         reading, self._next_reading = self._next_reading, asyncio.Event()
-        relist, self._wanted = self._wanted, set()
-        cards, asked_at = self.ledger.cards, self.now()
-        busy = {uuid for uuid, card in cards.items() if _busy(card)}
-        for uuid, card in cards.items():
-            limit = _BUSY_LIST_SECONDS if uuid in busy else _IDLE_LIST_SECONDS
-            due = asked_at - card.listed_at >= limit and (everything or uuid in busy)
-            if due or card.wants_list:
-                relist.add(uuid)
-        results = await self._reader.read(None if everything else busy | relist, relist)
-        now = self.now()
-        if asked_at >= self._resumed_at:  # else the answer may have waited while we were away
-            self.ledger.observe(results, asked_at, now)
-        if everything:
-            found = {r.gpu.uuid if isinstance(r, Reading) else r.uuid for r in results}
-            for uuid in cards.keys() - found:
-                if why := self._reader.down:  # it has never listed the GPUs that were restored
-                    self.ledger.observe([Unreadable(uuid, why)], asked_at, now)
-                else:
-                    self.ledger.retire(uuid)
+        poll = self._poller.begin(self.now())
+        results = await self._reader.read(poll)
+        self._poller.finish(poll, results, self._reader.down, self.now())
+        self.ledger.report_faulty(self._reader.faulty)
         self._advance()
         reading.set()
 
@@ -160,11 +134,3 @@ class Service:
 
 def _watched(lease: Lease) -> list[ProcessId]:
     return [process for process in (lease.request.holder, lease.turn_caller) if process]
-
-
-def _busy(card: Card) -> bool:
-    """Whether something on it is timed by its readings. A wait for room may take hours."""
-    if card.account.starters or card.account.drainers:
-        return True
-    codes = (Code.WAITING_FOR_QUIET, Code.WAITING_FOR_READING, Code.WAITING_FOR_TURN)
-    return not card.problem and any(x.reason.code in codes for x in card.leases.values())

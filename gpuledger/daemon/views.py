@@ -103,10 +103,11 @@ def disturbances(audit: Audit) -> list[Disturbance]:
 
 def neighbours(card: Card, entry: Lease, since: float, now: float) -> Neighbours:
     """Only a steady reading taken after `since`, which shows the lease's members, will do."""
-    if card.stale(now) or card.settled_asked_at < since or not card.reading:
+    if card.stale(now) or card.list_asked_at < since or not card.reading:
         return Neighbours(None, None)
     share, used = card.share(entry), card.reading.used_bytes
-    known = card.reading.steady and share.attributed and share.used_bytes > 0
+    # On unified memory the lease's own host memory would pass for a neighbour's.
+    known = card.reading.steady and share.attributed and share.used_bytes and not card.gpu.unified
     return Neighbours(used - share.used_bytes if known else None, used)
 
 

@@ -23,6 +23,7 @@ class Room(NamedTuple):
 
     capacity_bytes: int
     free_bytes: int
+    unified: bool = False
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ class Tgi(Engine):
     def setting(self, budget_bytes: int, rooms: Sequence[Room]) -> Setting | None:
         if self._has_flag:
             return None  # the launcher refuses a flag given twice, and a flag beats the variable
-        ceilings = [(capacity - free + budget_bytes, capacity) for capacity, free in rooms]
+        ceilings = [(capacity - free + budget_bytes, capacity) for capacity, free, _ in rooms]
         fraction = round_down(*min(ceilings, key=lambda ceiling: ceiling[0] / ceiling[1]))
         return Setting(environ={"CUDA_MEMORY_FRACTION": fraction}) if fraction else None
 

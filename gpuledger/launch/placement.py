@@ -18,6 +18,7 @@ from gpuledger.engines import (
 from gpuledger.engines.devices import VISIBLE
 from gpuledger.launch.options import Options
 from gpuledger.launch.survey import Row
+from gpuledger.units import headroom_bytes
 
 
 class Placement(NamedTuple):
@@ -27,6 +28,10 @@ class Placement(NamedTuple):
     rooms: Sequence[Room] = ()  # of those devices, when they were read
     guess: str | None = None  # what the user is told when the command does not say
     unreadable: str | None = None  # why there are no devices
+
+    @property
+    def headroom_bytes(self) -> int:
+        return headroom_bytes(unified=any(room.unified for room in self.rooms))
 
     @property
     def is_certain(self) -> bool:
@@ -46,7 +51,7 @@ def place(
         if options.gpus:
             environ |= {VISIBLE: options.gpus, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         return Placement(environ, read_command(options.command, environ), unreadable=rows)
-    known = {Device(*row[:4]): Room(*row[3:5]) for row in rows}
+    known = {Device(*row[:4]): Room(*row[3:6]) for row in rows}
     if options.gpus:
         visible, variables = select_devices(list(known), options.gpus)
         if _by_uuid(choice) and rows is not local and not _simulated(status):
@@ -69,7 +74,7 @@ def place(
             reason = f"those in {VISIBLE}" if choice else "the first"
             guess = f"cannot tell which GPUs it uses, so the claim is on {reason} (--gpus chooses)"
     # A container that was given only a later compute instance cannot see the first one's UUID.
-    ledger_uuids = {row[0]: row[5] for row in rows}
+    ledger_uuids = {row[0]: row[6] for row in rows}
     for gpu in status["gpus"] if status else ():
         ledger_uuids |= dict.fromkeys(uuids_of(gpu), gpu["uuid"])
     leased = [device._replace(uuid=ledger_uuids[device.uuid]) for device in devices]
@@ -107,5 +112,5 @@ def _rows(local: list[Row] | str, status: Document | None, choice: str) -> list[
             return "the daemon has no reading"
         if not gpu["stale"]:
             figures = gpu["index"], gpu["name"], gpu["capacity_bytes"], gpu["free_bytes"]
-            rows.append((chosen or gpu["uuid"], *figures, gpu["uuid"]))
+            rows.append((chosen or gpu["uuid"], *figures, gpu["unified"], gpu["uuid"]))
     return rows if gpus else "the daemon has no reading"

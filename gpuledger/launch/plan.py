@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuledger.client import Document
-from gpuledger.client.notes import FOLDER_VARIABLE
+from gpuledger.client.notes import FOLDER_VARIABLE, UNIFIED_UNCORRECTABLE
 from gpuledger.client.rules import least_claim_bytes
 from gpuledger.engines import Engine, Room, Setting
 from gpuledger.launch.options import MISCONFIGURED, NO_ROOM, Failure, Options
 from gpuledger.launch.placement import Placement
-from gpuledger.units import GIB, HEADROOM_BYTES, Size, format_size
+from gpuledger.units import GIB, Size, format_size
 
 _EXPORTED = ("LEASE", "TOKEN", "GPUS", "BYTES", "FRACTION", "UNLEASED")
 _NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
@@ -80,7 +80,8 @@ class Plan:
         floor_bytes = self.floor_bytes
         if floor_bytes is not None:
             most_bytes = min(room.capacity_bytes for room in self.placement.rooms)
-            floor_bytes = least_claim_bytes(floor_bytes, self.wanted_bytes() or most_bytes)
+            most_bytes = self.wanted_bytes() or most_bytes
+            floor_bytes = least_claim_bytes(floor_bytes, most_bytes, self.placement.headroom_bytes)
         cards = [(device.name, device.capacity_bytes) for device in self.placement.devices]
         compared = (self.placement.command.config_key, self.source, self.floor_bytes, cards)
         return {
@@ -141,7 +142,7 @@ class Plan:
             budget_bytes = min(grant.lease["claimed_bytes"].values())
             roomy_bytes = min(room["suggested_bytes"] for room in at_grant)
         elif rooms:
-            roomy_bytes = min(room.free_bytes for room in rooms) - HEADROOM_BYTES
+            roomy_bytes = min(room.free_bytes for room in rooms) - self.placement.headroom_bytes
             if grant.lease and budget_bytes is None:
                 budget_bytes = min(grant.lease["claimed_bytes"].values())
         else:
@@ -181,6 +182,8 @@ class Plan:
         return self.engine.setting(self.size.on(room.capacity_bytes) or 0, [room])
 
     def _uncorrectable(self) -> str | None:
+        if any(room.unified for room in self.placement.rooms):
+            return UNIFIED_UNCORRECTABLE
         for name in ("PYTHONPATH", "VLLM_PLUGINS", "SGLANG_PLUGINS"):
             if not self.placement.command.passes_on(name):
                 return f"the command resets {name}, which would drop the plugin: set it outside"

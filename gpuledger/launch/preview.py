@@ -58,8 +58,9 @@ def preview(plan: Plan, status: Document | None, socket: str, console: Console) 
 
 def _imagined(plan: Plan, claims: dict[str, int | None], available: Document) -> Document:
     """As much of a lease as a launch is worked out from."""
+    headroom_bytes = plan.placement.headroom_bytes
     rooms = {
-        device.uuid: room._asdict() | {"suggested_bytes": available[device.uuid] - HEADROOM_BYTES}
+        device.uuid: room._asdict() | {"suggested_bytes": available[device.uuid] - headroom_bytes}
         for device, room in zip(plan.placement.devices, plan.placement.rooms, strict=True)
     }
     return {"id": "", "gpus": list(rooms), "rooms": rooms, "claimed_bytes": claims}

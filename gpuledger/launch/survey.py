@@ -12,9 +12,9 @@ from typing import Any
 _DEADLINE_SECONDS = 15
 _MAX_OPEN_FILES = 4096
 
-# uuid, index, name, capacity_bytes, free_bytes, ledger_uuid. The two UUIDs differ only for a MIG
-# compute instance that is not its GPU instance's first. Plain tuples, because they cross processes.
-Row = tuple[str, int, str, int, int, str]
+# uuid, index, name, capacity_bytes, free_bytes, unified, ledger_uuid. The two UUIDs differ only for
+# a MIG compute instance that is not its GPU instance's first. Plain tuples cross processes.
+Row = tuple[str, int, str, int, int, bool, str]
 
 
 def survey() -> list[Row] | str:
@@ -110,15 +110,15 @@ def _instances(nvml: Any, card: Any) -> Iterator[Any]:
                     yield nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot)
 
 
-def _memory(nvml: Any, handle: Any) -> tuple[int, int]:
+def _memory(nvml: Any, handle: Any) -> tuple[int, int, bool]:
     with contextlib.suppress(nvml.NVMLError_NotSupported):
         try:
             memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
         except nvml.NVMLError_FunctionNotFound:
             memory = nvml.nvmlDeviceGetMemoryInfo(handle)
         if memory.total:
-            return memory.total - getattr(memory, "reserved", 0), memory.free
+            return memory.total - getattr(memory, "reserved", 0), memory.free, False
     # Unified memory: the GPU's memory is the host's.
     with open("/proc/meminfo") as file:
         kib = {line.split()[0]: int(line.split()[1]) for line in file}
-    return kib["MemTotal:"] * 1024, kib["MemAvailable:"] * 1024
+    return kib["MemTotal:"] * 1024, kib["MemAvailable:"] * 1024, True

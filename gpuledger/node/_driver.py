@@ -10,11 +10,13 @@ so there is at most one for each card, and one for the driver as a whole.
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from gpuledger.core.polling import Ask, Poll
+from gpuledger.core.sampling import ListWhen, Sample
 from gpuledger.node._link import Broken, Link
-from gpuledger.node.wire import Sample, Survey, TakeSamples, TakeSurvey
+from gpuledger.node.wire import Samples, Survey, TakeSamples, TakeSurvey
 
 # A deadline is 5 s by default.
 _STEP_DEADLINES = 0.4  # leaves time to read the other cards through a new child
@@ -62,6 +64,7 @@ class Driver:
         self.down: str | None = "the driver has not answered yet"
         self.quarantine: dict[int, str] = {}
         self.cards: dict[str, int] = {}  # every GPU that is known, lost ones too
+        self.seconds = dict.fromkeys(("total", "list", "discovery"), 0.0)  # spent in the driver
         self._argv, self._lists, self._deadline_seconds = argv, lists, deadline_seconds
         self._link: Link | None = None
         self._dying: list[tuple[Link, Broken | None]] = []
@@ -71,18 +74,16 @@ class Driver:
         self._trials = _Backoff(deadline_seconds)
         self._trial: _Trial | None = None
 
-    async def sample(
-        self, listed_at_bytes: dict[str, int], uuids: set[str] | None
-    ) -> dict[str, Sample | str]:
-        """Samples of those GPUs (None: all) that can be asked. `why_not` speaks for the rest."""
+    async def sample(self, poll: Poll) -> Sequence[tuple[str, Sample | str]]:
+        """Samples of those of the poll's GPUs that can be asked. `why_not` speaks for the rest."""
         self._dying = [(link, broken) for link, broken in self._dying if not link.has_gone()]
         self._tend_trial()
         while self._link or (self._restarts.due() and not self._stuck_on(None)):
             try:
-                return await self._sample(listed_at_bytes, uuids)
+                return await self._sample(poll)
             except Broken as broken:
                 self._abandon(broken)
-        return {}
+        return ()
 
     def why_not(self, uuid: str) -> str:
         index = self.cards.get(uuid)
@@ -104,20 +105,21 @@ class Driver:
         self._link, self._trial, self._dying = None, None, []
         await asyncio.gather(*(link.close() for link in links))
 
-    async def _sample(
-        self, listed_at_bytes: dict[str, int], uuids: set[str] | None
-    ) -> dict[str, Sample | str]:
+    async def _sample(self, poll: Poll) -> Sequence[tuple[str, Sample | str]]:
         patience = _STEP_DEADLINES if self._link else START_DEADLINES
         if self._link is None:
             self._link, self._survey_at = Link(self._argv), 0
         if time.monotonic() >= self._survey_at:
             self._record(await self._take_survey(self._link, frozenset(self.quarantine), patience))
-        asked = (gpu.uuid for gpu in self.survey.gpus if uuids is None or gpu.uuid in uuids)
-        samples = await self._take(self._link, {uuid: listed_at_bytes.get(uuid) for uuid in asked})
-        failed = {uuid for uuid, sample in samples.items() if isinstance(sample, str)}
+        present = dict.fromkeys(gpu.uuid for gpu in self.survey.gpus)
+        asks = [ask for ask in poll.asks if ask.uuid in present]
+        asked = {ask.uuid for ask in asks}
+        asks += [Ask(uuid, ListWhen.NEVER) for uuid in present if poll.sweep and uuid not in asked]
+        samples = await self._take(self._link, asks, poll.watched)
+        failed = {uuid for uuid, sample in samples if isinstance(sample, str)}
         if failed - self._failing:
             self._survey_at = 0  # MIG may have been reconfigured
-        self._failing = self._failing - samples.keys() | failed
+        self._failing = self._failing - {ask.uuid for ask in asks} | failed
         return samples
 
     async def _take_survey(self, link: Link, avoid: frozenset[int], patience: float) -> Survey:
@@ -126,11 +128,15 @@ class Driver:
             raise Broken(survey.missing or _NO_GPU)
         return survey
 
-    async def _take(self, link: Link, totals: dict[str, int | None]) -> dict[str, Sample | str]:
-        samples: dict[str, Sample | str] = await link.ask(
-            TakeSamples(totals, self._lists), _STEP_DEADLINES * self._deadline_seconds
-        )
-        return samples
+    async def _take(
+        self, link: Link, asks: Sequence[Ask], watched: Collection[str] = ()
+    ) -> Sequence[tuple[str, Sample | str]]:
+        # Plain tuples, so that the child need not import the ledger to unpickle them.
+        question = TakeSamples([(ask.uuid, ask.when) for ask in asks], watched, self._lists)
+        answer: Samples = await link.ask(question, _STEP_DEADLINES * self._deadline_seconds)
+        for call, seconds in answer.seconds.items():
+            self.seconds[call] += seconds
+        return answer.samples
 
     def _record(self, survey: Survey) -> None:
         self.survey, self.down = survey, None
@@ -199,11 +205,13 @@ class Driver:
     async def _try(self, link: Link, avoid: frozenset[int]) -> tuple[Survey, set[str]] | Broken:
         try:
             survey = await self._take_survey(link, avoid, START_DEADLINES)
-            samples = await self._take(link, {gpu.uuid: None for gpu in survey.gpus})
+            samples = await self._take(
+                link, [Ask(gpu.uuid, ListWhen.ALWAYS) for gpu in survey.gpus]
+            )
         except Broken as broken:
             link.kill()
             return broken
-        return survey, {uuid for uuid, sample in samples.items() if isinstance(sample, Sample)}
+        return survey, {uuid for uuid, sample in samples if isinstance(sample, Sample)}
 
     def _judge(self, trial: _Trial) -> None:
         outcome = trial.outcome.result()

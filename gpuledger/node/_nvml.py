@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pynvml as nv
 
 from gpuledger.core.readings import Gpu
+from gpuledger.core.sampling import Call, Sizes
 from gpuledger.node.child import CardError, Visit, serve
 from gpuledger.node.wire import Card, Survey
 
@@ -18,6 +19,7 @@ _UNKNOWN_SIZE = 2**64 - 1
 _ROOMY_ENTRIES = 1024  # the kernel lists at most 950
 _MOST_ENTRIES = 1 << 16
 _NOT_OFFERED = (nv.NVML_ERROR_NOT_SUPPORTED, nv.NVML_ERROR_FUNCTION_NOT_FOUND)
+_LISTS = {Call.COMPUTE: "Compute", Call.GRAPHICS: "Graphics", Call.MPS: "MPSCompute"}
 _COMPUTE_MODES = {0: "default", 1: "exclusive thread", 2: "prohibited", 3: "exclusive process"}
 
 _MISSING = {
@@ -90,24 +92,20 @@ class Nvml:
             raise CardError("the driver no longer reports its memory as before")
         return (memory or _host_memory()).used_bytes
 
-    def processes(self, uuid: str) -> dict[int, int | None] | None:
-        """None unless the lists are whole: a partial one would show someone as holding nothing."""
+    def processes(self, uuid: str, call: Call = Call.COMPUTE) -> Sizes | None:
+        """One list. None unless it is whole: a part would show someone as holding nothing."""
         if not self._has_lists:
             return None
         sizes: dict[int, int | None] = {}
         for handle in self._devices[uuid].handles:
-            for kind in ("Compute", "Graphics", "MPSCompute"):
-                try:
-                    entries = self._list(kind, handle)
-                except nv.NVMLError as error:
-                    if kind != "Compute" and error.value in _NOT_OFFERED:
-                        continue
-                    return None
-                for entry in entries:
-                    # A process in several lists has its whole use in each.
-                    known = sizes.setdefault(entry.pid, None)
-                    if entry.used_bytes != _UNKNOWN_SIZE:
-                        sizes[entry.pid] = max(known or 0, entry.used_bytes)
+            try:
+                entries = self._list(_LISTS[call], handle)
+            except nv.NVMLError as error:
+                return {} if call is not Call.COMPUTE and error.value in _NOT_OFFERED else None
+            for entry in entries:
+                known = sizes.setdefault(entry.pid, None)
+                if entry.used_bytes != _UNKNOWN_SIZE:
+                    sizes[entry.pid] = max(known or 0, entry.used_bytes)
         return sizes
 
     def close(self) -> None:

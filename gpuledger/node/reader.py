@@ -1,20 +1,27 @@
 """Readings of the node's GPUs, within a deadline, whatever the driver does.
 
-NVML can hang beyond the reach of SIGKILL and is not fork-safe, so it runs in an exec'd child. A
-total is cheap, and a process list holds the driver's global lock for milliseconds, so a list is
-read only when there is a reason to think that it has changed.
+NVML can hang beyond the reach of SIGKILL and is not fork-safe, so it runs in an exec'd child.
 """
 
 import asyncio
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
-from gpuledger.core.readings import Gpu, Process, Reading, Unreadable
+from gpuledger.core.polling import Poll
+from gpuledger.core.readings import Gpu, Process, Reading, Unreadable, UnseenGpu
+from gpuledger.core.sampling import Sample, Sizes
 from gpuledger.node._driver import START_DEADLINES, Driver
 from gpuledger.node._link import NVML_CHILD
 from gpuledger.node._roster import Roster
-from gpuledger.node.wire import Card, Sample
+from gpuledger.node.host_memory import HostMemory
+from gpuledger.node.wire import Card
 
-__all__ = ["NVML_CHILD", "START_DEADLINES", "NoDriver", "Reader"]
+__all__ = ["MIG_FIX", "NVML_CHILD", "START_DEADLINES", "NoDriver", "Reader"]
+
+MIG_FIX = (
+    "if `nvidia-smi -L` on the host shows instances, re-create this container with them; if not,"
+    " create some with `nvidia-smi mig -cgi PROFILE -C`, or turn MIG off with `nvidia-smi -mig 0`"
+)
+_NO_INSTANCES = f"it is in MIG mode, with no instances visible here ({MIG_FIX})"
 
 
 class NoDriver(Exception):
@@ -30,9 +37,9 @@ class Reader:
         self._driver = Driver(argv, lists=trust_pids, deadline_seconds=deadline_seconds)
         self._deadline_seconds = deadline_seconds
         self._roster = Roster()
-        self._lists: dict[str, tuple[Process, ...] | None] = {}
-        self._listed_at_bytes: dict[str, int] = {}
-        self._asking: asyncio.Task[dict[str, Sample | str]] | None = None
+        self._host_memory = HostMemory()
+        self._lists: dict[str, tuple[Sizes, tuple[Process, ...]]] = {}
+        self._asking: asyncio.Task[Sequence[tuple[str, Sample | str]]] | None = None
 
     @property
     def driver_version(self) -> str | None:
@@ -54,41 +61,50 @@ class Reader:
         cards |= {index: Card(index, why=why) for index, why in self._driver.quarantine.items()}
         return [cards[index] for index in sorted(cards)]
 
+    @property
+    def faulty(self) -> list[UnseenGpu]:
+        """The cards that cannot be read or, if it is down, the driver."""
+        if self.down:
+            return [UnseenGpu(None, None, self.down)]
+        return [UnseenGpu(card.number, card.uuid, card.why) for card in self.cards if card.why]
+
+    @property
+    def seconds(self) -> Mapping[str, float]:
+        """The time spent in the driver so far, by kind of call."""
+        return self._driver.seconds
+
     async def start(self) -> list[Gpu]:
         """The GPUs. A driver that hangs is given START_DEADLINES. `read` may follow NoDriver."""
-        await self._driver.sample({}, set())
+        await self._driver.sample(Poll())
         if self._driver.down:
             raise NoDriver(self._driver.down)
         if not self._driver.survey.gpus:
-            no_instances = "it is in MIG mode with no instances (see `nvidia-smi mig -cgi`)"
-            whys = (f"GPU {card.number}: {card.why or no_instances}" for card in self.cards)
+            whys = (f"GPU {card.number}: {card.why or _NO_INSTANCES}" for card in self.cards)
             raise NoDriver(f"no GPU can be read; {'; '.join(whys)}")
         return list(self._driver.survey.gpus)
 
-    async def read(
-        self, uuids: Collection[str] | None, relist: Collection[str] = ()
-    ) -> list[Reading | Unreadable]:
-        """An entry for each GPU asked for; with None, for each that is known, lost ones too.
+    async def read(self, poll: Poll | None) -> list[Reading | Unreadable]:
+        """An entry for each of the poll's asks, and in a sweep for each other GPU, lost ones too.
 
-        A MIG instance that has been destroyed is no longer known.
+        With None, it is a sweep alone. A MIG instance that has been destroyed is no longer known.
         """
-        for uuid in relist:
-            self._listed_at_bytes.pop(uuid, None)
-        samples = await self._ask(None if uuids is None else set(uuids))
+        poll = poll or Poll(sweep=True)
+        samples = await self._ask(poll)
         cards = self._driver.cards
-        asked = sorted(cards, key=cards.__getitem__) if uuids is None else uuids
-        if samples is None:
-            why = self._driver.down or "the driver is too slow to answer"
-            return [Unreadable(uuid, why) for uuid in asked]
         gpus = {gpu.uuid: gpu for gpu in self._driver.survey.gpus}
-        entries: list[Reading | Unreadable] = []
-        for uuid in asked:
-            sample = samples.get(uuid) or self._driver.why_not(uuid)
-            if isinstance(sample, Sample):
-                entries.append(self._reading(gpus[uuid], sample))
-            else:
-                self._listed_at_bytes.pop(uuid, None)
-                entries.append(Unreadable(uuid, sample))
+        host_bytes = self._host_memory.measure(poll.host_roots)
+        entries = [
+            Unreadable(uuid, s) if isinstance(s, str) else self._reading(gpus[uuid], s, host_bytes)
+            for uuid, s in samples or ()
+        ]
+        answered = {uuid for uuid, _ in samples or ()}
+        for uuid in dict.fromkeys(
+            [*(ask.uuid for ask in poll.asks), *(cards if poll.sweep else ())]
+        ):
+            if samples is None:
+                entries.append(Unreadable(uuid, self.down or "the driver is too slow to answer"))
+            elif uuid not in answered:
+                entries.append(Unreadable(uuid, self._driver.why_not(uuid)))
         if any(isinstance(entry, Reading) and entry.listed for entry in entries):
             self._forget_the_unlisted()
         return entries
@@ -99,29 +115,25 @@ class Reader:
             await asyncio.wait([self._asking])
         await self._driver.close()
 
-    async def _ask(self, uuids: set[str] | None) -> dict[str, Sample | str] | None:
+    async def _ask(self, poll: Poll) -> Sequence[tuple[str, Sample | str]] | None:
         """A question that outlives its deadline runs on, and its answer is too old to use."""
         if self._asking is None or self._asking.done():
-            self._asking = asyncio.create_task(self._driver.sample(self._listed_at_bytes, uuids))
+            self._asking = asyncio.create_task(self._driver.sample(poll))
             await asyncio.wait([self._asking], timeout=self._deadline_seconds)
             if self._asking.done():
                 return self._asking.result()
-        self._listed_at_bytes = {}
         return None
 
-    def _reading(self, gpu: Gpu, sample: Sample) -> Reading:
-        if sample.listed:
-            sizes = sample.sizes
-            self._lists[gpu.uuid] = None if sizes is None else self._roster.describe(sizes)
-            if sample.steady:
-                self._listed_at_bytes[gpu.uuid] = sample.used_bytes
-            else:
-                self._listed_at_bytes.pop(gpu.uuid, None)
-        processes = self._lists.get(gpu.uuid)
-        return Reading(gpu, sample.used_bytes, processes, sample.steady, sample.listed)
+    def _reading(self, gpu: Gpu, sample: Sample, host_bytes: Mapping[str, int]) -> Reading:
+        sizes, processes = self._lists.get(gpu.uuid, (None, None))
+        if sample.sizes is None:
+            processes = None
+        elif sample.listed or sample.sizes != sizes:
+            processes = self._roster.describe(sample.sizes)
+            self._lists[gpu.uuid] = sample.sizes, processes
+        return sample.reading(gpu, processes, host_bytes if gpu.unified else {})
 
     def _forget_the_unlisted(self) -> None:
         for uuid in self._lists.keys() - self._driver.cards.keys():
             del self._lists[uuid]
-            self._listed_at_bytes.pop(uuid, None)
-        self._roster.keep_only(p for listed in self._lists.values() for p in listed or ())
+        self._roster.keep_only(p for _, listed in self._lists.values() for p in listed)

@@ -7,10 +7,11 @@ not wake for it, and uses it to tell a slow child from a stuck one, and to blame
 
 import pickle
 import struct
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuledger.core.readings import Gpu
+from gpuledger.core.sampling import ListWhen, Sample
 
 LENGTH = struct.Struct("!I")
 NO_CARD = 255
@@ -44,20 +45,16 @@ class TakeSurvey(NamedTuple):
 
 
 class TakeSamples(NamedTuple):
-    """Asks for a Sample, or a clause on why there is none, of each of these GPUs.
+    """Asks for Samples of these GPUs, in this order."""
 
-    Each UUID comes with the total at its last list, or None to have it listed regardless.
-    """
-
-    listed_at_bytes: dict[str, int | None]
+    asks: Sequence[tuple[str, ListWhen]]
+    watched: Collection[str]  # the child reads these totals by itself if the next question is late
     lists: bool
 
 
-class Sample(NamedTuple):
-    used_bytes: int
-    listed: bool = False
-    sizes: Mapping[int, int | None] | None = None
-    steady: bool = True
+class Samples(NamedTuple):
+    samples: Sequence[tuple[str, Sample | str]] = ()  # a clause says why there is no sample
+    seconds: Mapping[str, float] = {}  # in the driver since the last Samples, by kind of call
 
 
 def frame(message: object) -> bytes:

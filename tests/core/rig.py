@@ -15,11 +15,11 @@ STEP_SECONDS = 0.05
 class Rig:
     """Cards of 32 GiB, named "0", "1" and so on. Sizes are in GiB."""
 
-    def __init__(self, gpus=1, *, lists=True, **rules):
+    def __init__(self, gpus=1, *, lists=True, unified=False, **rules):
         self.ledger = Ledger(Rules(**rules))
-        self.gpus = [Gpu(str(n), n, "card", 32 * GIB) for n in range(gpus)]
+        self.gpus = [Gpu(str(n), n, "card", 32 * GIB, unified) for n in range(gpus)]
         self.lists = lists
-        self.now = 0.0
+        self.now = self.pause_seconds = 0.0
         self.effects = []
         self.listed = {gpu.uuid: {} for gpu in self.gpus}
         self.hidden = dict.fromkeys(self.listed, 0)
@@ -98,9 +98,9 @@ class Rig:
             return Unreadable(gpu.uuid, "it has fallen off the bus")
         held = self.listed[gpu.uuid]
         listed = tuple(Process(p.id, size, p.name, p.ancestors) for p, size in held.items())
-        return Reading(
-            gpu, sum(held.values()) + self.hidden[gpu.uuid], listed if self.lists else None
-        )
+        used_bytes = sum(held.values()) + self.hidden[gpu.uuid]
+        processes = listed if self.lists else None
+        return Reading(gpu, used_bytes, processes, pause_seconds=self.pause_seconds)
 
 
 def states(*leases):

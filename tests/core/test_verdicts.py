@@ -1,6 +1,6 @@
 import pytest
 
-from gpuledger.units import GIB
+from gpuledger.units import GIB, HEADROOM_BYTES, HOST_BYTES, MIB
 from tests.core.rig import Rig
 
 
@@ -47,8 +47,8 @@ def test_many_small_movers_add_up(rig):
     assert (lease.audit.verdict, len(lease.audit.movers)) == ("disturbed", 5)
 
 
-@pytest.mark.parametrize(("readings", "verdict"), [(1, "clean"), (2, "disturbed")])
-def test_memory_with_no_process_counts_once_a_second_reading_confirms_it(rig, readings, verdict):
+@pytest.mark.parametrize(("readings", "verdict"), [(2, "clean"), (3, "disturbed")])
+def test_memory_with_no_process_counts_once_three_lists_agree(rig, readings, verdict):
     lease = rig.ask("a", 10)
     rig.worker(lease, 1)
     rig.hidden["0"] = GIB
@@ -56,6 +56,90 @@ def test_memory_with_no_process_counts_once_a_second_reading_confirms_it(rig, re
     rig.hidden["0"] = 0
     rig.ready(lease)
     assert lease.audit.verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("mib", "verdict"),
+    [(73, "clean"), (512, "clean"), (513, "disturbed"), (-256, "clean"), (-257, "disturbed")],
+)
+def test_a_starters_own_unlisted_memory_is_not_a_strangers(rig, mib, verdict):
+    rig.hidden["0"] = GIB
+    rig.wait(2)
+    lease = rig.ask("a", 10)
+    rig.worker(lease, 1)
+    rig.hidden["0"] += mib * MIB
+    rig.wait(1)
+    rig.ready(lease)
+    assert lease.audit.verdict == verdict
+
+
+def test_a_starters_own_unlisted_memory_delays_nobody_and_opens_no_finding(rig):
+    first, second = rig.ask("first", 31.9), rig.ask("second", 0.02)
+    rig.worker(first, 31)
+    rig.hidden["0"] = 220 * MIB
+    rig.wait(6)
+    assert not rig.findings()
+    rig.hidden["0"] = 73 * MIB
+    rig.ready(first)
+    assert second.state == "starting"
+
+
+@pytest.mark.parametrize(
+    ("gib", "seconds", "verdict"), [(0.6, 3, "clean"), (4, 0.2, "clean"), (4, 0.5, "unknown")]
+)
+def test_memory_that_turns_out_to_be_the_starters_own_is_blamed_on_nobody(
+    rig, gib, seconds, verdict
+):
+    lease = rig.ask("a", 10)
+    worker = rig.worker(lease, 1)
+    rig.hidden["0"] = int(gib * GIB)
+    rig.wait(seconds)
+    rig.hidden["0"] = 0
+    rig.hold(worker, 1 + gib)
+    rig.ready(lease)
+    assert (lease.audit.verdict, lease.audit.movers) == (verdict, ())
+
+
+def test_a_starter_that_dies_before_its_context_is_listed_blames_nobody(rig):
+    lease = rig.ask("a", 10)
+    rig.outsider(0.01)
+    rig.hidden["0"] = 620 * MIB
+    rig.wait(0.2)
+    rig.hidden["0"] = 0
+    rig.wait()
+    rig.die(lease)
+    assert (lease.audit.verdict, lease.audit.movers) == ("unknown", ())
+
+
+@pytest.mark.parametrize(
+    ("max_gap", "pause", "verdict"),
+    [(0.1, 0.1, "clean"), (0.1, 0.11, "unknown"), (1, 0.5, "clean")],
+)
+def test_a_pause_between_looks_rules_out_clean(max_gap, pause, verdict):
+    rig = Rig(max_gap_seconds=max_gap)
+    lease = rig.ask("a", 10)
+    rig.wait(1)
+    rig.pause_seconds = pause
+    rig.ready(lease)
+    assert lease.audit.verdict == verdict
+
+
+def test_a_list_that_fails_for_a_moment_rules_out_clean(rig):
+    lease = rig.ask("a", 10)
+    for rig.lists in (False, True):
+        rig.wait()
+    rig.worker(lease, 1)
+    rig.ready(lease)
+    assert lease.audit.verdict == "unknown"
+
+
+def test_on_unified_memory_room_is_left_for_the_host_and_no_turn_is_shared():
+    rig = Rig(unified=True)
+    first, second = (rig.ask(name, 4, exact=True, overlap=True) for name in "ab")
+    assert first.rooms["0"].suggested_bytes == 32 * GIB - HEADROOM_BYTES - HOST_BYTES
+    assert (first.turn.shared, second.state) == (False, "queued")
+    assert "its host memory" in Rig(unified=True).ask("c", 29).warning
+    assert Rig().ask("c", 29).warning is None
 
 
 def test_a_process_that_joins_in_mid_turn_was_never_a_neighbour(rig):

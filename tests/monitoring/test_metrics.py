@@ -36,7 +36,8 @@ class Scrape:
 
 
 def scrape(rig):
-    metrics = Metrics(rig.ledger, lambda: rig.now, lambda: Daemon("1.2.3", "580.65", True, None))
+    daemon, nvml_seconds = Daemon("1.2.3", "580.65", True, None), {"total": 0.25, "list": 1.5}
+    metrics = Metrics(rig.ledger, lambda: rig.now, lambda: daemon, nvml_seconds)
     metrics.count(rig.effects)
     lines = generate_latest(metrics.registry).decode().splitlines(keepends=True)
     return Scrape("".join(line for line in lines if " gpuledger_" in f" {line}"))

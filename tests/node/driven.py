@@ -3,9 +3,24 @@
 import asyncio
 import threading
 
+import psutil
+
+from gpuledger.core.polling import Ask, Poll
 from gpuledger.core.readings import Reading
+from gpuledger.core.sampling import ListWhen
 from gpuledger.node.reader import NVML_CHILD, Reader
 from tests.node.waiting import until
+
+
+def children(pid=None):
+    found = []
+    for child in psutil.Process(pid).children():
+        try:
+            if "gpuledger.node._nvml" in child.cmdline():
+                found.append(child)
+        except psutil.Error:
+            continue
+    return found
 
 
 class Driven:
@@ -28,7 +43,15 @@ class Driven:
         return self._run(self.reader.start())
 
     def read(self, uuids=None, relist=()):
-        return self._run(self.reader.read(uuids, relist))
+        """Those GPUs or all, each listed if its total has moved or it is in `relist`."""
+        known = [gpu.uuid for gpu in self.reader._driver.survey.gpus] if uuids is None else uuids
+        asks = [Ask(u, ListWhen.ALWAYS if u in relist else ListWhen.IF_MOVED) for u in known]
+        entries = self.poll(Poll(asks, sweep=uuids is None))
+        order = self.reader._driver.cards
+        return sorted(entries, key=lambda e: order.get(getattr(e, "gpu", e).uuid, -1))
+
+    def poll(self, poll):
+        return self._run(self.reader.read(poll))
 
     def read_until(self, *readable):
         """The first entries in which just these GPUs, in order, are readable."""

@@ -1,18 +1,22 @@
 """What the reader reports, through real pynvml and the stand-in library."""
 
 import os
+import resource
 import subprocess
 import sys
+from dataclasses import replace
 
 import psutil
 import pytest
 
+from gpuledger.core.polling import Poll
 from gpuledger.core.readings import Unreadable
 from gpuledger.node.processes import identify
 from gpuledger.node.reader import NoDriver
 from gpuledger.units import GIB, MIB
 from tests import standin
-from tests.node.driven import Driven
+from tests.node.driven import Driven, children
+from tests.node.waiting import until
 from tests.standin import COMPUTE, GRAPHICS, MPS, list_calls, set_faults
 
 HOLD = (sys.executable, "-m", "gpuledger.sim", "hold")
@@ -34,7 +38,7 @@ def sizes(reading):
 def first_reading(**options):
     with Driven(**options) as reader:
         reader.start()
-        return reader.read()[0]
+        return replace(reader.read()[0], list_seconds=0)
 
 
 def test_capacity_is_the_total_less_the_drivers_reserve(node):
@@ -69,9 +73,9 @@ def test_there_is_one_entry_for_each_gpu_asked_for(node):
 def test_lists_are_read_only_when_the_total_moves_or_on_request(node, mine):
     with Driven() as reader:
         first = reader.read()[0]
-        assert list_calls(node) == 3
+        assert list_calls(node) == 1
         still = reader.read()[0]
-        assert (still.listed, still.processes, list_calls(node)) == (False, first.processes, 3)
+        assert (still.listed, still.processes, list_calls(node)) == (False, first.processes, 1)
         assert [entry.listed for entry in reader.read(relist=[first.gpu.uuid])] == [True, False]
         mine.allocate(1)
         moved, other = reader.read()
@@ -79,17 +83,17 @@ def test_lists_are_read_only_when_the_total_moves_or_on_request(node, mine):
         assert standin.inits(node) == 1
 
 
-def test_a_total_that_moves_during_the_list_is_retried_once_and_then_called_unsteady(node):
+def test_a_total_that_moves_during_the_list_is_unsteady_and_is_listed_again(node):
     set_faults(node, 0, drift_bytes=MIB)
     with Driven() as reader:
         reading = reader.read()[0]
-        assert (reading.steady, reading.used_bytes, list_calls(node)) == (False, 6 * MIB, 6)
+        assert (reading.steady, reading.used_bytes, list_calls(node)) == (False, MIB, 1)
         set_faults(node, 0)
         with_the_same_total = node.open(0)
-        with_the_same_total.allocate(6 * MIB)
+        with_the_same_total.allocate(MIB)
         reading = reader.read()[0]
         with_the_same_total.close()
-        assert (reading.used_bytes, reading.listed, reading.steady) == (6 * MIB, True, True)
+        assert (reading.used_bytes, reading.listed, reading.steady) == (MIB, True, True)
 
 
 @pytest.mark.parametrize("lists", [GRAPHICS, MPS, COMPUTE | GRAPHICS | MPS])
@@ -186,6 +190,47 @@ def test_the_child_imports_nothing_from_the_working_directory(node, tmp_path, mo
     (tmp_path / "pynvml.py").write_text("raise SystemExit(3)")
     monkeypatch.chdir(tmp_path)
     assert first_reading().gpu == node.gpus()[0]
+
+
+def test_the_child_lowers_its_open_files_limit_before_it_starts_nvml(node):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limits[1], limits[1]))
+    try:
+        with Driven() as reader:
+            reader.start()
+            (child,) = children()
+            assert max(child.rlimit(psutil.RLIMIT_NOFILE)) == min(4096, limits[1])
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_the_child_keeps_reading_a_watched_total_while_no_question_comes(node):
+    watched, other = (gpu.uuid for gpu in node.gpus())
+    with Driven() as reader:
+        reader.poll(Poll(sweep=True, watched=[watched]))
+        before = [standin.usage(node, n) for n in range(2)]
+        until(lambda: (standin.usage(node, 0) - before[0]).totals >= 1)
+        assert standin.usage(node, 1) == before[1]
+        assert reader.read([other])[0].steady
+
+
+def test_the_time_in_the_driver_is_counted_by_kind_of_call(node):
+    set_faults(node, list_seconds=0.05)
+    with Driven() as reader:
+        reader.read()
+        seconds = reader.reader.seconds
+    assert seconds["list"] >= standin.usage(node).list_seconds >= 0.1
+    assert min(seconds["total"], seconds["discovery"]) > 0
+
+
+def test_on_unified_memory_a_reading_has_the_host_memory_of_a_whole_process_tree(node, spawn):
+    set_faults(node, 0, unified=True)
+    code = "import sys; held = b'x' * (200 << 20); print(flush=True); sys.stdin.read()"
+    shell = spawn("sh", "-c", '"$0" -c "$1"; exit', sys.executable, code)
+    with Driven() as reader:
+        unified, plain = reader.poll(Poll(sweep=True, host_roots={"a": [identify(shell.pid)]}))
+    assert 200 * MIB < unified.host_bytes["a"] < 230 * MIB
+    assert plain.host_bytes == {}
 
 
 def test_the_child_loads_none_of_the_daemons_libraries():

@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from gpuledger.core.readings import Reading, Unreadable
@@ -14,20 +13,9 @@ from gpuledger.node.reader import NoDriver
 from gpuledger.sim import SimulatedNode
 from gpuledger.units import GIB
 from tests import standin
-from tests.node.driven import Driven
+from tests.node.driven import Driven, children
 from tests.node.waiting import until
 from tests.standin import inits, set_faults
-
-
-def children(pid=None):
-    found = []
-    for child in psutil.Process(pid).children():
-        try:
-            if "gpuledger.node._nvml" in child.cmdline():
-                found.append(child)
-        except psutil.Error:
-            continue
-    return found
 
 
 @pytest.fixture
@@ -147,12 +135,12 @@ def test_a_slow_driver_costs_the_read_but_no_card_is_blamed(node):
     uuids = [gpu.uuid for gpu in wide.gpus()]
     with Driven(deadline_seconds=2) as reader:
         reader.read_until(*[True] * 16)
-        set_faults(wide, list_seconds=0.05)
+        set_faults(wide, list_seconds=0.15)
         assert {entry.why for entry in reader.read(relist=uuids)} == {
             "the driver is too slow to answer"
         }
         set_faults(wide)
-        assert all(entry.listed for entry in reader.read_until(*[True] * 16))
+        assert all(entry.processes == () for entry in reader.read_until(*[True] * 16))
     assert inits(wide) == 1
 
 

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from gpuledger.core.lease import State
@@ -10,7 +11,7 @@ from gpuledger.units import GIB, MIB
 from tests.simulation import actors
 from tests.simulation.daemon import Daemon
 from tests.simulation.invariants import Referee, require, require_nothing_kept
-from tests.simulation.world import Kind, World
+from tests.simulation.world import SLOW, Kind, World
 
 _IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 _STORMY_SECONDS = 25
@@ -47,9 +48,9 @@ class Chaos:
         self.world = world = World(seed)
         for _ in range(world.random.randint(1, 4)):
             capacity = world.random.choice([16, 24, 48]) * GIB
-            world.add_card(
-                world.random.choice(_KINDS), capacity, world.random.choice([0, 300 * MIB])
-            )
+            kind, base_bytes = world.random.choice(_KINDS), world.random.choice([0, 300 * MIB])
+            profile = replace(SLOW, context_bytes=world.random.choice([0, 0, 9, 73]) * MIB)
+            world.add_card(kind, capacity, base_bytes, profile)
         rules = Rules(reserve_bytes=world.random.choice([0, 0, GIB]), **_TIMINGS)
         self.daemon = Daemon(world, rules, lambda x: self.referee.after_step(x), store_path)
         self.referee = Referee(world, self.daemon)

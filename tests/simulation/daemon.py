@@ -1,15 +1,13 @@
-"""Drives the production ledger and store in simulated time, in the order that `Service` does."""
+"""Drives the production ledger, poller and store in simulated time."""
 
 from gpuledger.core.effects import Rejected
-from gpuledger.core.lease import Code, State
+from gpuledger.core.lease import State
 from gpuledger.core.ledger import Ledger
+from gpuledger.core.polling import Poller
 from gpuledger.core.readings import Reading
 from gpuledger.daemon.store import Store
 from tests.simulation.clockwork import Signal
 from tests.simulation.nvml import Nvml
-
-BUSY_SECONDS = 0.04
-_TIMED = (Code.WAITING_FOR_QUIET, Code.WAITING_FOR_READING, Code.WAITING_FOR_TURN)
 
 
 class Daemon:
@@ -34,29 +32,29 @@ class Daemon:
             clock = saved.clock
             self.ledger.restore(saved.books, saved.leases, saved.usual, clock)
         self._away_seconds = self.world.now - clock
-        self._nvml, self._wanted, self._woken = Nvml(self.world), set(), False
+        self._nvml, self._poller = Nvml(self.world), Poller(self.ledger)
         self._reads_begun = self._reads_done = 0
         self.sights = {}  # by GPU: the truth behind the ledger's last list
         self.listed = {}  # by GPU: when that list was asked for, and when it came
         self.read_at = {}  # by GPU, while its last answer was a reading
-        self._poller = self.world.start(self._poll())
+        self._polling = self.world.start(self._poll())
 
     def kill(self):
         self.up = False
-        self._poller.cancel()
+        self._polling.cancel()
         if self._store:
             self._store.close()
 
     def freeze(self, seconds):
         """SIGSTOP, for long enough that its clock leaves the time out."""
         self.up = False
-        self._poller.cancel()
+        self._polling.cancel()
         yield seconds
         self._away_seconds += seconds - 1
-        self.ledger.interrupt(self.now())
+        self._poller.interrupt(self.now())
         self.read_at.clear()
         self._nvml = Nvml(self.world)
-        self._poller = self.world.start(self._poll())
+        self._polling = self.world.start(self._poll())
 
     def skip(self, seconds):
         """Let idle time pass with no readings, and then read again."""
@@ -107,51 +105,36 @@ class Daemon:
 
     def step(self):
         self._advance()
-        if any(card.wants_list and not card.problem for card in self.ledger.cards.values()):
-            self._set_wake()
+        self._wake.fire()
 
     def _exited(self, proc):
         if self.up and any(x.request.holder == proc.id for x in self.ledger.leases.values()):
             self.step()
 
-    def _set_wake(self):
-        self._woken = True
-        self._wake.fire()
-
     def _read_afresh(self, uuids):
-        self._wanted.update(uuids)
-        self._set_wake()
+        self._poller.request(uuids)
+        self._wake.fire()
         wanted, until = self._reads_begun + 1, self.world.now + 2
         while self._reads_done < wanted and self.world.now < until:
             yield self._read_done.wait(until - self.world.now)
 
     def _poll(self):
-        swept_at = float("-inf")
         while True:
-            began = self.now()
-            everything = began - swept_at >= 1
-            swept_at = began if everything else swept_at
-            yield from self._read(everything)
-            busy = any(map(_busy, self.ledger.cards.values()))
-            if not self._woken:
-                yield self._wake.wait((began + BUSY_SECONDS if busy else swept_at + 1) - self.now())
+            if (wait_seconds := self._poller.due_at() - self.now()) > 0:
+                yield self._wake.wait(wait_seconds)
+            else:
+                yield from self._read()
 
-    def _read(self, everything):
-        self._woken = False
+    def _read(self):
         self._reads_begun += 1
-        relist, self._wanted = self._wanted, set()
-        cards, asked_at = self.ledger.cards, self.now()
-        busy = {uuid for uuid, card in cards.items() if _busy(card)}
-        for uuid, card in cards.items():
-            due = asked_at - card.listed_at >= (1 if uuid in busy else 5)
-            if card.wants_list or (due and (everything or uuid in busy)):
-                relist.add(uuid)
+        asked_at = self.now()
+        poll = self._poller.begin(asked_at)
         if self.hang_seconds:
             seconds, self.hang_seconds = self.hang_seconds, 0
             yield seconds
-        results, sights = yield from self._nvml.read(None if everything else busy | relist, relist)
+        results, sights = yield from self._nvml.read(poll)
         now = self.now()
-        self.ledger.observe(results, asked_at, now)
+        self._poller.finish(poll, results, None, now)
         self.sights |= sights
         for proc in (proc for sight in sights.values() for proc in sight.listed):
             proc.first_listed_at = proc.first_listed_at or self.world.now
@@ -178,9 +161,3 @@ class Daemon:
             self._store.save(ledger, effects, now)
         self.steps, self.stepped_at = self.steps + 1, self.world.now
         self._after_step(effects)
-
-
-def _busy(card):
-    if card.account.starters or card.account.drainers:
-        return True
-    return not card.problem and any(x.reason.code in _TIMED for x in card.leases.values())

@@ -1,77 +1,101 @@
-"""Reads the world as `node.Reader` reads a node. A list takes time, so readings really tear."""
+"""Answers the production Sampler's calls from the world. Lists take time, so readings tear."""
 
 from dataclasses import dataclass, replace
 
-from gpuledger.core.readings import Process, Reading, Unreadable
+from gpuledger.core.polling import Ask
+from gpuledger.core.readings import Process, Unreadable
+from gpuledger.core.sampling import Call, ListWhen, Sampler
 from tests.simulation.world import Kind
+from tests.standin.profiles import COMPUTE, GRAPHICS, MPS
 
-_LIST_SECONDS = 0.0045
+_BITS = {Call.COMPUTE: COMPUTE, Call.GRAPHICS: GRAPHICS, Call.MPS: MPS}
 
 
 @dataclass(frozen=True)
 class Sight:
-    """The truth at the moment of a list, beside the total that was reported with it."""
+    """The truth at the moment of a compute list, beside the total that was reported with it."""
 
     listed: tuple
     shown: dict  # the bytes of each living process that the list gave a size
     used_bytes: int
     exact: bool  # the total was the true one at that moment
     steady: bool
-    at: float
 
 
 class Nvml:
     def __init__(self, world):
         self._world = world
-        self._known = {}
+        self._samplers = {}
+        self._known = {}  # by PID: the process as /proc showed it when it was first listed
         self._lists = {}
-        self._listed_at_bytes = {}
 
-    def read(self, uuids, relist):
+    def read(self, poll):
         """An actor's step, which returns the results and the truth behind each new list."""
-        results, sights = [], {}
-        for uuid, card in self._world.cards.items():
-            if uuid in relist or card.fault:
-                self._listed_at_bytes.pop(uuid, None)
-            if uuids is not None and uuid not in uuids:
-                continue
+        results, sights, asked = [], {}, {ask.uuid for ask in poll.asks}
+        others = [uuid for uuid in self._world.cards if poll.sweep and uuid not in asked]
+        for uuid, when in (*poll.asks, *(Ask(uuid, ListWhen.NEVER) for uuid in others)):
+            card = self._world.cards[uuid]
             if card.fault:
+                self._samplers.pop(uuid, None)
                 results.append(Unreadable(uuid, card.fault))
-            elif self._listed_at_bytes.get(uuid) == card.used_bytes:
-                results.append(Reading(card.gpu, card.used_bytes, self._lists[uuid], listed=False))
-            else:
-                sight = sights[uuid] = yield from self._list(card)
-                self._listed_at_bytes[uuid] = sight.used_bytes if sight.steady else None
-                results.append(Reading(card.gpu, sight.used_bytes, self._lists[uuid], sight.steady))
+                continue
+            sample, truth = yield from self._sample(card, when)
+            if sample.listed or sample.sizes is None:
+                sights[uuid] = self._sight(card, sample, *truth)
+            results.append((card, sample, self._lists[uuid]))
         yield 0.0002
-        return results, sights
+        host_bytes = {key: self._host_bytes(roots) for key, roots in poll.host_roots.items()}
+        return [
+            r if isinstance(r, Unreadable) else r[1].reading(r[0].gpu, r[2], host_bytes)
+            for r in results
+        ], sights
 
-    def _list(self, card):
-        after = card.used_bytes
-        for _ in range(2):
-            before = after
-            if card.kind is not Kind.NO_LIST:
-                yield _LIST_SECONDS / 2
-            held, true_bytes, at = dict(card.held), card.used_bytes, self._world.now
-            listed = self._describe(card, held)
-            shown = {p: held[p] for p in listed if p.alive and card.kind is not Kind.UNSIZED}
-            if card.kind is not Kind.NO_LIST:
-                yield _LIST_SECONDS / 2
-            after = card.used_bytes
-            if after == before:
-                break
-        processes = None if card.kind is Kind.NO_LIST else tuple(listed.values())
-        self._lists[card.gpu.uuid] = processes
-        used = max(before, after)
-        return Sight(tuple(listed), shown, used, used == true_bytes, after == before, at)
+    def _sample(self, card, when):
+        world, gpu = self._world, card.gpu
+        if gpu.uuid not in self._samplers:
+            lists = card.kind is not Kind.NO_LIST
+            self._samplers[gpu.uuid] = Sampler(lambda: world.now, unified=gpu.unified, lists=lists)
+        calls, answer = self._samplers[gpu.uuid].sample(when), None
+        truth = {}, card.used_bytes
+        while True:
+            try:
+                call = calls.send(answer)
+            except StopIteration as stop:
+                return stop.value, truth
+            if call is Call.TOTAL:
+                answer = card.used_bytes
+                continue
+            seconds = card.profile.list_seconds * card.profile.compute_instances
+            world.list_calls += card.profile.compute_instances
+            world.list_seconds += seconds
+            yield seconds / 2
+            held = self._list(card, _BITS[call])
+            if call is Call.COMPUTE:
+                truth = held, card.used_bytes
+            sized = card.kind is not Kind.UNSIZED
+            answer = {proc.id.pid: size if sized else None for proc, size in held.items()}
+            yield seconds / 2
 
-    def _describe(self, card, held):
-        listed = {}
-        for proc, size in held.items() if card.kind not in (Kind.NO_LIST, Kind.EMPTY_LIST) else ():
-            if proc.visible and proc.alive and proc not in self._known:
-                ancestors = tuple(parent.id for parent in proc.ancestors())
-                self._known[proc] = Process(proc.id, None, proc.name, ancestors)
-            if proc.visible and proc in self._known:
-                size = None if card.kind is Kind.UNSIZED else size
-                listed[proc] = replace(self._known[proc], used_bytes=size)
-        return listed
+    def _list(self, card, bit):
+        held = {}
+        for proc, size in card.held.items() if card.kind is not Kind.EMPTY_LIST else ():
+            if proc.visible and proc.lists & bit:
+                known = self._known.get(proc.id.pid)
+                if proc.alive and not (known and known.id == proc.id):
+                    ancestors = tuple(parent.id for parent in proc.ancestors())
+                    known = self._known[proc.id.pid] = Process(proc.id, None, proc.name, ancestors)
+                if known and known.id == proc.id:
+                    held[proc] = size
+        return held
+
+    def _sight(self, card, sample, held, true_bytes):
+        sizes = sample.sizes or {}
+        processes = tuple(replace(self._known[pid], used_bytes=n) for pid, n in sizes.items())
+        self._lists[card.gpu.uuid] = None if sample.sizes is None else processes
+        shown = {p: size for p, size in held.items() if p.alive and card.kind is not Kind.UNSIZED}
+        exact = sample.used_bytes == true_bytes
+        return Sight(tuple(held), shown, sample.used_bytes, exact, not sample.torn_bytes)
+
+    def _host_bytes(self, roots):
+        procs = self._world.procs.values()
+        return sum(p.host_bytes for p in procs if any(a.id in roots for a in (p, *p.ancestors())))

@@ -1,50 +1,74 @@
 """Verdicts, held against scenarios whose truth is known."""
 
+from dataclasses import replace
+
 import pytest
 
-from gpuledger.core.audit import Verdict, Watch
-from tests.simulation.scenarios import STORIES, Scenario, reported
-
-SEEDS = range(520)
-
-
-def wrong_verdicts(story):
-    wrong = []
-    for seed in SEEDS[STORIES.index(story) :: len(STORIES)]:
-        audit, truth = Scenario(seed).run()
-        verdicts = {Verdict.DISTURBED} if truth.movers else {Verdict.CLEAN}
-        if story == "starter_crashes":  # perhaps with an allocation in flight
-            verdicts.add(Verdict.UNKNOWN)
-        excused = (truth.too_torn or truth.like_a_context) and not audit.movers
-        if not excused and (reported(audit) != truth.movers or audit.verdict not in verdicts):
-            wrong.append((seed, audit.sentence, truth))
-    return wrong
+from gpuledger.core import card, hidden
+from gpuledger.core.audit import Turn, Verdict
+from gpuledger.core.readings import Reading
+from tests.simulation.audit import judge
+from tests.simulation.scenarios import HIDDEN, LISTED, UNDISTURBED, Scenario, reported
+from tests.standin.profiles import PROFILES
 
 
-@pytest.mark.parametrize("story", STORIES)
+@pytest.mark.parametrize("profile", PROFILES)
+def test_no_verdict_is_wrong_on_any_card(profile):
+    assert judge(LISTED + HIDDEN, [profile], range(1))[1] == []
+
+
+def test_no_undisturbed_turn_is_disturbed_and_at_most_2_percent_are_unknown():
+    verdicts, wrong = judge(UNDISTURBED, PROFILES, range(4))
+    assert wrong == []
+    assert verdicts["unknown"] <= 0.02 * verdicts.total()
+
+
+@pytest.mark.parametrize("list_seconds", [0.02, 0.1])
+def test_slow_lists_make_verdicts_unknown_and_never_wrong(list_seconds):
+    verdicts, wrong = judge(UNDISTURBED + LISTED + HIDDEN, ["desktop"], range(2), list_seconds)
+    assert wrong == []
+    assert verdicts["unknown"]
+
+
+@pytest.mark.parametrize("story", LISTED)
 def test_the_verdict_names_exactly_those_who_moved_and_by_how_much(story):
-    assert wrong_verdicts(story) == []
+    for seed in range(4):
+        audit, truth = Scenario(seed, story, "nvswitch").run()
+        assert (audit.verdict, reported(audit)) == (Verdict.DISTURBED, truth)
 
 
-@pytest.mark.parametrize("seed", [327, 1003])
-def test_a_starter_that_dies_with_its_own_memory_unlisted_blames_nobody(seed):
-    audit, _ = Scenario(seed).run()
-    assert (audit.verdict, audit.movers) == (Verdict.UNKNOWN, ())
+@pytest.mark.parametrize("story", ["invisible_takes", "invisible_frees"])
+def test_a_hidden_gigabyte_that_lasts_is_blamed_on_a_stranger(story):
+    assert judge([story], ["nvswitch", "desktop"], range(2)) == ({"disturbed": 4}, [])
 
 
-def test_few_invisible_pulses_are_beyond_what_readings_can_show():
-    seeds = SEEDS[STORIES.index("invisible_takes_and_returns") :: len(STORIES)]
-    truths = [Scenario(seed).run()[1] for seed in seeds]
-    assert sum(truth.torn_readings for truth in truths) > 0
-    assert sum(truth.too_torn or truth.like_a_context for truth in truths) <= len(truths) // 5
+# Each control takes one rule away, and a verdict goes wrong.
 
 
-def test_an_audit_that_believed_one_reading_would_call_undisturbed_turns_disturbed(monkeypatch):
-    real = Watch.see_hidden
+def test_one_threshold_for_all_movers_would_blame_an_nvswitch_start_for_its_own_memory(monkeypatch):
+    monkeypatch.setattr(hidden, "UNLISTED_RISE_BYTES", card.STILL_BYTES)
+    assert judge(["nothing"], ["nvswitch"], range(4))[1]
 
-    def see_twice(*args, **kwargs):
-        real(*args, **kwargs)
-        real(*args, **kwargs)
 
-    monkeypatch.setattr(Watch, "see_hidden", see_twice)
-    assert wrong_verdicts("nothing")
+def test_a_context_that_is_listed_late_would_be_blamed_on_a_stranger_if_its_end_were_not_checked(
+    monkeypatch,
+):
+    see = hidden.HiddenTracker.see
+    monkeypatch.setattr(hidden.HiddenTracker, "see", lambda self, a, b, _: see(self, a, b, 0))
+    assert any(judge(["nothing"], ["default"], [seed])[1] for seed in range(40))
+
+
+def test_without_gaps_slow_lists_would_call_disturbed_turns_clean(monkeypatch):
+    monkeypatch.setattr(Turn, "miss", lambda *_: None)
+    assert judge(["takes_and_returns"], ["default"], range(6), 0.1)[1]
+
+
+def test_on_unified_memory_a_start_is_clean_only_because_its_host_memory_is_known(monkeypatch):
+    assert judge(["nothing"], ["unified"], range(2))[0] == {"clean": 2}
+    observe = card.Card.observe
+
+    def blind(self, reading: Reading, *rest):
+        observe(self, replace(reading, host_bytes={}), *rest)
+
+    monkeypatch.setattr(card.Card, "observe", blind)
+    assert judge(["nothing"], ["unified"], range(2))[0] == {"unknown": 2}

@@ -1,15 +1,17 @@
 """The truth: cards, processes and their memory. The ledger sees it only through readings."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from itertools import count
 
 from gpuledger.core.readings import Gpu, ProcessId
 from gpuledger.units import GIB, MIB
 from tests.simulation.clockwork import Clockwork
+from tests.standin.profiles import COMPUTE, IDEAL, Profile
 
 _PIDS = range(100, 400)  # few, so that they are reused
+SLOW = replace(IDEAL, list_seconds=0.005)
 
 
 class Kind(Enum):
@@ -29,6 +31,8 @@ class Proc:
     parent: "Proc | None"
     visible: bool = True
     alive: bool = True
+    lists: int = COMPUTE
+    host_bytes: int = 0
     lease_id: str | None = None
     reparented: bool = False
     stray: bool = False  # its line to its holder broke before the daemon could have stored it
@@ -43,12 +47,16 @@ class Card:
     gpu: Gpu
     kind: Kind
     base_bytes: int  # always in use, by no process
+    profile: Profile
     held: dict[Proc, int] = field(default_factory=dict)
+    contexts: set[Proc] = field(default_factory=set)  # each costs memory that is in no list
+    host_bytes: int = 0  # on unified memory, that of every process
     fault: str | None = None
 
     @property
     def used_bytes(self):
-        return self.base_bytes + sum(self.held.values())
+        unlisted_bytes = self.host_bytes + len(self.contexts) * self.profile.context_bytes
+        return self.base_bytes + unlisted_bytes + sum(self.held.values())
 
     @property
     def free_bytes(self):
@@ -62,12 +70,16 @@ class World(Clockwork):
         self.cards = {}
         self.procs = {}  # the living, by PID
         self.on_exit = lambda proc: None
+        self.list_calls = self.list_seconds = 0
         self._ticks = count(1)
 
-    def add_card(self, kind, capacity_bytes=24 * GIB, base_bytes=0):
+    def add_card(self, kind, capacity_bytes=24 * GIB, base_bytes=0, profile=SLOW):
         index = len(self.cards)
-        card = Card(Gpu(f"GPU-{index}", index, "Simulated", capacity_bytes), kind, base_bytes)
-        self.cards[card.gpu.uuid] = card
+        gpu = Gpu(f"GPU-{index}", index, "Simulated", capacity_bytes, profile.unified)
+        card = self.cards[gpu.uuid] = Card(gpu, kind, base_bytes + profile.resting_bytes, profile)
+        for resident in profile.residents:
+            proc = self.spawn("resident")
+            proc.lists, card.held[proc] = resident
         return card
 
     def chance(self, probability):
@@ -89,13 +101,21 @@ class World(Clockwork):
     def hold(self, proc, card, size_bytes):
         """Make a process's memory this size, or as near as the card allows."""
         if proc.alive:
+            if proc.visible and proc not in card.held and card.free_bytes >= GIB:
+                card.contexts.add(proc)
             card.held[proc] = min(size_bytes, card.held.get(proc, 0) + card.free_bytes)
+
+    def hold_on_host(self, proc, size_bytes):
+        for card in self.cards.values():
+            card.host_bytes += size_bytes - proc.host_bytes if card.gpu.unified else 0
+        proc.host_bytes = size_bytes
 
     def kill(self, proc, lag_seconds=0):
         """Its memory may outlive it, under its PID or under none."""
         if not proc.alive:
             return
         proc.alive = False
+        self.hold_on_host(proc, 0)
         del self.procs[proc.id.pid]
         for other in self.procs.values():
             if proc in other.ancestors():
@@ -122,3 +142,4 @@ class World(Clockwork):
     def _free(self, proc):
         for card in self.cards.values():
             card.held.pop(proc, None)
+            card.contexts.discard(proc)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from gpuledger.core.card import Card, Share
 from gpuledger.core.findings.board import Board, Finding, FindingCode, Severity
 from gpuledger.core.lease import Code, State
-from gpuledger.core.rules import STILL_BYTES
-from gpuledger.units import CONTEXT_BYTES, GIB, MIB, format_size
+from gpuledger.core.rules import STILL_BYTES, UNLISTED_RISE_BYTES
+from gpuledger.units import CONTEXT_BYTES, GIB, HOST_BYTES, MIB, format_size
 
 _LOW_BYTES = 512 * MIB
 
@@ -20,6 +20,7 @@ def conditions(card: Card, board: Board, now: float) -> Iterator[Finding]:
         if share.attributed and share.lease.turn_number and share.lease.state is not State.DRAINING
     ]
     short_bytes = sum(share.unused_bytes for share in shares) - card.account.free_bytes
+    short_bytes -= _own_unlisted_bytes(card)
     low = list(_low_headroom(card, board, now))
     found = [
         *low,
@@ -32,6 +33,12 @@ def conditions(card: Card, board: Board, now: float) -> Iterator[Finding]:
     for finding in found:
         cause = finding.code is not FindingCode.CLAIM_SQUEEZED
         yield replace(finding, severity=Severity.WARNING) if harm and cause else finding
+
+
+def _own_unlisted_bytes(card: Card) -> int:
+    """As much of the unattributed memory as may be the leases' own."""
+    most_bytes = UNLISTED_RISE_BYTES + (HOST_BYTES if card.gpu.unified else 0)
+    return min(card.account.unattributed_bytes, most_bytes)
 
 
 def _claim(card: Card, board: Board, share: Share, short_bytes: int) -> Iterator[Finding]:
@@ -96,7 +103,8 @@ def _orphans(card: Card, board: Board) -> Iterator[Finding]:
 def _low_headroom(card: Card, board: Board, now: float) -> Iterator[Finding]:
     code, account = FindingCode.LOW_HEADROOM, card.account
     easing = board.easing_bytes(code, card.gpu.uuid)
-    others = account.unleased_bytes + account.unattributed_bytes > STILL_BYTES - easing
+    others_bytes = account.unleased_bytes + account.unattributed_bytes - _own_unlisted_bytes(card)
+    others = others_bytes > STILL_BYTES - easing
     shared = len(account.shares) > 1 or (account.shares and others)
     if shared and account.free_bytes < _LOW_BYTES + easing:
         message = f"only {format_size(account.free_bytes)} is free on {card.gpu.label}"
