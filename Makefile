@@ -38,6 +38,7 @@ bench: $(VENV)/.test $(VENV)/.bench
 
 include tests/real_engines/engines.mk
 include tests/real_gpu/gpu.mk
+include tests/platforms/platforms.mk
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
