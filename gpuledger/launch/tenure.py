@@ -18,6 +18,8 @@ from gpuledger.launch.console import Console
 _STARTING_POLL_SECONDS = 0.25  # a new daemon must hear of this start before it grants another
 _RUNNING_POLL_SECONDS = 2
 _UNWELCOME_POLL_SECONDS = 30
+# Another lease may be granted first, so a start that is under way keeps the start lock exclusive.
+_BEHIND_OTHERS = ("waiting_for_turn", "waiting_for_drain")
 _SHUTDOWN_SECONDS = 10  # a command that has freed its memory may take this long to exit
 
 
@@ -149,7 +151,7 @@ class Tenure:
             try:
                 if not self._step(fields):
                     return
-                if not self.lease or self.lease["reason_code"] != "waiting_for_turn":
+                if not self.lease or self.lease["reason_code"] not in _BEHIND_OTHERS:
                     on_heard()
             except DaemonUnavailable:
                 if was_ready:

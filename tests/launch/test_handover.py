@@ -7,6 +7,7 @@ from gpuledger.launch.console import Console
 from gpuledger.launch.tenure import Tenure
 from gpuledger.units import GIB
 from tests import standin
+from tests.daemon.holders import holder
 from tests.harness import until
 from tests.launch.driving import cache_gib, python, vllm
 
@@ -49,6 +50,24 @@ def test_a_turn_waits_for_a_start_that_began_while_the_daemon_was_away(bench):
     assert queued.out == ""
     bench.open("unleased")
     queued.sees("started")
+
+
+def test_a_turn_waits_for_such_a_start_that_registers_during_a_drain(bench):
+    daemon = bench.serve()
+    blocker = holder(bench).ask("blocker", bench.gpus, bytes=GIB).granted().take(GIB)
+    queued = bench.gated("queued", *SMALL)
+    queued.sees("waiting for blocker")
+    daemon.destroy()
+    unleased = bench.gated("unleased", *ALONE, *SMALL)
+    unleased.sees("started")
+    unleased.send_signal(signal.SIGSTOP)
+    bench.serve()
+    bench.client.release(bench.lease("blocker")["id"])
+    unleased.send_signal(signal.SIGCONT)
+    unleased.sees("registered")
+    blocker.kill()
+    queued.sees("waiting for another start")
+    assert queued.out == ""
 
 
 def test_a_start_on_an_unreadable_gpu_holds_up_no_start_on_a_healthy_one(bench):
