@@ -231,7 +231,7 @@ class Card:
 
     def _take(self, reading: Reading, lineage: Lineage, asked_at: float, now: float) -> None:
         before, self.reading, self.current_at = self.reading, reading, now
-        if reading.listed or reading.processes is None:
+        if reading.listed:
             self.listed_at, self.list_asked_at, self.wants_list = now, asked_at, False
             self.list_seconds = reading.list_seconds
         # In a turn, a change of the books alone would look like a disturbance.

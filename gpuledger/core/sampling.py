@@ -79,9 +79,10 @@ class Sampler:
     def sample(self, when: ListWhen) -> Generator[Call, Any, Sample]:
         first = self._looked_at is None
         total = yield from self.glance()
-        moved = self._lists and total != self._listed_total
-        wanted = first or when is ListWhen.ALWAYS or (moved and when is ListWhen.IF_MOVED)
-        if self._lists and wanted:
+        moved = total != self._listed_total
+        if not self._lists:
+            sample = Sample(total, None, listed=True)  # no list could tell more
+        elif first or when is ListWhen.ALWAYS or (moved and when is ListWhen.IF_MOVED):
             sample = yield from self._list(total)
         else:
             sample = Sample(total, self._sizes, outdated=moved)

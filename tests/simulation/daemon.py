@@ -141,7 +141,7 @@ class Daemon:
         for result in results:
             if isinstance(result, Reading):
                 self.read_at[result.gpu.uuid] = now
-                if result.listed or result.processes is None:
+                if result.listed:
                     self.listed[result.gpu.uuid] = asked_at, now
             else:
                 self.read_at.pop(result.uuid, None)

@@ -40,7 +40,7 @@ class Nvml:
                 results.append(Unreadable(uuid, card.fault))
                 continue
             sample, truth = yield from self._sample(card, when)
-            if sample.listed or sample.sizes is None:
+            if sample.listed:
                 sights[uuid] = self._sight(card, sample, *truth)
             results.append((card, sample, self._lists[uuid]))
         yield 0.0002
@@ -74,6 +74,7 @@ class Nvml:
                 truth = held, card.used_bytes
             sized = card.kind is not Kind.UNSIZED
             answer = {proc.id.pid: size if sized else None for proc, size in held.items()}
+            answer = None if card.lists_fail else answer
             yield seconds / 2
 
     def _list(self, card, bit):

@@ -152,6 +152,16 @@ def test_an_engine_that_stops_beside_a_churning_job_drains_when_its_memory_goes(
     assert not [f for f in node.daemon.ledger.findings if f.code == "orphaned_memory"]
 
 
+def test_a_list_that_failed_is_tried_again_though_the_total_stands_still():
+    node = Node(churning=0)
+    card, known = node.cards[0], node.daemon.ledger.cards["GPU-0"]
+    card.lists_fail = True
+    node.world.run_until(lambda: not known.per_process)
+    card.lists_fail = False
+    node.wait(11)
+    assert known.per_process
+
+
 def test_a_card_whose_list_must_wait_keeps_figures_that_add_up():
     node = Node()
     for _ in range(50):

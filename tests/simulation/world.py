@@ -52,6 +52,7 @@ class Card:
     contexts: set[Proc] = field(default_factory=set)  # each costs memory that is in no list
     host_bytes: int = 0  # on unified memory, that of every process
     fault: str | None = None
+    lists_fail: bool = False
 
     @property
     def used_bytes(self):
