@@ -22,6 +22,7 @@ class Gpu:
     capacity_bytes: int
     unified: bool = False
     mig_slot: int | None = None
+    aliases: tuple[str, ...] = ()  # the UUIDs of a MIG instance's other compute instances
 
     @property
     def label(self) -> str:

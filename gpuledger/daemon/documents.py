@@ -21,6 +21,7 @@ class GpuState(Struct):
     """One GPU. While it is stale, every figure that comes from a reading is null."""
 
     uuid: str
+    aliases: tuple[str, ...]
     index: int
     label: str
     name: str

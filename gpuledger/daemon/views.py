@@ -135,6 +135,7 @@ def _gpu(card: Card, reserve_bytes: int, now: float) -> GpuState:
     gpu, account, problem = card.gpu, card.account, card.stale(now)
     state = GpuState(
         uuid=gpu.uuid,
+        aliases=gpu.aliases,
         index=gpu.index,
         label=gpu.label,
         name=gpu.name,

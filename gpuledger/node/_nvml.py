@@ -4,6 +4,7 @@ import ctypes
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pynvml as nv
@@ -172,7 +173,9 @@ def _instances(card: Any, index: int) -> list[_Device]:
             raise
         instance = nv.nvmlDeviceGetGpuInstanceId(handle)
         if instance in by_instance:
-            by_instance[instance].handles.append(handle)
+            gpu, handles = by_instance[instance]
+            gpu = replace(gpu, aliases=(*gpu.aliases, nv.nvmlDeviceGetUUID(handle)))
+            by_instance[instance] = _Device(gpu, [*handles, handle])
         else:
             by_instance[instance] = _device(handle, index, slot)
     return list(by_instance.values())

@@ -1,7 +1,11 @@
 """An engine on any compute instance of a MIG GPU instance gets its lease on that GPU instance."""
 
+import sys
+
 import pytest
 
+from gpuledger.launch import Options
+from gpuledger.launch.placement import place
 from tests.harness import GPULEDGER
 from tests.standin import set_faults
 
@@ -41,3 +45,31 @@ def test_it_registers_with_a_daemon_that_comes_later(host):
     start(host, "--connect-timeout=0s", "--gpus", host.second)
     host.serve()
     assert host.lease("chat", state="running")["gpus"] == [host.first]
+
+
+def test_the_daemon_names_the_instance_for_a_container_with_no_nvml(host):
+    host.serve()
+    assert host.gpu(1)["aliases"] == [host.second]
+    start(host, "--require-daemon", "--gpus", host.second, env={"LD_LIBRARY_PATH": ""})
+    assert host.lease("chat", state="running")["gpus"] == [host.first]
+
+
+def test_the_daemon_names_the_instance_for_a_container_that_sees_only_the_second(host):
+    host.serve()
+    only_second = [(host.second, 0, "H100 MIG 1c.3g.40gb", 16 << 30, 16 << 30, host.second)]
+    options = Options(**dict.fromkeys(Options._fields) | {"command": ["true"]})
+    placement = place(options, {}, only_second, host.client.status())
+    assert [device.uuid for device in placement.devices] == [host.first]
+
+
+@pytest.mark.parametrize("gpus", ["sys.argv[1]", "0", "None"])
+def test_a_python_lease_takes_the_second_compute_instance(host, gpus):
+    host.serve()
+    program = (
+        "import sys, gpuledger\n"
+        f"with gpuledger.lease('chat', gpus={gpus}, require_daemon=True) as lease:\n"
+        "    print(*lease.gpus)"
+    )
+    visible = {"CUDA_VISIBLE_DEVICES": host.second}
+    child = host.spawn(sys.executable, "-c", program, host.second, env=visible)
+    assert (child.wait(), child.output) == (0, f"{host.first}\n")
