@@ -162,7 +162,7 @@ def test_it_goes_on_without_history(page, host):
     page.goto(host.url)
     host.outsider("3GiB")
     expect(page.locator("#notices")).to_contain_text("History is unavailable (no store)")
-    expect(page.locator(".area")).to_have_attribute("d", re.compile("M"))
+    expect(page.locator(".area.tenant-unleased")).to_have_attribute("d", re.compile("M"))
 
 
 def test_a_range_is_counted_by_the_daemons_clock_not_the_browsers(page, host):
