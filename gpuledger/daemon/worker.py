@@ -5,6 +5,7 @@ A ThreadPoolExecutor will not do: the interpreter joins its threads before it ex
 
 import asyncio
 import concurrent.futures
+import contextlib
 import queue
 import threading
 import time
@@ -51,8 +52,9 @@ class Worker:
         """
         missed = 0
         while missed < _POLLS:
-            before = self._cpu_ns()
-            if concurrent.futures.wait([future], seconds / _POLLS).done:
+            before = self._cpu_ns() if while_working else None
+            with contextlib.suppress(concurrent.futures.TimeoutError):
+                future.exception(seconds / _POLLS)
                 return True
             missed = 0 if while_working and self._cpu_ns() != before else missed + 1
         return False
