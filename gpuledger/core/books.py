@@ -136,9 +136,12 @@ class Books:
     ) -> None:
         """Book the change since the last list. `starter_id` is a lease to estimate."""
         least, most = self._unlisted_range(reading)
-        before = self.unlisted_bytes or 0
-        # If something must have gone, all that lingered is likelier than a part of it.
-        likely = self.hidden_bytes if before > most else before
+        # If it must have changed, the whole of a dead process's memory is likelier than a part.
+        likely = self.unlisted_bytes or 0
+        if likely > most:
+            likely = self.hidden_bytes
+        elif likely < least:
+            likely += sum(holding.settled_bytes for holding in self._vanished())
         unlisted = min(max(least, likely), most)
         change = 0 if self.unlisted_bytes is None else unlisted - self.unlisted_bytes
         self.unlisted_bytes = unlisted

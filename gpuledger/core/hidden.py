@@ -45,19 +45,24 @@ class HiddenTracker:
     looked_at: float | None = None
     doubt_since: float | None = None
 
-    def see(self, least_bytes: int, most_bytes: int, own_bytes: int) -> None:
-        """Take a list, by which hidden memory has changed by an amount between these two."""
+    def see(self, least_bytes: int, most_bytes: int, own_bytes: int, *, own_died: bool) -> None:
+        """Take a list, by which hidden memory has changed by an amount between these two.
+
+        No list will ever show what a dead member had in flight, so `own_died` confirms nothing.
+        """
         surely_bytes = min(max(0, least_bytes), most_bytes)
-        reversed_ = not is_noise(surely_bytes) and surely_bytes * self.latest_bytes < 0
-        if reversed_ or (is_noise(least_bytes) and is_noise(most_bytes)):
-            self._end_change(own_bytes)
-        if is_noise(surely_bytes):
+        if is_noise(least_bytes) and is_noise(most_bytes):
+            self._subside(surely_bytes, own_bytes)
+        if not is_noise(surely_bytes):
+            if surely_bytes * self.latest_bytes < 0:
+                self._subside(0, own_bytes)
+            self.latest_bytes, self.own_bytes = surely_bytes, own_bytes
+        if is_noise(surely_bytes) or (own_died and surely_bytes > 0):
             self.streak = []
         else:
-            self.latest_bytes, self.own_bytes = surely_bytes, own_bytes
             self.streak = [*self.streak, surely_bytes][-_AGREEING_LISTS:]
-            if len(self.streak) == _AGREEING_LISTS:
-                self.confirmed_bytes = max(self.confirmed_bytes, min(self.streak, key=abs), key=abs)
+        if len(self.streak) == _AGREEING_LISTS:
+            self.confirmed_bytes = max(self.confirmed_bytes, min(self.streak, key=abs), key=abs)
         # A stranger's gigabyte adds to the starter's own rise, or is partly cancelled by it.
         calm = least_bytes > UNLISTED_RISE_BYTES - GIB and most_bytes < GIB - STILL_BYTES
         self.calm_lists = min(_CALM_LISTS, self.calm_lists + 1) if calm else 0
@@ -79,8 +84,12 @@ class HiddenTracker:
         since = self.doubt_since
         return since is not None and (self.looked_at or since) - since < _RECHECK_SECONDS
 
-    def _end_change(self, own_bytes: int) -> None:
+    def _subside(self, level_bytes: int, own_bytes: int) -> None:
+        """Hidden memory is back within the noise. End the change, unless it has only dipped."""
         unexplained_bytes = self.latest_bytes - (own_bytes - self.own_bytes)
-        if not is_noise(unexplained_bytes) and unexplained_bytes * self.latest_bytes > 0:
+        was_own = is_noise(unexplained_bytes) or unexplained_bytes * self.latest_bytes < 0
+        if not was_own:
+            if abs(level_bytes) > abs(self.latest_bytes) / 2:
+                return
             self.peak_bytes = max(self.peak_bytes, self.confirmed_bytes, key=abs)
         self.confirmed_bytes, self.latest_bytes, self.streak = 0, 0, []

@@ -84,7 +84,7 @@ class Reader:
         return list(self._driver.survey.gpus)
 
     async def read(self, poll: Poll | None) -> list[Reading | Unreadable]:
-        """An entry for each of the poll's asks, and in a sweep for each other GPU, lost ones too.
+        """Entries for the poll's asks or, in a sweep, for every known GPU, lost ones too.
 
         With None, it is a sweep alone. A MIG instance that has been destroyed is no longer known.
         """
@@ -98,9 +98,7 @@ class Reader:
             for uuid, s in samples or ()
         ]
         answered = {uuid for uuid, _ in samples or ()}
-        for uuid in dict.fromkeys(
-            [*(ask.uuid for ask in poll.asks), *(cards if poll.sweep else ())]
-        ):
+        for uuid in cards if poll.sweep else dict.fromkeys(ask.uuid for ask in poll.asks):
             if samples is None:
                 entries.append(Unreadable(uuid, self.down or "the driver is too slow to answer"))
             elif uuid not in answered:

@@ -100,6 +100,29 @@ def test_memory_that_turns_out_to_be_the_starters_own_is_blamed_on_nobody(
     assert (lease.audit.verdict, lease.audit.movers) == (verdict, ())
 
 
+def test_a_late_context_that_dips_under_the_threshold_is_still_the_starters_own(rig):
+    lease = rig.ask("a", 10)
+    worker = rig.worker(lease, 1)
+    for mib in (520, 500):
+        rig.hidden["0"] = mib * MIB
+        rig.wait(0.2)
+    rig.hidden["0"] = 0
+    rig.hold(worker, 1.5)
+    rig.ready(lease)
+    assert lease.audit.verdict == "clean"
+
+
+def test_a_starter_that_dies_with_an_allocation_in_flight_blames_nobody(rig):
+    lease = rig.ask("a", 10)
+    worker = rig.worker(lease, 1)
+    rig.hidden["0"] = 800 * MIB
+    rig.wait()
+    rig.kill(worker, lag=True)
+    rig.wait(0.3)
+    rig.die(lease)
+    assert (lease.audit.verdict, lease.audit.movers) == ("unknown", ())
+
+
 def test_a_starter_that_dies_before_its_context_is_listed_blames_nobody(rig):
     lease = rig.ask("a", 10)
     rig.outsider(0.01)

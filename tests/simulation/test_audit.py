@@ -54,7 +54,7 @@ def test_a_context_that_is_listed_late_would_be_blamed_on_a_stranger_if_its_end_
     monkeypatch,
 ):
     see = hidden.HiddenTracker.see
-    monkeypatch.setattr(hidden.HiddenTracker, "see", lambda self, a, b, _: see(self, a, b, 0))
+    monkeypatch.setattr(hidden.HiddenTracker, "see", lambda x, a, b, _, **k: see(x, a, b, 0, **k))
     assert any(judge(["nothing"], ["default"], [seed])[1] for seed in range(40))
 
 
