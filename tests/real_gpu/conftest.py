@@ -122,9 +122,14 @@ def regime(nvml, gpu, figures):
 
 
 @pytest.fixture
-def served(machine, regime):
-    """With a daemon that attributes if it can. Newer drivers translate PIDs for a container."""
-    machine.serve("--pids", "trust" if regime == "own" else "ignore")
+def pids(regime):
+    """Flags for a daemon that attributes if it can. Newer drivers translate PIDs in a container."""
+    return "--pids", "trust" if regime == "own" else "ignore"
+
+
+@pytest.fixture
+def served(machine, pids):
+    machine.serve(*pids)
     return machine
 
 

@@ -43,7 +43,7 @@ class Machine(Host):
         self.folder, self.card, self._nvml = Path(folder), gpu, nvml
         self.socket = str(self.folder / "socket")
         self.client = Client(self.socket)
-        self._children = []
+        self.daemon, self._children = None, []
         self._before_bytes = self.used_bytes()
         install_engine(self.folder, "gpuledger.cli._demo_torch")
         inherited = ("GPULEDGER_", "NOTIFY_SOCKET", "PYTORCH_")
@@ -70,6 +70,11 @@ class Machine(Host):
     def serve(self, *flags):
         common = "--state-dir", self.folder / "state", "--listen", "off", "--log-format", "json"
         self.daemon = self.spawn(*GPULEDGER, "serve", *common, *flags).says('"event": "serving"')
+
+    def stop_serving(self):
+        if self.daemon:
+            self.daemon.destroy()
+        self.daemon = None
 
     def close(self):
         super().close()

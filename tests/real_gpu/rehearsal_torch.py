@@ -54,6 +54,11 @@ class empty:
         _books.allocated -= self._size
 
 
+def ones(size, dtype):
+    """A tensor in host memory."""
+    return SimpleNamespace(to=functools.partial(empty, size, dtype))
+
+
 def _properties(ordinal):
     context = _context()
     return SimpleNamespace(uuid=context.uuid[4:], total_memory=context.mem_get_info()[1])

@@ -1,8 +1,10 @@
 """A process on real torch that does as each line on stdin says, and answers in a line of JSON."""
 
+import contextlib
 import json
 import sys
 import threading
+import time
 
 import torch
 
@@ -10,6 +12,10 @@ import gpuledger
 from gpuledger.inprocess.torch import hold_to_claim, peak_memory
 from gpuledger.inprocess.torch_card import TorchContext
 from gpuledger.units import MIB
+
+# torch asks the driver for each tensor of this size separately.
+WEIGHT_BYTES = 16 * MIB
+WEIGHTS = 128
 
 
 class Tenant:
@@ -29,6 +35,17 @@ class Tenant:
     def mem_get_info(self):
         return self._context.mem_get_info()
 
+    def load(self, times):
+        """Load and drop 2 GiB of weights so many times, and return the seconds that it took."""
+        source = torch.ones(WEIGHT_BYTES, dtype=torch.uint8)
+        began = time.perf_counter()
+        for _ in range(times):
+            weights = [source.to("cuda:0") for _ in range(WEIGHTS)]
+            torch.cuda.synchronize()
+            del weights
+            torch.cuda.empty_cache()
+        return time.perf_counter() - began
+
     def work(self):
         """Keep the card and the driver's lock busy until this process ends."""
         self._rounds = 0
@@ -39,8 +56,12 @@ class Tenant:
         return self._rounds
 
     def lease(self, name, uuid, size_bytes):
-        self._lease = gpuledger.lease(name, memory=size_bytes, gpus=uuid, require_daemon=True)
-        self._lease = self._lease.__enter__()
+        self._block = contextlib.ExitStack()
+        lease = gpuledger.lease(name, memory=size_bytes, gpus=uuid, require_daemon=True)
+        self._lease = self._block.enter_context(lease)
+
+    def release(self):
+        self._block.close()
 
     def ready(self):
         return self._lease.ready()

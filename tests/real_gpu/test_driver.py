@@ -7,7 +7,7 @@ import time
 import pynvml
 import pytest
 
-from gpuledger.core.rules import GAP_SECONDS, STILL_BYTES, Rules
+from gpuledger.core.rules import GAP_SECONDS, STILL_BYTES, UNLISTED_RISE_BYTES, Rules
 from gpuledger.node.processes import in_host_pid_namespace
 from gpuledger.units import GIB, HEADROOM_BYTES
 from tests.harness import until
@@ -40,6 +40,19 @@ def test_a_context_fits_in_the_room_that_suggestions_leave(machine, figures):
     listed_bytes = (machine.sizes() or {}).get(tenant.pid)
     figures["context"] = {"total_bytes": context_bytes, "listed_bytes": listed_bytes}
     assert 0 < context_bytes <= HEADROOM_BYTES
+
+
+@pytest.mark.usefixtures("_attribution")
+def test_a_contexts_unlisted_memory_is_too_little_to_pass_for_a_stranger(machine, figures):
+    def unlisted_bytes():
+        return machine.used_bytes() - sum(size or 0 for size in machine.sizes().values())
+
+    costs = figures["unlisted"] = {"at_rest_bytes": unlisted_bytes()}
+    for name in ("first_context_bytes", "second_context_bytes"):
+        tenant, before_bytes = machine.tenant(), unlisted_bytes()
+        tenant.ask("open")
+        costs[name] = unlisted_bytes() - before_bytes
+    assert max(costs["first_context_bytes"], costs["second_context_bytes"]) < UNLISTED_RISE_BYTES
 
 
 def test_a_daemon_left_to_choose_trusts_no_foreign_pids(machine, gpu, regime):
