@@ -41,6 +41,7 @@ def host(capacities: Sequence[int]) -> Iterator[Host]:
         library = standin.build(Path(folder, "lib"))
         with contextlib.closing(Host(folder, library, capacities)) as made:
             made.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has bytecode
+            made.environ.pop("GPULEDGER_MAX_GAP")  # the tests' is wider than the default
             made.serve()
             yield made
 

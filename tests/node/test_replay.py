@@ -79,6 +79,13 @@ def test_a_rehearsal_runs_every_check_and_is_marked_as_simulated(figures):
     assert figures["correction"]["exact"]["kv_cache_bytes"] == 1.5 * GIB
 
 
+def test_a_rehearsal_measures_the_stand_ins_habits(figures):
+    costs = ["at_rest_bytes", "first_context_bytes", "second_context_bytes"]
+    assert figures["unlisted"] == dict.fromkeys(costs, UNLISTED_BYTES)  # the tenant's is at rest
+    assert figures["longest_call_seconds"]["lists"]["load"] >= 3 * standin.DEFAULT.list_seconds
+    assert list(figures["load"]["of_no_daemon"]) == ["no_daemon", "idle_daemon", "in_a_turn"]
+
+
 def test_its_file_replays_and_the_drain_waits_for_the_memory(figures):
     assert shortfalls(figures) == []
     start = figures["start"]
@@ -96,7 +103,7 @@ def test_it_replays_as_unknown_where_nvml_gives_no_list(figures):
     assert shortfalls(figures) == []
 
 
-def test_a_list_that_lags_behind_the_total_is_measured_and_fails_the_replay(figures):
+def test_a_list_that_lags_behind_the_total_is_measured_and_blames_nobody(figures):
     start = figures["start"]
     assert timings(start)["weights"]["disagreeing_readings"] == 0
     events, readings = start["events"], start["readings"]
@@ -105,6 +112,14 @@ def test_a_list_that_lags_behind_the_total_is_measured_and_fails_the_replay(figu
         if events["weights"] < reading["at"] <= events["cache"]:
             reading["processes"] = stale["processes"]
     assert timings(start)["weights"]["disagreeing_readings"] > 0
+    assert shortfalls(figures) == []
+
+
+def test_a_hidden_gigabyte_during_the_start_fails_the_replay(figures):
+    start = figures["start"]
+    for reading in start["readings"]:
+        if start["events"]["context"] < reading["at"] <= start["events"]["kill"]:
+            reading["used_bytes"] += GIB
     assert "the verdict is disturbed" in shortfalls(figures)[0]
 
 

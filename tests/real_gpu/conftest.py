@@ -129,7 +129,8 @@ def pids(regime):
 
 @pytest.fixture
 def served(machine, pids):
-    machine.serve(*pids)
+    """With a daemon that excuses pauses. test_polling.py checks the default limit on them."""
+    machine.serve(*pids, "--max-gap", "1m")
     return machine
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gpuledger.client import Client
 from gpuledger.core.rules import STILL_BYTES
+from gpuledger.core.sampling import Call
 from gpuledger.sim.node import engine_environ, install_engine
 from tests.harness import Child, Host, until
 
@@ -59,7 +60,10 @@ class Machine(Host):
         return self._nvml.used_bytes(self.card.uuid)
 
     def sizes(self):
-        return self._nvml.processes(self.card.uuid)
+        """Bytes by PID, from all three lists. None if one of them cannot be read."""
+        calls = Call.MPS, Call.GRAPHICS, Call.COMPUTE
+        lists = [self._nvml.processes(self.card.uuid, call) for call in calls]
+        return None if None in lists else {pid: n for sizes in lists for pid, n in sizes.items()}
 
     def tenant(self):
         """It has imported torch, and has no context yet."""

@@ -3,8 +3,10 @@
 import asyncio
 import time
 
+from gpuledger.core.polling import Ask, Poll
 from gpuledger.core.readings import Reading
 from gpuledger.core.rules import STILL_BYTES, Rules
+from gpuledger.core.sampling import ListWhen
 from gpuledger.node.processes import identify
 from gpuledger.node.reader import Reader
 from gpuledger.units import GIB
@@ -72,7 +74,7 @@ class Recorder:
     async def _read(self):
         await asyncio.sleep(_PERIOD_SECONDS)
         asked_at = self._now()
-        (reading,) = await self._reader.read([self._uuid], relist=[self._uuid])
+        (reading,) = await self._reader.read(Poll([Ask(self._uuid, ListWhen.ALWAYS)]))
         assert isinstance(reading, Reading), reading
         listed = reading.processes
         self._readings.append(
@@ -80,7 +82,7 @@ class Recorder:
                 "asked_at": asked_at,
                 "at": self._now(),
                 "used_bytes": reading.used_bytes,
-                "steady": reading.steady,
+                "torn_bytes": reading.torn_bytes,
                 "processes": None if listed is None else [[*p.id, p.used_bytes] for p in listed],
             }
         )
@@ -100,7 +102,7 @@ def timings(start):
 
 
 def _timing(readings, began, ended):
-    steady = [reading for reading in readings if reading["steady"]]
+    steady = [reading for reading in readings if not reading["torn_bytes"]]
     before = [reading for reading in steady if reading["at"] <= began][-1]
     during = [reading for reading in steady if began < reading["at"] <= ended]
 

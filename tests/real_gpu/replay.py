@@ -3,14 +3,16 @@
 from gpuledger.core.audit import Verdict
 from gpuledger.core.lease import Request, State, Want
 from gpuledger.core.ledger import Ledger
+from gpuledger.core.polling import WATCH_SECONDS
 from gpuledger.core.readings import Gpu, Process, ProcessId, Reading
 from gpuledger.core.rules import STILL_BYTES, Rules
 
-FORMAT = 1
+FORMAT = 2
 
-# The daemon reads at 20 Hz during a turn. A recording is denser, so each phase of that is tried.
-_PERIOD_SECONDS = 0.05
-_PHASES = 5
+# A recording is denser than the daemon's polls during a turn, so each phase of those is tried.
+_PHASES = 3
+# A pause in a recording is the recorder's. The suite checks the daemon's own pauses apart.
+_RULES = Rules(max_gap_seconds=60)
 
 
 def shortfalls(figures):
@@ -23,7 +25,7 @@ def shortfalls(figures):
 def replay(figures, phase=0):
     """The lease after the last reading, and the reading at which it entered each state."""
     start, gpu = figures["start"], Gpu("GPU-recorded", 0, **figures["gpu"])
-    ledger, holder = Ledger(Rules()), ProcessId(*start["holder"])
+    ledger, holder = Ledger(_RULES), ProcessId(*start["holder"])
     due = {name: start["events"][name] for name in ("asked", "ready", "gone")}
     lease, entered = None, {}
     for entry in _thinned(start["readings"], phase):
@@ -49,8 +51,7 @@ def _judge(figures, phase):
     if State.STARTING not in entered:
         yield f"it was never granted: {lease.reason.sentence}"
         return
-    knowable = figures["pids"]["regime"] == "own" and not lease.turn.gap
-    expected = Verdict.CLEAN if knowable else Verdict.UNKNOWN
+    expected = Verdict.CLEAN if figures["pids"]["regime"] == "own" else Verdict.UNKNOWN
     if lease.audit.verdict is not expected:
         yield f"the verdict is {lease.audit.verdict.value}: {lease.audit.sentence}"
     if lease.state is not State.ENDED:
@@ -65,7 +66,7 @@ def _thinned(readings, phase):
     """The first reading in each of the daemon's periods, and the last of all."""
     periods = {}
     for entry in readings[:-1]:
-        periods.setdefault(int(entry["asked_at"] / _PERIOD_SECONDS + phase / _PHASES), entry)
+        periods.setdefault(int(entry["asked_at"] / WATCH_SECONDS + phase / _PHASES), entry)
     return [*periods.values(), readings[-1]]
 
 
@@ -73,4 +74,4 @@ def _reading(gpu, entry):
     listed = entry["processes"]
     if listed is not None:
         listed = tuple(Process(ProcessId(pid, ticks), size) for pid, ticks, size in listed)
-    return Reading(gpu, entry["used_bytes"], listed, entry["steady"])
+    return Reading(gpu, entry["used_bytes"], listed, entry["torn_bytes"])

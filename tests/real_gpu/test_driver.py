@@ -7,7 +7,7 @@ import time
 import pynvml
 import pytest
 
-from gpuledger.core.rules import GAP_SECONDS, STILL_BYTES, UNLISTED_RISE_BYTES, Rules
+from gpuledger.core.rules import STILL_BYTES, UNLISTED_RISE_BYTES, Rules
 from gpuledger.node.processes import in_host_pid_namespace
 from gpuledger.units import GIB, HEADROOM_BYTES
 from tests.harness import until
@@ -99,7 +99,9 @@ def test_no_call_is_so_slow_as_to_leave_a_gap_in_the_readings(machine, gpu, figu
     costs["under_load"] = {name: _cost(call) for name, call in calls.items()}
     until(lambda: tenant.ask("rounds") > rounds)  # the load lasted
     for cost in costs.values():
-        assert 2 * cost["total"]["p95_seconds"] + cost["all_lists"]["p95_seconds"] < GAP_SECONDS
+        seconds = 2 * cost["total"]["p95_seconds"] + cost["all_lists"]["p95_seconds"]
+        # A rehearsal shares its cores with other tests, and its timings say nothing of a driver.
+        assert figures["simulated"] or seconds < Rules.max_gap_seconds
 
 
 def _cost(call):
