@@ -148,6 +148,12 @@ class Turn:
     def corrected(self) -> bool:
         return all(self.corrections.get(gpu) is not None for gpu in self.watches)
 
+    @property
+    def spoilt(self) -> bool:
+        """Whether it can no longer be clean."""
+        movers = (mover for watch in self.watches.values() for mover in watch.movers.values())
+        return self.gap is not None or any(map(_counts, movers))
+
     def miss(self, why: str) -> None:
         """Some of the turn went unseen. The first reason is kept."""
         self.gap = self.gap or why

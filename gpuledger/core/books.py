@@ -10,10 +10,11 @@ known only as a total, so each change in that total is booked to the likeliest o
 - Where NVML does not show a lease's members, a change during its turn is its *estimated* use.
 - The rest is *unassigned*.
 
-If the total moves while the list is read, the unlisted memory is only known to lie in a range. The
-smallest change that fits the range is booked. For example, a 19 GiB engine leaves the list while a
-neighbour's allocation takes the total from 4 to 5 GiB, and the list shows 4 GiB. Unlisted memory is
-then between 0 and 1 GiB. It was 0, which fits, so nothing of the engine's lingers.
+If the total moves while the list is read, the unlisted memory is only known to lie in a range. It
+is then left as it was, if that fits the range. Only a vanished process is taken to linger as far as
+the range allows. For example, a 19 GiB engine leaves the list while a neighbour's free takes the
+total from 5 to 4 GiB, and the list shows 4 GiB. Up to 1 GiB of the engine's may linger, so that is
+booked. The first list that leaves less than 1 GiB unlisted clears it.
 
 The store keeps these values as they are, so a field may be added with a default, and none renamed.
 """
@@ -136,12 +137,10 @@ class Books:
     ) -> None:
         """Book the change since the last list. `starter_id` is a lease to estimate."""
         least, most = self._unlisted_range(reading)
-        # If it must have changed, the whole of a dead process's memory is likelier than a part.
         likely = self.unlisted_bytes or 0
-        if likely > most:
+        if likely > most:  # something has gone, and all that lingered is likelier than a part
             likely = self.hidden_bytes
-        elif likely < least:
-            likely += sum(holding.settled_bytes for holding in self._vanished())
+        likely += sum(holding.settled_bytes for holding in self._vanished())
         unlisted = min(max(least, likely), most)
         change = 0 if self.unlisted_bytes is None else unlisted - self.unlisted_bytes
         self.unlisted_bytes = unlisted

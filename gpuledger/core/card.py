@@ -1,5 +1,6 @@
 """One GPU as the ledger knows it: its latest reading, its leases, and who holds what."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +10,6 @@ from gpuledger.core.books import Books, Holding, Lineage
 from gpuledger.core.lease import Lease, State
 from gpuledger.core.readings import Gpu, ProcessId, Reading
 from gpuledger.core.rules import FRESH_SECONDS, SILENCE_SECONDS, STALE_SECONDS, STILL_BYTES, Rules
-from gpuledger.units import format_duration
 
 _NEVER = float("-inf")
 # Hidden memory takes several lists to confirm, so it may be in doubt for this many gaps.
@@ -58,7 +58,7 @@ class Card:
         self.claimants: dict[str, Lease] = {}
         self.by_root: dict[ProcessId, dict[str, Lease]] = {}
         self.reading: Reading | None = None  # the last one whose list went with its total
-        self.outdated = False  # the total has moved since, and a list has yet to say whose it was
+        self.behind = False  # the total has moved during or since that list
         self.problem: str | None = "it has not been read yet"
         self.read_at = now  # of the last good reading
         self.current_at = now  # when its figures were last known to be right
@@ -87,7 +87,8 @@ class Card:
         return self.problem or ("NVML has not answered" if late else None)
 
     def fresh(self, since: float, now: float) -> bool:
-        return self.list_asked_at >= since and now - self.listed_at <= FRESH_SECONDS
+        recent = self.list_asked_at >= since and now - self.listed_at <= FRESH_SECONDS
+        return recent and self._total_moved_at is None
 
     def still(self, seconds: float, now: float) -> bool:
         """Whether nothing has moved lately outside a turn, and no dead process is about to."""
@@ -99,7 +100,9 @@ class Card:
 
     @property
     def unconfirmed(self) -> bool:
-        """Whether a turn's audit needs another list, even if the total stands still."""
+        """Whether another list could tell something new, even if the total stands still."""
+        if self.reading and self.reading.unsearched:
+            return True
         return any(self._watch(lease).tracker.wants_list for lease in self.account.starters)
 
     def touch(self) -> None:
@@ -165,7 +168,7 @@ class Card:
         self._check_gap(reading, now)
         if abs(reading.used_bytes - self._total_anchor) > STILL_BYTES and self.reading:
             self._total_anchor, self._total_moved_at = reading.used_bytes, now
-        self.outdated = not reading.steady
+        self.behind = not reading.steady
         if reading.outdated and self.problem:
             return
         self.problem, self.read_at = None, now
@@ -254,11 +257,17 @@ class Card:
     def _check_gap(self, reading: Reading, now: float) -> None:
         limit = self._rules.max_gap_seconds
         silence = now - self.read_at
-        pause = max(reading.pause_seconds, silence if silence > SILENCE_SECONDS else 0)
+        pause = (
+            now - self.current_at if math.isinf(reading.pause_seconds) else reading.pause_seconds
+        )
+        pause = max(pause, silence if silence > SILENCE_SECONDS else 0)
         for lease in self.account.starters:
             assert lease.turn
             if (seconds := min(pause, lease.turn.seconds(now))) > limit:
-                lease.turn.miss(f"the readings had a gap of {format_duration(seconds)}")
+                lease.turn.miss(
+                    f"the readings had a gap of {seconds * 1000:,.0f} ms or more (--max-gap is"
+                    f" {limit * 1000:,.0f} ms)"
+                )
         if reading.processes is None:
             self.miss("the driver gave no process list for a time")
 

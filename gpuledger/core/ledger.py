@@ -44,8 +44,9 @@ class Ledger(Register):
     def report_faulty(self, cards: Iterable[UnseenGpu]) -> None:
         """Take the cards that the driver cannot read. Those that were read before are known."""
         known = {card.gpu.index for card in self.cards.values()}
-        known_or_all = known | {None} if known else known
-        self.unseen = [card for card in cards if card.number not in known_or_all]
+        self.unseen = [card for card in cards if card.number not in known]
+        if known:  # each of them reports a driver that is down
+            self.unseen = [card for card in self.unseen if card.number is not None]
 
     def retire(self, uuid: str) -> None:
         """The node no longer has this GPU. It is kept for as long as a lease names it."""

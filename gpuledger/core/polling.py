@@ -1,15 +1,12 @@
 """Decides which GPUs to read next, when, and whether to read their process lists.
 
 Totals are cheap, so a GPU that something waits on is polled every 30 ms and the rest every second.
-Process lists hold the driver's global lock, which stalls every CUDA call on the node. So each list
-is paid for from a budget, a share of the time:
+Process lists hold the driver's global lock, which stalls allocations on the whole node. So each
+list is paid for from a budget, a share of the time, and a poll has one such list at most. When a
+budget runs out, lists wait. An idle GPU then shows its last list's figures for longer, and a turn's
+verdict becomes `unknown`.
 
-    turn    9% for each GPU in a turn, and a third at most
-    drain   5% for all GPUs with a draining lease
-    idle    1.8% for all other GPUs
-
-When a budget runs out, lists wait. An idle GPU then shows its last list's figures for longer, and a
-turn's verdict becomes `unknown`. A list that a grant, refusal or verdict waits for is exempt.
+A list that a request waits for is outside the budgets, and so is the first list of a drain.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -25,23 +22,27 @@ from gpuledger.core.sampling import ListWhen
 WATCH_SECONDS = 0.03
 SWEEP_SECONDS = 1
 
-_LONGEST_DEBT_SECONDS = 2  # so that one list that stalled does not hold up the next for minutes
+# A GPU's lists are spaced to take this share of the time, as far as a turn's gaps allow.
+_SPACING_SHARE = 0.09
+_SPACING_GAPS = 0.6
+_LONGEST_DEBT_SECONDS = 5  # so that one list that stalled does not hold up the next for minutes
+_UNHURRIED_GPUS = 3  # with more in a turn, searches would cost the last of them its look
 _TIMED_WAITS = (Code.WAITING_FOR_QUIET, Code.WAITING_FOR_READING, Code.WAITING_FOR_TURN)
 
 
-class Pace(NamedTuple):
-    """How often one class of GPUs is listed."""
+class Budget(NamedTuple):
+    """What one class of GPUs may spend on lists, all together."""
 
-    share: float  # of the time, for each GPU
-    most_share: float  # for all of them together
+    share: float  # of the time
     burst_seconds: float  # of lists, which may be spent at once after a quiet spell
-    spacing_seconds: float  # the longest that the share of one GPU keeps its lists apart
     refresh_seconds: float  # memory can change hands while the total stands still
 
 
-TURN = Pace(0.09, 1 / 3, 0.5, 0.06, 1)
-DRAIN = Pace(0.05, 0.05, 0.1, 0.25, 1)
-IDLE = Pace(0.018, 0.018, 0, 0.25, 10)
+CLEAN_TURN = Budget(0.5, 0.5, 1)  # the turn can still be clean, so every look counts
+SPOILT_TURN = Budget(0.09, 0.02, 1)  # it has a mover or a gap: lists only name further movers
+DRAIN = Budget(0.05, 0.1, 1)
+IDLE = Budget(0.018, 0, 10)
+_BUDGETS = (CLEAN_TURN, SPOILT_TURN, DRAIN, IDLE)  # the most urgent first
 
 
 class Ask(NamedTuple):
@@ -65,9 +66,9 @@ class Poller:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._requested: set[str] = set()
-        self._paid_until = dict.fromkeys((TURN, DRAIN, IDLE), float("-inf"))
+        self._paid_until = dict.fromkeys(_BUDGETS, float("-inf"))
         self._swept_at = self._began_at = float("-inf")
-        self._payers: dict[str, Pace] = {}
+        self._payers: dict[str, Budget] = {}
         self._interrupted = False
 
     def request(self, uuids: Iterable[str]) -> None:
@@ -99,16 +100,16 @@ class Poller:
             for uuid, card in cards.items()
             if card.wants_list and (sweep or not card.problem or uuid in watched)
         }
-        self._payers = {uuid: _pace(card) for uuid, card in cards.items() if uuid not in requested}
-        when = dict.fromkeys(watched, ListWhen.NEVER) | self._affordable_lists(now)
-        when |= {uuid: ListWhen.ALWAYS for uuid in cards if uuid in requested}
+        self._payers = {uuid: _budget(c) for uuid, c in cards.items() if uuid not in requested}
+        lists = [Ask(uuid, ListWhen.ALWAYS) for uuid in cards if uuid in requested]
+        asks = self._turns_first(lists or self._next_paid_list(now), watched, now)
         host_roots = {
             lease.id: lease.roots
             for card in cards.values()
             if card.gpu.unified
             for lease in card.account.starters
         }
-        return Poll(self._turns_first(when, now), sweep, watched, host_roots)
+        return Poll(asks, sweep, watched, host_roots)
 
     def finish(
         self, poll: Poll, results: Sequence[Reading | Unreadable], down: str | None, now: float
@@ -116,9 +117,8 @@ class Poller:
         """Give the ledger the results. `down` says why the driver as a whole cannot be asked."""
         ledger = self._ledger
         for result in results:
-            if isinstance(result, Reading) and (pace := self._payers.get(result.gpu.uuid)):
-                paid_until = self._after(pace, self._paid_until[pace], result.list_seconds)
-                self._paid_until[pace] = min(paid_until, now + _LONGEST_DEBT_SECONDS)
+            if isinstance(result, Reading) and result.list_seconds:
+                self._pay(result, now)
         if self._interrupted:
             return
         ledger.observe(results, self._began_at, now)
@@ -130,69 +130,61 @@ class Poller:
                 else:
                     ledger.retire(uuid)
 
-    def _affordable_lists(self, now: float) -> dict[str, ListWhen]:
-        """The lists that are due and that the budgets allow, the most overdue first."""
-        cards = [self._ledger.cards[uuid] for uuid in self._payers]
-        lists: dict[str, ListWhen] = {}
-        paid_until = dict(self._paid_until)
-        for card in sorted((card for card in cards if not card.problem), key=_wanted_at):
-            pace = _pace(card)
-            if now >= paid_until[pace] and (when := _list_when(card, now)) is not ListWhen.NEVER:
-                lists[card.gpu.uuid] = when
-                paid_until[pace] = self._after(pace, paid_until[pace], card.list_seconds)
-        return lists
+    def _next_paid_list(self, now: float) -> list[Ask]:
+        """The most urgent list that is due and that its budget allows, if there is one."""
+        cards = self._ledger.cards.values()
+        due = [card for card in cards if not card.problem and self._list_due_at(card) <= now]
+        if not due:
+            return []
+        card = min(due, key=self._urgency)
+        turns = [other for other in cards if _budget(other) is CLEAN_TURN]
+        others_wait = any(other.behind and other is not card for other in turns)
+        hurried = card in turns and card.behind and others_wait and len(turns) > _UNHURRIED_GPUS
+        return [Ask(card.gpu.uuid, ListWhen.HURRIED if hurried else ListWhen.ALWAYS)]
 
-    def _turns_first(self, when: Mapping[str, ListWhen], now: float) -> list[Ask]:
-        """Read the GPUs in a turn first, and again between any two lists of other GPUs."""
-        cards = self._ledger.cards
-        turns = [uuid for uuid in when if cards[uuid].account.starters]
-        asks = [Ask(uuid, when[uuid]) for uuid in turns]
-        others = [Ask(*pair) for pair in when.items() if pair[0] not in turns]
-        asks += [ask for ask in others if ask.when is ListWhen.NEVER]
-        again = ListWhen.IF_MOVED if now >= self._paid_until[TURN] else ListWhen.NEVER
-        for n, ask in enumerate(ask for ask in others if ask.when is not ListWhen.NEVER):
-            asks += [*(Ask(uuid, again) for uuid in turns if n), ask]
+    def _urgency(self, card: Card) -> tuple[int, bool, float]:
+        budget = _budget(card)
+        if budget is CLEAN_TURN:  # whichever has gone longest without a look
+            return 0, not card.behind, card.current_at
+        return _BUDGETS.index(budget), False, self._wanted_at(card)
+
+    def _turns_first(self, lists: Sequence[Ask], watched: Sequence[str], now: float) -> list[Ask]:
+        """Put the GPUs in a turn first, and read them again between any two lists of others."""
+        cards, listed = self._ledger.cards, {ask.uuid for ask in lists}
+        asks = [ask for ask in lists if cards[ask.uuid].account.starters]
+        others = [ask for ask in lists if ask not in asks]
+        totals = [uuid for uuid in watched if uuid not in listed]
+        asks += [Ask(uuid, ListWhen.NEVER) for uuid in totals]
+        again = ListWhen.IF_MOVED if now >= self._paid_until[CLEAN_TURN] else ListWhen.NEVER
+        turns = [Ask(uuid, again) for uuid in totals if self._payers[uuid] is CLEAN_TURN]
+        for n, ask in enumerate(others):
+            asks += [*turns, ask] if n else [ask]
         return asks
 
     def _list_due_at(self, card: Card) -> float:
-        return max(_wanted_at(card), self._paid_until[_pace(card)])
+        return max(self._wanted_at(card), self._paid_until[_budget(card)])
 
-    def _after(self, pace: Pace, paid_until: float, list_seconds: float) -> float:
-        """When a budget will have paid for one more list. Unspent time is kept, up to a burst."""
-        if not list_seconds:
-            return paid_until
-        gpus = sum(payer is pace for payer in self._payers.values())
-        share = min(pace.most_share, pace.share * gpus)
-        return max(paid_until, self._began_at - pace.burst_seconds / share) + list_seconds / share
+    def _wanted_at(self, card: Card) -> float:
+        """When its next list should be read, if the budget allows."""
+        if not (card.behind or card.unconfirmed):
+            return card.list_asked_at + _budget(card).refresh_seconds
+        widest_seconds = _SPACING_GAPS * self._ledger.rules.max_gap_seconds
+        spacing_seconds = min(widest_seconds, card.list_seconds / _SPACING_SHARE)
+        return card.list_asked_at + max(WATCH_SECONDS, spacing_seconds)
 
-
-def _pace(card: Card) -> Pace:
-    return TURN if card.account.starters else DRAIN if card.account.drainers else IDLE
-
-
-def _spaced_at(card: Card) -> float:
-    """The earliest time for its next list. Cheap lists may come closer together."""
-    pace = _pace(card)
-    spacing_seconds = min(pace.spacing_seconds, card.list_seconds / pace.share)
-    return card.list_asked_at + max(WATCH_SECONDS, spacing_seconds)
+    def _pay(self, reading: Reading, now: float) -> None:
+        if budget := self._payers.get(reading.gpu.uuid):
+            saved_since = self._began_at - budget.burst_seconds / budget.share
+            paid_until = max(self._paid_until[budget], saved_since)
+            paid_until += reading.list_seconds / budget.share
+            self._paid_until[budget] = min(paid_until, now + _LONGEST_DEBT_SECONDS)
 
 
-def _wanted_at(card: Card) -> float:
-    """When its next list should be read, if the budget allows."""
-    if card.outdated or card.unconfirmed:
-        return _spaced_at(card)
-    return card.list_asked_at + _pace(card).refresh_seconds
-
-
-def _list_when(card: Card, now: float) -> ListWhen:
-    pace = _pace(card)
-    if now >= card.list_asked_at + pace.refresh_seconds:
-        return ListWhen.ALWAYS
-    if now < _spaced_at(card):
-        return ListWhen.NEVER
-    if card.unconfirmed:
-        return ListWhen.ALWAYS
-    return ListWhen.IF_MOVED if card.outdated or pace is TURN else ListWhen.NEVER
+def _budget(card: Card) -> Budget:
+    if starters := card.account.starters:
+        spoilt = all(lease.turn and lease.turn.spoilt for lease in starters)
+        return SPOILT_TURN if spoilt else CLEAN_TURN
+    return DRAIN if card.account.drainers else IDLE
 
 
 def _is_watched(card: Card) -> bool:

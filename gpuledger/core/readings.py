@@ -52,7 +52,9 @@ class Reading:
     torn_bytes: int = 0
     listed: bool = True  # False if `processes` is kept from an earlier reading
     outdated: bool = False  # the total has moved since that earlier reading
+    unsearched: bool = False  # a graphics or MPS list that may have a newcomer has yet to be read
     # The longest time since the last reading in which a process could have moved unseen.
+    # It is infinite in a reader's first reading.
     pause_seconds: float = 0
     list_seconds: float = 0  # what its lists took
     # On unified memory: the host memory of each starter's processes, by lease id.

@@ -4,16 +4,22 @@ A GPU's total is cheap. A process list holds the driver's global lock for millis
 are three: compute, graphics and MPS. So a list is read only when it can tell something new:
 
 - The compute list is read when the total differs from the total at the last list.
-- The other two are read when the compute list does not explain the total.
+- The other two are read when the compute list does not explain the total. One that was empty is
+  read only if enough memory has appeared for a process to have come to it. That is a *search*.
 
 A *look* is a moment at which every process's size was known: a list, or a total that was still that
 of the last list. Each sample reports the longest pause between looks, so the audit knows what it
 may have missed.
 
+A search can be put off while other GPUs wait for their lists. The looks in between still count if
+the unexplained memory is still there when the search is made, because the search then finds its
+owner.
+
 There is no I/O here. A sample is a generator that yields each call and is sent its result, so the
 NVML child and the simulator run the same code.
 """
 
+import math
 from collections.abc import Callable, Generator, Mapping
 from enum import Enum
 from typing import Any, NamedTuple
@@ -25,7 +31,6 @@ Sizes = Mapping[int, int | None]  # by PID; None where the driver does not say
 
 # Each new context adds up to 10 MiB that is in no list, which is no reason to read an empty one.
 _SEARCH_BYTES = 32 * MIB
-_SEARCH_SECONDS = 1
 
 
 class Call(str, Enum):
@@ -39,6 +44,7 @@ class Call(str, Enum):
 
 class ListWhen(Enum):
     NEVER = "never"  # except for a GPU's first reading
+    HURRIED = "if the total has moved, and with no search"
     IF_MOVED = "if the total has moved"
     ALWAYS = "always"
 
@@ -51,6 +57,7 @@ class Sample(NamedTuple):
     torn_bytes: int = 0
     listed: bool = False
     outdated: bool = False
+    unsearched: bool = False
     pause_seconds: float = 0
     list_seconds: float = 0
 
@@ -62,17 +69,24 @@ class Sample(NamedTuple):
         return Reading(gpu, processes=processes, host_bytes=host_bytes, **figures)
 
 
+class _PutOff(NamedTuple):
+    """A search that has yet to be made."""
+
+    looked_at: float | None  # the last look before it
+    unlisted_bytes: int  # the most that has been unlisted since
+
+
 class Sampler:
     """Reads one GPU, and remembers its last lists."""
 
-    def __init__(self, clock: Callable[[], float], *, unified: bool, lists: bool) -> None:
-        self._clock, self._unified, self._lists = clock, unified, lists
+    def __init__(self, clock: Callable[[], float], *, lists: bool) -> None:
+        self._clock, self._lists = clock, lists
         self._sizes: Sizes | None = None
         self._listed_total: int | None = None  # None if it moved during the list
         self._others: dict[Call, Sizes] = {Call.GRAPHICS: {}, Call.MPS: {}}
-        # What the lists left of the total: at the last steady list, and at the last search.
+        # What the lists left of the total: at the last list, and at the last search.
         self._unlisted_bytes = self._searched_bytes = 0
-        self._searched_at = float("-inf")
+        self._put_off: _PutOff | None = None
         self._looked_at: float | None = None
         self._pause_seconds = 0.0
 
@@ -82,83 +96,79 @@ class Sampler:
         moved = total != self._listed_total
         if not self._lists:
             sample = Sample(total, None, listed=True)  # no list could tell more
-        elif first or when is ListWhen.ALWAYS or (moved and when is ListWhen.IF_MOVED):
-            sample = yield from self._list(total)
+        elif first or when is ListWhen.ALWAYS or (moved and when is not ListWhen.NEVER):
+            sample = yield from self._list(total, hurried=when is ListWhen.HURRIED)
         else:
             sample = Sample(total, self._sizes, outdated=moved)
-        self._note_pause()
+        self._note_pause(self._looked_at)
         pause_seconds, self._pause_seconds = self._pause_seconds, 0
-        return sample._replace(pause_seconds=pause_seconds)
+        return sample._replace(pause_seconds=pause_seconds, unsearched=self._put_off is not None)
 
     def glance(self) -> Generator[Call, Any, int]:
         """Read the total alone. If it has not moved, that counts as a look."""
         began = self._clock()
         total: int = yield Call.TOTAL
         if total == self._listed_total or not self._lists:
-            self._note_pause()
+            self._note_pause(self._looked_at)
             self._looked_at = began
         return total
 
-    def _list(self, before: int) -> Generator[Call, Any, Sample]:
+    def _list(self, before: int, *, hurried: bool) -> Generator[Call, Any, Sample]:
         began = self._clock()
         compute: Sizes | None = yield Call.COMPUTE
         totals = [before, (yield Call.TOTAL)]
-        self._sizes = None if compute is None else (yield from self._complete(compute, totals))
+        self._sizes = None
+        if compute is not None:
+            self._sizes = yield from self._complete(compute, totals, hurried=hurried)
         if self._sizes is None:
             del totals[:-1]
-        self._listed_total = None if _torn(totals) else totals[0]
-        self._note_pause()
-        self._looked_at = began
         torn_bytes, seconds = max(totals) - min(totals), self._clock() - began
+        self._listed_total = None if torn_bytes else totals[0]
+        self._note_pause(self._looked_at)
+        self._looked_at = began
         return Sample(max(totals), self._sizes, torn_bytes, listed=True, list_seconds=seconds)
 
-    def _complete(self, compute: Sizes, totals: list[int]) -> Generator[Call, Any, Sizes | None]:
+    def _complete(
+        self, compute: Sizes, totals: list[int], *, hurried: bool
+    ) -> Generator[Call, Any, Sizes | None]:
         """Add the graphics and MPS processes, reading their lists only as far as need be."""
-        searched = False
+
+        def unlisted() -> list[int]:
+            """What the lists leave of each total. If the total moved once, one of them is right."""
+            return [total - _sum(self._merged(compute)) for total in totals]
+
+        if self._put_off and max(unlisted()) < self._put_off.unlisted_bytes - _SEARCH_BYTES:
+            self._note_pause(self._put_off.looked_at)  # it has gone, and nobody knows whose it was
+            self._put_off = None
         for call in sorted(self._others, key=lambda call: not self._others[call]):
-            listed_bytes = _sum(self._merged(compute))
-            if listed_bytes + self._unlisted_bytes in totals:
-                break
+            if self._unlisted_bytes in unlisted() and not self._put_off:
+                return self._merged(compute)
             if not self._others[call]:
-                if not self._should_search(totals, listed_bytes):
+                if max(unlisted()) <= self._searched_bytes + _SEARCH_BYTES:
                     break
-                searched = True
+                if hurried:
+                    since, most = self._put_off or (self._looked_at, 0)
+                    self._put_off = _PutOff(since, max(most, min(unlisted())))
+                    return self._merged(compute)
             sizes: Sizes | None = yield call
             totals.append((yield Call.TOTAL))
             if sizes is None:
                 return None
             # A process in several lists has its whole use in each.
             self._others[call] = {p: n for p, n in sizes.items() if compute.get(p) is None}
-        merged = self._merged(compute)
-        if searched:
-            self._searched_at = self._clock()
-        if not _torn(totals):
-            self._unlisted_bytes = totals[0] - _sum(merged)
-            if searched or self._unlisted_bytes < self._searched_bytes:
-                self._searched_bytes = self._unlisted_bytes
-        return merged
-
-    def _should_search(self, totals: list[int], listed_bytes: int) -> bool:
-        """Whether to read a list that was empty, in case a process has come to it.
-
-        A torn total, or the host's on unified memory, is seldom explained by any list. There the
-        empty lists are searched once a second.
-        """
-        if self._unified or _torn(totals):
-            return self._clock() - self._searched_at >= _SEARCH_SECONDS
-        return totals[0] - listed_bytes - self._searched_bytes > _SEARCH_BYTES
+        else:
+            self._searched_bytes = max(self._searched_bytes, min(unlisted()))
+        self._searched_bytes, self._put_off = min(self._searched_bytes, max(unlisted())), None
+        self._unlisted_bytes = min(unlisted(), key=lambda n: abs(n - self._searched_bytes))
+        return self._merged(compute)
 
     def _merged(self, compute: Sizes) -> Sizes:
         merged = {**self._others[Call.GRAPHICS], **self._others[Call.MPS]}
         return merged | {p: n for p, n in compute.items() if n is not None or p not in merged}
 
-    def _note_pause(self) -> None:
-        since = float("-inf") if self._looked_at is None else self._looked_at
-        self._pause_seconds = max(self._pause_seconds, self._clock() - since)
-
-
-def _torn(totals: list[int]) -> bool:
-    return min(totals) != max(totals)
+    def _note_pause(self, since: float | None) -> None:
+        seconds = math.inf if since is None else self._clock() - since
+        self._pause_seconds = max(self._pause_seconds, seconds)
 
 
 def _sum(sizes: Sizes) -> int:

@@ -38,6 +38,7 @@ class GpuState(Struct):
     unleased_bytes: int | None = None
     unattributed_bytes: int | None = None
     overlap_bytes: int | None = None
+    age_seconds: float | None = None
     processes: list[ProcessUse] = []
 
 

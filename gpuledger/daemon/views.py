@@ -151,6 +151,7 @@ def _gpu(card: Card, reserve_bytes: int, now: float) -> GpuState:
         return state
     state.used_bytes, state.free_bytes = account.used_bytes, account.free_bytes
     state.available_bytes = max(0, admission.available_bytes(card, reserve_bytes))
+    state.age_seconds = round(now - card.current_at, 3)
     state.unleased_bytes = account.unleased_bytes
     state.unattributed_bytes = account.unattributed_bytes
     state.overlap_bytes = account.overlap_bytes

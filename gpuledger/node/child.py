@@ -89,10 +89,7 @@ class _Cards:
         samples: list[tuple[str, Sample | str]] = []
         for uuid, when in question.asks:
             if uuid not in self._samplers:
-                unified = self._gpus[uuid].unified
-                self._samplers[uuid] = Sampler(
-                    time.monotonic, unified=unified, lists=question.lists
-                )
+                self._samplers[uuid] = Sampler(time.monotonic, lists=question.lists)
             samples.append((uuid, self._run(uuid, self._samplers[uuid].sample(when))))
         seconds = dict(self._seconds)
         self._seconds.clear()

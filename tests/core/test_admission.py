@@ -1,6 +1,7 @@
 import pytest
 
 from gpuledger.core.effects import Rejected
+from gpuledger.core.readings import Reading
 from gpuledger.units import GIB
 from tests.core.rig import Rig, states
 
@@ -135,3 +136,14 @@ def test_an_adopted_engine_is_not_counted_twice_and_its_start_is_not_called_clea
     lease = rig.ask("late", 20, holder=holder, adopt=True)
     rig.ready(lease)
     assert (rig.available(), lease.audit.verdict) == (12, "unknown")
+
+
+def test_a_list_is_too_old_for_a_grant_once_the_total_has_moved_on():
+    rig = Rig(quiet_limit_seconds=0)
+    first, second = rig.ask("first", 1), rig.ask("second", 20)
+    second.unquiet_since = rig.now
+    moved = Reading(rig.gpus[0], 30 * GIB, (), listed=False, outdated=True)
+    rig.ledger.ready(first, rig.now)
+    rig.ledger.observe([moved], rig.now, rig.now)
+    rig.ledger.advance(rig.now)
+    assert second.reason.code == "waiting_for_reading"

@@ -11,10 +11,10 @@ COMPUTE, GRAPHICS, MPS = Call.COMPUTE, Call.GRAPHICS, Call.MPS
 class Driver:
     """Each list takes 5 ms."""
 
-    def __init__(self, *, unified=False):
+    def __init__(self):
         self.now, self.hidden_bytes, self.growth_bytes = 0.0, 0, 0
         self.lists = {COMPUTE: {1: GIB}, GRAPHICS: {}, MPS: {}}
-        self.sampler = Sampler(lambda: self.now, unified=unified, lists=True)
+        self.sampler = Sampler(lambda: self.now, lists=True)
         self.sample()
 
     def sample(self, when=ListWhen.IF_MOVED):
@@ -89,15 +89,27 @@ def test_memory_in_no_list_is_searched_for_once(driver):
         assert driver.called == [COMPUTE]
 
 
-@pytest.mark.parametrize(("unified", "growth_bytes"), [(True, 0), (False, 100 * MIB)])
-def test_a_total_that_no_list_can_explain_is_searched_for_once_a_second(unified, growth_bytes):
-    driver = Driver(unified=unified)
-    driver.growth_bytes, searches = growth_bytes, 0
-    while driver.now < 2.5:
-        driver.now, driver.hidden_bytes = driver.now + 0.06, driver.hidden_bytes + 100 * MIB
-        assert bool(driver.sample().torn_bytes) == bool(growth_bytes)
-        searches += MPS in driver.called
-    assert searches == 3
+def test_a_total_that_moves_once_during_the_list_needs_no_search(driver):
+    driver.growth_bytes = GIB
+    assert (driver.sample(ListWhen.ALWAYS).torn_bytes, driver.called) == (GIB, [COMPUTE])
+
+
+def test_a_newcomer_is_found_though_the_total_is_torn(driver):
+    driver.lists[MPS][2], driver.growth_bytes = 400 * MIB, GIB
+    assert driver.sample().sizes == {1: GIB, 2: 400 * MIB}
+
+
+@pytest.mark.parametrize(("stays", "pause_seconds"), [(True, 0.075), (False, 0.135)])
+def test_a_search_that_was_put_off_leaves_a_pause_only_if_the_memory_has_gone(
+    driver, stays, pause_seconds
+):
+    driver.now, driver.hidden_bytes = driver.now + 0.06, 73 * MIB
+    assert (driver.sample(ListWhen.HURRIED).unsearched, driver.called) == (True, [COMPUTE])
+    driver.now, driver.hidden_bytes = driver.now + 0.06, 73 * MIB if stays else 0
+    driver.run(driver.sampler.glance())
+    sample = driver.sample(ListWhen.ALWAYS)
+    assert not sample.unsearched
+    assert sample.pause_seconds == pytest.approx(pause_seconds, abs=0.011)
 
 
 @pytest.mark.parametrize("call", [COMPUTE, GRAPHICS])

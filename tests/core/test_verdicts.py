@@ -147,6 +147,14 @@ def test_a_pause_between_looks_rules_out_clean(max_gap, pause, verdict):
     assert lease.audit.verdict == verdict
 
 
+def test_a_new_reader_leaves_a_gap_only_as_long_as_it_took_to_come(rig):
+    lease = rig.ask("a", 10)
+    rig.wait(5)
+    rig.now, rig.pause_seconds = rig.now + 0.25, float("inf")
+    rig.ready(lease)
+    assert "a gap of 300 ms" in lease.audit.sentence
+
+
 def test_a_list_that_fails_for_a_moment_rules_out_clean(rig):
     lease = rig.ask("a", 10)
     for rig.lists in (False, True):

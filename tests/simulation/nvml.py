@@ -54,7 +54,7 @@ class Nvml:
         world, gpu = self._world, card.gpu
         if gpu.uuid not in self._samplers:
             lists = card.kind is not Kind.NO_LIST
-            self._samplers[gpu.uuid] = Sampler(lambda: world.now, unified=gpu.unified, lists=lists)
+            self._samplers[gpu.uuid] = Sampler(lambda: world.now, lists=lists)
         calls, answer = self._samplers[gpu.uuid].sample(when), None
         truth = {}, card.used_bytes
         while True:

@@ -8,7 +8,7 @@ from gpuledger.core.rules import Rules
 from gpuledger.units import GIB, MIB
 from tests.simulation.daemon import Daemon
 from tests.simulation.world import Kind, World
-from tests.standin.profiles import GRAPHICS, PROFILES
+from tests.standin.profiles import GRAPHICS, MPS, PROFILES
 
 INVISIBLE = None  # the PID of memory that has no visible process
 _CONTEXTS_BYTES = (110 * MIB, 300 * MIB, 520 * MIB, 620 * MIB)  # as reported from real cards
@@ -22,6 +22,7 @@ LISTED = (
     "sibling_grows",
     "passes_on",
     "desktop_takes_and_returns",
+    "mps_or_graphics_newcomer",
 )
 HIDDEN = (
     "invisible_takes",
@@ -199,6 +200,11 @@ class Scenario:
 
     def desktop_takes_and_returns(self):
         return self._move(self.outsider, self.size, back=True)
+
+    def mps_or_graphics_newcomer(self):
+        newcomer = self.world.spawn("newcomer")
+        newcomer.lists = self.world.random.choice([GRAPHICS, MPS])
+        return self._move(newcomer, self.size, back=True)
 
     def invisible_takes(self):
         return self._move(self.ghost, self.size)

@@ -62,7 +62,7 @@ def test_with_no_turn_lists_take_at_most_25_ms_of_each_second():
 
 
 def test_without_its_budget_the_same_node_would_spend_far_more(monkeypatch):
-    monkeypatch.setattr(polling.Poller, "_after", lambda *_: 0)
+    monkeypatch.setattr(polling.Poller, "_pay", lambda *_: None)
     assert min(Node().milliseconds_a_second(3)) > 25
 
 
@@ -74,14 +74,47 @@ def test_a_turn_on_a_churning_card_with_a_request_for_all_queued_takes_at_most_1
     assert (starter.state, waiter.state, starter.turn.gap) == (State.STARTING, State.QUEUED, None)
 
 
-@pytest.mark.parametrize("list_seconds", [0.005, 0.02, 0.2])
-def test_however_slow_the_lists_a_turn_on_every_card_leaves_the_driver_mostly_free(list_seconds):
+@pytest.mark.parametrize("list_seconds", [0.005, 0.02, 0.1])
+def test_however_slow_the_lists_a_disturbed_turn_on_every_card_takes_a_tenth_of_the_time(
+    list_seconds,
+):
     node = Node(churning=8, list_seconds=list_seconds)
     starter, _ = node.ask("starter", range(8))
     node.wait(3)
     spent = node.milliseconds_a_second(20)
-    assert sum(spent) / len(spent) <= 360
-    assert "gap" in starter.turn.gap
+    assert sum(spent) / len(spent) <= 110
+    assert starter.turn.spoilt
+
+
+def load(world, worker, card, pause_seconds):
+    while True:
+        world.hold(worker, card, world.size(GIB, GIB + 200 * MIB))
+        yield pause_seconds
+
+
+@pytest.mark.parametrize(
+    ("profile", "gpus", "pause_seconds", "list_seconds", "verdict"),
+    [
+        ("nvswitch", 8, 5, 0.005, "clean"),  # every context at the same moment
+        ("nvswitch", 8, 0.1, 0.005, "clean"),
+        ("mig", 1, 0.02, 0.005, "clean"),
+        ("desktop", 1, 0.02, 0.02, "clean"),
+        ("nvswitch", 8, 0.1, 0.02, "unknown"),
+    ],
+)
+def test_a_long_busy_start_is_watched_if_half_of_the_time_is_enough(
+    profile, gpus, pause_seconds, list_seconds, verdict
+):
+    node = Node(churning=0, list_seconds=list_seconds, profile=profile)
+    lease, holder = node.ask("starter", range(gpus))
+    world, cards = node.world, node.cards[:gpus]
+    loads = [world.start(load(world, world.spawn("w", holder), c, pause_seconds)) for c in cards]
+    spent = node.milliseconds_a_second(12)
+    for task in loads:
+        task.cancel()
+    world.finish(node.daemon.ready("starter"))
+    assert lease.audit.verdict == verdict, lease.audit.sentence
+    assert sum(spent[4:]) / 8 <= 520
 
 
 def test_a_still_node_is_hardly_listed():
@@ -134,13 +167,13 @@ def test_a_pulse_on_a_card_in_a_turn_is_seen_while_slow_lists_sweep_the_others(s
     )
 
 
-@pytest.mark.parametrize("lag_seconds", [0, 2])
-@pytest.mark.parametrize("seed", range(4))
-def test_an_engine_that_stops_beside_a_churning_job_drains_when_its_memory_goes(seed, lag_seconds):
+@pytest.mark.parametrize(("gib", "lag_seconds"), [(19.3, 0), (19.3, 2), (1.5, 2)])
+@pytest.mark.parametrize("seed", range(6))
+def test_an_engine_beside_a_churning_job_drains_when_its_memory_goes(seed, gib, lag_seconds):
     node = Node(churning=0, list_seconds=0.02, seed=seed)
     world, card = node.world, node.cards[0]
     lease, holder = node.ask("engine", [0])
-    world.hold(holder, card, 19 * GIB + 300 * MIB)
+    world.hold(holder, card, int(gib * GIB))
     world.finish(node.daemon.ready("engine"))
     world.start(node.churn(world.spawn("job"), card))
     node.wait(world.random.uniform(2, 3))
@@ -148,7 +181,7 @@ def test_an_engine_that_stops_beside_a_churning_job_drains_when_its_memory_goes(
     died_at = world.now
     world.run_until(lambda: lease.state is State.ENDED)
     assert lease.reason.sentence.endswith("its memory is free")
-    assert lag_seconds <= world.now - died_at < lag_seconds + 1
+    assert lag_seconds <= world.now - died_at < lag_seconds + 2
     assert not [f for f in node.daemon.ledger.findings if f.code == "orphaned_memory"]
 
 
@@ -170,4 +203,4 @@ def test_a_card_whose_list_must_wait_keeps_figures_that_add_up():
             if card.reading.steady:
                 assert card.account.overlap_bytes == 0
                 assert card.account.unattributed_bytes <= 9 * MIB
-    assert any(card.outdated for card in node.daemon.ledger.cards.values())
+    assert any(card.behind for card in node.daemon.ledger.cards.values())
