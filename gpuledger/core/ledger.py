@@ -199,9 +199,11 @@ class Ledger(Register):
         for lease in list(self.queue.values()):
             if standstill.holds(lease):
                 continue
-            match turns.decide(lease, self.cards_of(lease), ahead, self.rules, now):
+            known = standstill.new_wait(lease)
+            match known or turns.decide(lease, self.cards_of(lease), ahead, self.rules, now):
                 case turns.Grant() as decision:
                     lifecycle.grant(self, lease, decision, now)
+                    standstill.forget()
                 case turns.Refuse() as decision:
                     lifecycle.refuse(self, lease, decision, now)
                 case turns.Wait() as decision:

@@ -57,6 +57,17 @@ class Standstill:
             self._shut[gpus] = self._shut_to_all([self._cards[uuid] for uuid in gpus])
         return reason == self._shut[gpus]
 
+    def forget(self) -> None:
+        """Call after a grant, which may have shut its GPUs."""
+        self._shut.clear()
+
+    def new_wait(self, lease: Lease) -> Wait | None:
+        """The wait of a lease for which `holds` is false only because its blocker has changed."""
+        if lease.reason.code in (Code.WAITING_FOR_TURN, Code.WAITING_FOR_DRAIN):
+            reason = self._shut[lease.request.gpus]
+            return reason and Wait(reason, holds_place=False)
+        return None
+
     def _shut_to_all(self, cards: Sequence[Card]) -> Reason | None:
         """Where nobody can be granted any of these GPUs, it does not matter who holds a place."""
         shut = all(_busy([card], shared=True) and not card.stale(self._now) for card in cards)

@@ -105,14 +105,7 @@ MUTATIONS = {
 
 
 # Rare enough that the search begins where it was last found.
-FIRST_SEEDS = {
-    "shared turn": 2,
-    "partial grant": 4,
-    "beyond available": 9,
-    "overtaken": 5,
-    "never answered": 25,
-    "gap": 5,
-}
+FIRST_SEEDS = {"beyond available": 2, "never answered": 15, "gap": 8}
 
 
 @pytest.mark.parametrize("mutation", MUTATIONS)
