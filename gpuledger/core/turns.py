@@ -65,7 +65,7 @@ class Standstill:
         """The wait of a lease for which `holds` is false only because its blocker has changed."""
         if lease.reason.code in (Code.WAITING_FOR_TURN, Code.WAITING_FOR_DRAIN):
             reason = self._shut[lease.request.gpus]
-            return reason and Wait(reason, holds_place=False)
+            return Wait(reason, holds_place=False) if reason else None
         return None
 
     def _shut_to_all(self, cards: Sequence[Card]) -> Reason | None:
