@@ -105,12 +105,12 @@ class Watch:
                 del self.movers[key]
 
     def see_hidden(
-        self, least_bytes: int, most_bytes: int, own_bytes: int, *, own_died: bool
+        self, least_bytes: int, most_bytes: int, own_bytes: int, *, lingering: bool
     ) -> None:
         """Take the range in which a list puts the memory that no process accounts for."""
         hidden, tracker = self.hidden, self.tracker
         start = hidden.start_bytes
-        tracker.see(least_bytes - start, most_bytes - start, own_bytes, own_died=own_died)
+        tracker.see(least_bytes - start, most_bytes - start, own_bytes, lingering=lingering)
         hidden.net_bytes = tracker.latest_bytes if tracker.confirmed_bytes else 0
         hidden.peak_bytes = max(tracker.peak_bytes, tracker.confirmed_bytes, key=abs)
 

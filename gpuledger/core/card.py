@@ -332,8 +332,8 @@ class Card:
             grown = (host_bytes or 0) - (watch.host_start_bytes or 0)
             least, most = self.books.hidden_range(reading)
             own_bytes = sum(holding.held_bytes for holding in self.members(lease))
-            own_died = not all(holding.listed for holding in self.members(lease))
-            watch.see_hidden(least - grown, most - grown, own_bytes, own_died=own_died)
+            lingering = any(h.lingering_bytes > STILL_BYTES for h in self.books.holdings.values())
+            watch.see_hidden(least - grown, most - grown, own_bytes, lingering=lingering)
         if watch.tracker.doubt_seconds(now) > _DOUBT_GAPS * self._rules.max_gap_seconds:
             lease.turn.miss("for a time it could not be ruled out that hidden memory had moved")
 

@@ -45,10 +45,11 @@ class HiddenTracker:
     looked_at: float | None = None
     doubt_since: float | None = None
 
-    def see(self, least_bytes: int, most_bytes: int, own_bytes: int, *, own_died: bool) -> None:
+    def see(self, least_bytes: int, most_bytes: int, own_bytes: int, *, lingering: bool) -> None:
         """Take a list, by which hidden memory has changed by an amount between these two.
 
-        No list will ever show what a dead member had in flight, so `own_died` confirms nothing.
+        While a dead process's memory is `lingering`, a change may be that process's, or what it
+        had in flight. Nothing is confirmed then.
         """
         surely_bytes = min(max(0, least_bytes), most_bytes)
         if is_noise(least_bytes) and is_noise(most_bytes):
@@ -57,7 +58,7 @@ class HiddenTracker:
             if surely_bytes * self.latest_bytes < 0:
                 self._subside(0, own_bytes)
             self.latest_bytes, self.own_bytes = surely_bytes, own_bytes
-        if is_noise(surely_bytes) or (own_died and surely_bytes > 0):
+        if is_noise(surely_bytes) or lingering:
             self.streak = []
         else:
             self.streak = [*self.streak, surely_bytes][-_AGREEING_LISTS:]

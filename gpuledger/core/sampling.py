@@ -30,6 +30,7 @@ from gpuledger.units import MIB
 Sizes = Mapping[int, int | None]  # by PID; None where the driver does not say
 
 # Each new context adds up to 10 MiB that is in no list, which is no reason to read an empty one.
+# This is half of what a verdict ignores, because a level may be that much too high.
 _SEARCH_BYTES = 32 * MIB
 
 
@@ -84,8 +85,10 @@ class Sampler:
         self._sizes: Sizes | None = None
         self._listed_total: int | None = None  # None if it moved during the list
         self._others: dict[Call, Sizes] = {Call.GRAPHICS: {}, Call.MPS: {}}
-        # What the lists left of the total: at the last list, and at the last search.
-        self._unlisted_bytes = self._searched_bytes = 0
+        self._unlisted_bytes = 0  # what the last lists left of the total
+        # What they left at each search, in rising order. A level is dropped when memory falls below
+        # it: a newcomer may have come as an allocation in flight was listed.
+        self._searched_bytes = [0]
         self._put_off: _PutOff | None = None
         self._looked_at: float | None = None
         self._pause_seconds = 0.0
@@ -137,6 +140,8 @@ class Sampler:
             """What the lists leave of each total. If the total moved once, one of them is right."""
             return [total - _sum(self._merged(compute)) for total in totals]
 
+        while self._searched_bytes[-1] > max(0, *unlisted()) + _SEARCH_BYTES:
+            self._searched_bytes.pop()
         if self._put_off and max(unlisted()) < self._put_off.unlisted_bytes - _SEARCH_BYTES:
             self._note_pause(self._put_off.looked_at)  # it has gone, and nobody knows whose it was
             self._put_off = None
@@ -144,7 +149,7 @@ class Sampler:
             if self._unlisted_bytes in unlisted() and not self._put_off:
                 return self._merged(compute)
             if not self._others[call]:
-                if max(unlisted()) <= self._searched_bytes + _SEARCH_BYTES:
+                if max(unlisted()) <= self._searched_bytes[-1] + _SEARCH_BYTES:
                     break
                 if hurried:
                     since, most = self._put_off or (self._looked_at, 0)
@@ -157,9 +162,10 @@ class Sampler:
             # A process in several lists has its whole use in each.
             self._others[call] = {p: n for p, n in sizes.items() if compute.get(p) is None}
         else:
-            self._searched_bytes = max(self._searched_bytes, min(unlisted()))
-        self._searched_bytes, self._put_off = min(self._searched_bytes, max(unlisted())), None
-        self._unlisted_bytes = min(unlisted(), key=lambda n: abs(n - self._searched_bytes))
+            if min(unlisted()) > self._searched_bytes[-1] + _SEARCH_BYTES:
+                self._searched_bytes.append(min(unlisted()))
+        self._put_off = None
+        self._unlisted_bytes = min(unlisted(), key=lambda n: abs(n - self._searched_bytes[-1]))
         return self._merged(compute)
 
     def _merged(self, compute: Sizes) -> Sizes:

@@ -89,6 +89,13 @@ def test_memory_in_no_list_is_searched_for_once(driver):
         assert driver.called == [COMPUTE]
 
 
+def test_a_newcomer_is_found_though_an_allocation_in_flight_is_listed_as_it_comes(driver):
+    driver.hidden_bytes = GIB
+    driver.sample()
+    driver.hidden_bytes, driver.lists[COMPUTE][1], driver.lists[MPS][2] = 0, 2 * GIB, 70 * MIB
+    assert driver.sample().sizes == {1: 2 * GIB, 2: 70 * MIB}
+
+
 def test_a_total_that_moves_once_during_the_list_needs_no_search(driver):
     driver.growth_bytes = GIB
     assert (driver.sample(ListWhen.ALWAYS).torn_bytes, driver.called) == (GIB, [COMPUTE])
