@@ -63,8 +63,7 @@ def end_turn(register: Register, lease: Lease, outcome: Outcome, now: float) -> 
     turn, cards = lease.turn, register.cards_of(lease)
     assert turn
     # A holder that says it is ready waits for a last list. One that dies does not.
-    limit = register.rules.max_gap_seconds
-    limit = max(limit, SILENCE_SECONDS) if outcome is Outcome.READY else limit
+    limit = SILENCE_SECONDS if outcome is Outcome.READY else register.rules.max_gap_seconds
     for card in cards:
         if doubt := turn.watches[card.gpu.uuid].drop_doubtful(outcome, unified=card.gpu.unified):
             turn.gap = doubt

@@ -22,7 +22,7 @@ def test_through_kills_and_stops_no_lease_is_lost_no_starts_overlap_and_no_claim
 
 
 def test_control_a_daemon_that_does_not_store_a_change_loses_it(make_host):
-    serve = serve_with("from gpuledger.daemon import store; store._put = lambda *_: None")
+    serve = serve_with("from gpuledger.daemon import store_file; store_file._put = lambda *_: None")
     host = make_host()
     clerk = evidence.Clerk(host.socket, host.gpus[0])
     clerk.start()

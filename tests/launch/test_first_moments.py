@@ -1,5 +1,6 @@
 """A stop signal ends the wrapper as PID 1 even while it still loads its code."""
 
+import re
 import signal
 import sys
 
@@ -58,4 +59,6 @@ def test_an_ignored_signal_stays_ignored_and_the_command_inherits_no_handler(mak
     argv = ["env", "--default-signal", "--ignore-signal=HUP", GPULEDGER, "run", *command]
     status, output = signalled(make_host(), signal.SIGHUP, *argv)
     assert status == 0
-    assert "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000001\n" in output
+    # The low 31 bits: glibc keeps signals 32 and 33 for itself, and `make` leaves them ignored.
+    masks = [int(mask, 16) % 2**31 for mask in re.findall(r"^Sig\w+:\t(\w+)", output, re.M)]
+    assert masks == [0, 1 << signal.SIGHUP - 1]

@@ -56,7 +56,7 @@ def test_the_daemon_names_the_instance_for_a_container_with_no_nvml(host):
 
 def test_the_daemon_names_the_instance_for_a_container_that_sees_only_the_second(host):
     host.serve()
-    only_second = [(host.second, 0, "H100 MIG 1c.3g.40gb", 16 << 30, 16 << 30, host.second)]
+    only_second = [(host.second, 0, "MIG 1c.3g.40gb", 16 << 30, 16 << 30, False, host.second)]
     options = Options(**dict.fromkeys(Options._fields) | {"command": ["true"]})
     placement = place(options, {}, only_second, host.client.status())
     assert [device.uuid for device in placement.devices] == [host.first]

@@ -1,5 +1,7 @@
 """Drives the production ledger, poller and store in simulated time."""
 
+from concurrent.futures import Future
+
 from gpuledger.core.effects import Rejected
 from gpuledger.core.lease import State
 from gpuledger.core.ledger import Ledger
@@ -8,6 +10,21 @@ from gpuledger.core.readings import Reading
 from gpuledger.daemon.store import Store
 from tests.simulation.clockwork import Signal
 from tests.simulation.nvml import Nvml
+
+
+class InlineWorker:
+    """The store's worker with no thread, so that a step's time does not depend on the scheduler."""
+
+    def submit(self, call):
+        future = Future()
+        future.set_result(call())
+        return future
+
+    def wait(self, *_, **__):
+        return True
+
+    def stop(self):
+        pass
 
 
 class Daemon:
@@ -28,6 +45,8 @@ class Daemon:
         self.ledger, self._store, clock = Ledger(self.rules), None, 0
         if self._path:
             self._store = Store(self._path, "boot")
+            self._store._worker.stop()
+            self._store._worker = InlineWorker()
             saved = self._store.load()
             clock = saved.clock
             self.ledger.restore(saved.books, saved.leases, saved.usual, clock)
