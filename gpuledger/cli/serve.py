@@ -17,7 +17,7 @@ from gpuledger.client.address import socket_path
 from gpuledger.core.rules import Rules
 from gpuledger.daemon import logs
 from gpuledger.daemon.database import NewerStore
-from gpuledger.daemon.listeners import CannotServe
+from gpuledger.daemon.listeners import CannotServe, NotInGroup
 from gpuledger.daemon.main import DEFAULT_LISTEN, Settings, serve
 from gpuledger.node import processes
 from gpuledger.node.reader import NVML_CHILD, NoDriver
@@ -32,6 +32,9 @@ def main(argv: Sequence[str]) -> int:
         settings = _settings(args)
         with logs.configured(args.log_format, args.log_level):
             asyncio.run(serve(settings))
+    except NotInGroup as error:
+        complain(str(error))
+        return 2  # as for any other bad setting, which the systemd unit does not retry
     except (CannotServe, NewerStore, SocketDenied) as error:
         complain(str(error))
         return os.EX_CONFIG

@@ -13,6 +13,10 @@ class CannotServe(Exception):
     """The daemon cannot start as it is configured. One line, with the fix."""
 
 
+class NotInGroup(CannotServe):
+    """The socket's group is a bad setting: unlike a busy port or lock, no retry cures it."""
+
+
 class Lock:
     """A lock that the kernel drops when this process dies, however it dies."""
 
@@ -103,6 +107,6 @@ def _give_to_group(path: Path, gid: int) -> None:
     try:
         os.chown(path, -1, gid)
     except PermissionError:
-        raise CannotServe(
+        raise NotInGroup(
             f"cannot give the socket to group {gid}: add the daemon's user to that group"
         ) from None

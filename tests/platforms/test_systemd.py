@@ -163,6 +163,7 @@ def test_an_engine_that_can_never_fit_is_not_retried(systemd):
     [
         ("GPULEDGER_RESERVE=lots", "GPULEDGER_RESERVE"),
         ("GPULEDGER_SOCKET_GROUP=nobodys", "there is no group"),
+        ("GPULEDGER_SOCKET_GROUP=video", "add the daemon's user to that group"),
     ],
 )
 def test_a_bad_setting_stops_the_unit_and_is_named(systemd, setting, advice):
