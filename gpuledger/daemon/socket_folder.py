@@ -9,6 +9,7 @@ import os
 import socket
 import stat
 import time
+import zipfile
 from pathlib import Path
 
 import structlog
@@ -26,7 +27,7 @@ class SocketFolder:
         self._lock = listeners.Lock(path.with_name(f"{path.name}.lock"), path, "--socket")
         self._folder: os.stat_result | None = None  # as it was at the start
         self._socket: listeners.Identity | None = None
-        self._launcher: tuple[int, ...] | None = None
+        self._has_published = False
         self._launcher_problem: str | None = None
 
     def is_reachable(self) -> bool:
@@ -55,7 +56,9 @@ class SocketFolder:
         return sock
 
     def has_launcher(self) -> bool:
-        return self._launcher is not None and self._launcher == self._launcher_version()
+        """Another daemon's will do. Two that share a folder would replace each other's for ever."""
+        path = self.path.with_name(launcher.NAME)
+        return self._has_published and os.path.isfile(path) and zipfile.is_zipfile(path)
 
     def publish_launcher(self) -> bool:
         """Write the launcher, and return whether that worked. Each new reason is logged once."""
@@ -68,7 +71,7 @@ class SocketFolder:
                 log.error("launcher_not_published", folder=str(self.path.parent), why=str(error))
             self._launcher_problem = why
             return False
-        self._launcher, self._launcher_problem = self._launcher_version(), None
+        self._has_published, self._launcher_problem = True, None
         return True
 
     def close(self) -> None:
@@ -76,13 +79,6 @@ class SocketFolder:
         if self.is_reachable():
             self.path.unlink(missing_ok=True)
         self._lock.release()
-
-    def _launcher_version(self) -> tuple[int, ...] | None:
-        try:
-            found = self.path.with_name(launcher.NAME).lstat()
-        except OSError:
-            return None
-        return found.st_ino, found.st_size, found.st_mtime_ns
 
     def _make_folder(self) -> None:
         """A folder that is made again gets the mode and group that it had."""

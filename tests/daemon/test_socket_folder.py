@@ -10,6 +10,7 @@ import stat
 import zipfile
 from pathlib import Path
 
+from gpuledger.daemon.socket_folder import SocketFolder
 from gpuledger.units import GIB
 from tests.daemon.test_serve import fetch
 from tests.harness import needs_root, until
@@ -63,6 +64,16 @@ def test_whatever_is_deleted_or_replaced_is_restored_with_its_mode(make_host):
         assert [stat.S_IMODE(x.stat().st_mode) for x in (folder, path)] == [0o750, 0o640]
     assert Path(host.logged("set_aside")[0]["kept_as"]).read_text() == "mine"
     assert fetch(f"{host.url}healthz")[0] == 200
+
+
+def test_two_daemons_in_one_folder_leave_each_others_launcher_alone(tmp_path):
+    first, second = (SocketFolder(tmp_path / name, 0o660, None) for name in ("a.sock", "b.sock"))
+    assert first.publish_launcher()
+    assert not second.has_launcher()  # a daemon that starts writes its own
+    assert second.publish_launcher()
+    assert first.has_launcher()
+    os.truncate(tmp_path / "gpuledger.pyz", 4096)
+    assert not first.has_launcher()
 
 
 def test_it_is_unhealthy_for_as_long_as_another_process_has_its_path(make_host):
