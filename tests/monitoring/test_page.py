@@ -4,10 +4,11 @@ import re
 import signal
 import time
 
+import msgspec
 import pytest
 from playwright.sync_api import expect
 
-from gpuledger.daemon.documents import without_processes
+from gpuledger.daemon.documents import Entry, without_processes
 from gpuledger.units import GIB
 from tests import standin
 from tests.harness import free_port, until
@@ -163,6 +164,20 @@ def test_it_goes_on_without_history(page, host):
     host.outsider("3GiB")
     expect(page.locator("#notices")).to_contain_text("History is unavailable (no store)")
     expect(page.locator(".area.tenant-unleased")).to_have_attribute("d", re.compile("M"))
+
+
+def test_turns_that_were_rolled_up_are_not_said_to_be_none(page, host):
+    def add_summary(route):
+        history = route.fetch().json()
+        at = history["now"] - 60
+        summary = Entry("summary", at, at, at, 1, None, (), "rolled up to save space: 9 x turn")
+        route.fulfill(json=history | {"entries": [msgspec.to_builtins(summary)]})
+
+    page.route("**/v1/history*", add_summary)
+    page.goto(host.url)
+    expect(page.locator(".recent")).to_contain_text("Not known.")
+    expect(page.locator("#notices")).to_contain_text("rolled up to save space")
+    page.unroute_all(behavior="ignoreErrors")
 
 
 def test_a_range_is_counted_by_the_daemons_clock_not_the_browsers(page, host):

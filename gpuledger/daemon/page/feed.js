@@ -40,6 +40,11 @@ export class Feed {
     return [...(this.history.memory[uuid] ?? []), ...seen];
   }
 
+  /** Whether the daemon has replaced some entries of this time range by a count. */
+  get rolledUp() {
+    return this.history.entries.some((entry) => entry.kind === "summary");
+  }
+
   #now() {
     return Date.now() / 1000 + this.#skew;
   }

@@ -32,7 +32,7 @@ export function panel(gpu, feed, view) {
       "news",
       findings(feed.status.findings.filter((finding) => finding.gpu === gpu.uuid)),
       queue(leases.filter((lease) => lease.state === "queued")),
-      recent(entries, feed.at, !feed.historyProblem && !feed.history.truncated),
+      recent(entries, feed.at, !(feed.historyProblem || feed.history.truncated || feed.rolledUp)),
     ),
   );
 }

@@ -83,6 +83,12 @@ function notices() {
       ),
     feed.history.truncated &&
       notice("info", "Older turns are not marked.", "Choose a shorter time range."),
+    feed.rolledUp &&
+      notice(
+        "info",
+        "Some turns are not marked.",
+        "They were rolled up to save space, and gpuledger history counts them.",
+      ),
   ];
 }
 
