@@ -19,11 +19,13 @@ from gpuledger.daemon import logs
 from gpuledger.daemon.database import NewerStore
 from gpuledger.daemon.listeners import CannotServe, NotInGroup
 from gpuledger.daemon.main import DEFAULT_LISTEN, Settings, serve
+from gpuledger.daemon.worker import Worker
 from gpuledger.node import processes
 from gpuledger.node.reader import NVML_CHILD, NoDriver
 from gpuledger.units import parse_duration, parse_size
 
 _SYSTEM_STATE = Path("/var/lib/gpuledger")
+_STATE_DIR_TIMEOUT_SECONDS = 2
 
 
 def main(argv: Sequence[str]) -> int:
@@ -160,7 +162,15 @@ def _simulate(folder: Path, capacities: list[int] | None) -> str:
 
 
 def _default_state_dir() -> Path:
-    if os.access(_SYSTEM_STATE if _SYSTEM_STATE.exists() else _SYSTEM_STATE.parent, os.W_OK):
+    """The system's folder if it can be written, or if its disk hangs, which the store reports."""
+
+    def can_write() -> bool:
+        return os.access(_SYSTEM_STATE if _SYSTEM_STATE.exists() else _SYSTEM_STATE.parent, os.W_OK)
+
+    worker = Worker("state-dir")
+    writable = worker.submit(can_write)
+    worker.stop()
+    if not worker.wait(writable, _STATE_DIR_TIMEOUT_SECONDS) or writable.result():
         return _SYSTEM_STATE
     home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
     return Path(home, "gpuledger")

@@ -1,7 +1,10 @@
+import contextlib
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gpuledger.cli import serve
 from gpuledger.client import ApiError, Client
 from gpuledger.units import GIB
 from tests.faults.hanging_disk import HangingDisk
@@ -79,6 +82,13 @@ def test_a_daemon_starts_on_a_hung_disk_and_later_takes_up_its_history_and_basel
     assert states(host) == {"new": "running"}
     assert {x["lease"] for x in host.client.history(kind="turn")["entries"]} == {"old", "new"}
     assert start(host, "old", config_key="k")["usual_kv_cache_bytes"] == GIB // 2
+
+
+def test_a_default_state_folder_that_hangs_is_chosen_without_its_answer(host, monkeypatch):
+    with ThreadPoolExecutor(1) as pool, contextlib.closing(HangingDisk(host)) as disk:
+        disk.hang()
+        monkeypatch.setattr(serve, "_SYSTEM_STATE", host.state_dir)
+        assert pool.submit(serve._default_state_dir).result(20) == host.state_dir
 
 
 @pytest.mark.parametrize("mid_write", [False, True])
