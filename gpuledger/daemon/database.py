@@ -38,7 +38,8 @@ CREATE TABLE store.samples (
     used_bytes INTEGER,
     tenants TEXT NOT NULL
 );
-CREATE INDEX store.samples_by_time ON samples (gpu, at);
+-- With used_bytes, so that thinning reads no row. A store that 0.1.0 made has only (gpu, at).
+CREATE INDEX store.samples_by_time ON samples (gpu, at, id, used_bytes);
 PRAGMA store.application_id = {_APPLICATION_ID};
 PRAGMA store.user_version = {FORMAT_VERSION};
 COMMIT;

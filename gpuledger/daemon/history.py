@@ -80,14 +80,15 @@ def _choose_samples(
     db: sqlite3.Connection, gpu: str, since: float, until: float, most_points: int, most_bytes: int
 ) -> list[thinning.Point]:
     """The sample in force at `since`, and then those after it, thinned to fit."""
-    select = (
-        f"SELECT at, used_bytes, id, {TENANTS_BYTES} + {_SAMPLE_FIELDS_BYTES}"
-        " FROM samples WHERE gpu = ?"
-    )
+    select = "SELECT at, used_bytes, id, 0 FROM samples WHERE gpu = ?"
     before = f"{select} AND at <= ? ORDER BY at DESC, id DESC LIMIT 1"
     in_force: list[thinning.Point] = db.execute(before, (gpu, since)).fetchall()
     within = db.execute(f"{select} AND at > ? AND at <= ? ORDER BY at, id", (gpu, since, until))
-    return in_force + thinning.thin(within, most_points, most_bytes)
+    # A size costs a read of the whole row, so it is looked up only for the samples that remain.
+    few = thinning.thin(within, most_points, most_bytes)
+    size = f"SELECT {TENANTS_BYTES} + {_SAMPLE_FIELDS_BYTES} FROM samples WHERE id = ?"
+    sized = [(at, used, n, db.execute(size, (n,)).fetchone()[0]) for at, used, n, _ in few]
+    return in_force + thinning.thin(sized, most_points, most_bytes)
 
 
 def _entry(db: sqlite3.Connection, row_id: int) -> Entry:

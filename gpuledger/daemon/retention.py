@@ -1,8 +1,8 @@
 """Keeps 14 days of history in a bounded file: deletes older days, and rolls up the busy hours.
 
 A small file keeps everything. In a larger one, each hour has an allowance of bytes that shrinks
-with its age. An hour within its allowance is left as it is. Otherwise its samples are thinned, and
-its commonest entries are replaced by one summary.
+with its age. An hour within its allowance is left as it is. Otherwise its samples are thinned. Its
+commonest entries are replaced by one summary, but only if entries are many: samples cost none.
 
 The work is done in short transactions, so that the ledger's own writes can go between them.
 """
@@ -12,7 +12,7 @@ import sqlite3
 import time
 from array import array
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 import msgspec
 
@@ -22,6 +22,7 @@ from gpuledger.units import MIB
 
 KEEP_DAYS = 14  # before today
 ROLL_UP_FROM_BYTES = 64 * MIB
+SUMMARISE_FROM_BYTES = 32 * MIB  # of entries
 SAMPLES_BYTES = 96 * MIB
 ENTRIES_BYTES = 32 * MIB
 
@@ -33,13 +34,14 @@ _OPEN_HOURS = 2  # this hour and the last may have gained rows since the last pa
 # What SQLite spends on a row and its indexes, beside the JSON.
 _SAMPLE_OVERHEAD_BYTES = 150
 _ENTRY_OVERHEAD_BYTES = 350
+_ENTRY_COST = f"{history.BODY_BYTES} + {_ENTRY_OVERHEAD_BYTES}"
 _ROWS_PER_STEP = 500
 
 
 class Retention:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
-        self._rolled_up: dict[int, float] = {}  # by hour: the share that it was last held to
+        self._thinned: dict[int, float] = {}  # by hour: the share that it was last held to
 
     def steps(self) -> Iterator[None]:
         """One pass over the history. It yields after each piece of work, with all committed."""
@@ -48,15 +50,17 @@ class Retention:
         if self._used_bytes() < ROLL_UP_FROM_BYTES:
             return
         this_hour, hours = int(now // _HOUR_SECONDS), self._hours()
-        self._rolled_up = {hour: self._rolled_up.get(hour, 1) for hour in hours}
+        self._thinned = {hour: self._thinned.get(hour, 1) for hour in hours}
+        summarise = (yield from self._entries_bytes()) >= SUMMARISE_FROM_BYTES
         for hour in hours:
             share = _share(this_hour - hour)
-            if share < self._rolled_up[hour] or 0 <= this_hour - hour < _OPEN_HOURS:
-                span = hour * _HOUR_SECONDS, (hour + 1) * _HOUR_SECONDS
+            span = hour * _HOUR_SECONDS, (hour + 1) * _HOUR_SECONDS
+            if share < self._thinned[hour] or 0 <= this_hour - hour < _OPEN_HOURS:
                 yield from self._thin_samples(span, int(share * SAMPLES_BYTES))
+                self._thinned[hour] = share
+            if summarise:
                 yield from self._summarise_entries(span, int(share * ENTRIES_BYTES))
-                self._rolled_up[hour] = share
-                yield
+            yield
 
     def _delete_old_days(self, today: int) -> Iterator[None]:
         """Age is counted in days on which a daemon has run, so a clock that jumps costs one."""
@@ -87,6 +91,13 @@ class Retention:
             for name in ("page_count", "freelist_count", "page_size")
         )
         return int((pages - free) * size)
+
+    def _entries_bytes(self) -> Generator[None, None, int]:
+        rows, total_bytes = self._db.execute(f"SELECT {_ENTRY_COST} FROM entries"), 0
+        while some := rows.fetchmany(_ROWS_PER_STEP):
+            total_bytes += sum(cost_bytes for (cost_bytes,) in some)
+            yield
+        return total_bytes
 
     def _hours(self) -> list[int]:
         """The hours that have any history, oldest first. It costs an index lookup for each."""
@@ -131,15 +142,15 @@ class Retention:
         Entries of each sort take turns, newest first, so that a flood of one sort cannot push out
         another. A lease's latest entry of a sort goes before any lease's earlier ones.
         """
-        cost = f"{history.BODY_BYTES} + {_ENTRY_OVERHEAD_BYTES}"
         where = f"FROM entries WHERE ended_at >= ? AND ended_at < ? AND kind != '{history.SUMMARY}'"
-        if self._db.execute(f"SELECT total({cost}) {where}", span).fetchone()[0] <= allowance_bytes:
+        (size_bytes,) = self._db.execute(f"SELECT total({_ENTRY_COST}) {where}", span).fetchone()
+        if size_bytes <= allowance_bytes:
             return
         sorts: Counter[str] = Counter()
         seen: set[int] = set()
         kept: list[tuple[int, int, int]] = []  # a heap, whose first is the next to go
         dropped, kept_bytes = array("q"), 0
-        select = f"SELECT id, series, body, {cost} {where} ORDER BY ended_at DESC"
+        select = f"SELECT id, series, body, {_ENTRY_COST} {where} ORDER BY ended_at DESC"
         for row_id, series, body, cost_bytes in self._db.execute(select, span):
             yield
             sort = _sort(msgspec.json.decode(body, type=Entry))

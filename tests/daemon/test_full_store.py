@@ -22,11 +22,11 @@ def test_queries_take_little_memory_and_old_entries_are_rolled_up_in_the_backgro
     with stores.format_1(host.state_dir / "ledger.db") as db:
         stores.add_samples(db, host.gpus, range(now - 100_000, now, 2), tenants=16)
         for n in range(300):
-            stores.add_turn(db, host.gpus[0], flood_at + n, f"job-{n}")
+            stores.add_turn(db, host.gpus[0], flood_at + n, f"job-{n}", message="x" * 120_000)
     host.serve(fresh=True)
     before = peak_rss_bytes(host.daemon.pid)
     with ThreadPoolExecutor(3) as pool:
-        replies = list(pool.map(host.request, ["GET"] * 3, ["/v1/history?points=600"] * 3))
+        replies = list(pool.map(host.request, ["GET"] * 3, ["/v1/history?points=600&limit=1"] * 3))
     assert peak_rss_bytes(host.daemon.pid) - before < 25 * MIB
     for _, _, body in replies:
         samples = json.loads(body)["memory"][host.gpus[0]]

@@ -26,7 +26,7 @@ def path(tmp_path):
 @pytest.fixture
 def db(path, monkeypatch):
     """A store with a sixty-fourth of the real budgets, and a clock that stands at NOW."""
-    for name in ("ROLL_UP_FROM_BYTES", "SAMPLES_BYTES", "ENTRIES_BYTES"):
+    for name in ("ROLL_UP_FROM_BYTES", "SUMMARISE_FROM_BYTES", "SAMPLES_BYTES", "ENTRIES_BYTES"):
         monkeypatch.setattr(retention, name, getattr(retention, name) // 64)
     set_clock(monkeypatch, NOW)
     with contextlib.closing(database.connect(path)) as db:
@@ -94,6 +94,21 @@ def test_a_query_keeps_a_short_spike_a_short_gap_and_the_latest_sample(path):
     assert points[-1][0] == now - 1
 
 
+def test_a_query_chooses_its_samples_from_the_index_alone(db, path, monkeypatch):
+    statements, connect = [], database.connect_to_read
+
+    def traced(path):
+        reader = connect(path)
+        reader.set_trace_callback(statements.append)
+        return reader
+
+    monkeypatch.setattr(database, "connect_to_read", traced)
+    history.read(path, HistoryQuery(gpu="a", points=600))
+    (scan,) = (statement for statement in statements if statement.endswith("ORDER BY at, id"))
+    ((*_, plan),) = db.execute(f"EXPLAIN QUERY PLAN {scan}")
+    assert "COVERING INDEX" in plan
+
+
 def test_a_reply_is_bounded_in_bytes_and_says_that_entries_are_left_out(path):
     now, gpus = int(time.time()), "abcdefgh"
     with stores.format_1(path) as db:
@@ -142,6 +157,15 @@ def test_a_small_store_is_left_whole(db):
     assert (count(db, "samples"), count(db, "entries")) == (500, 200)
 
 
+def test_many_samples_cost_no_entry(db):
+    stores.add_samples(db, "a", range(NOW - 5 * HOUR, NOW, 2))
+    for n in range(200):
+        stores.add_turn(db, "a", NOW - 9 * DAY + n, f"job-{n}")
+    tidy(db)
+    assert count(db, "samples") < 1500
+    assert count(db, "entries") == 200
+
+
 def test_a_busy_gpu_costs_a_quiet_one_nothing(db):
     stores.add_samples(db, ["quiet"], range(NOW - 5 * HOUR, NOW, 300), tenants=2)
     stores.add_samples(db, ["busy"], range(NOW - 5 * HOUR, NOW, 2), tenants=2)
@@ -171,6 +195,7 @@ def test_a_flood_of_entries_becomes_a_summary_that_counts_them_and_the_rare_ones
         stores.add_turn(db, "ab"[n % 2], start + 10 + n, f"job-{n}", count=2)
     keeper, sizes = retention.Retention(db), []
     monkeypatch.setattr(retention, "ROLL_UP_FROM_BYTES", 0)
+    monkeypatch.setattr(retention, "SUMMARISE_FROM_BYTES", 0)
     monkeypatch.setattr(retention, "ENTRIES_BYTES", 2 * MIB)
     for now in (NOW, NOW + 2 * DAY):
         set_clock(monkeypatch, now)
