@@ -85,10 +85,9 @@ def cost_of_lists(host: Host) -> None:
     for side, name in enumerate(("free", f"{LIST_SECONDS * 1e3:g} ms")):
         median_ms, calls = map(statistics.median, zip(*(r[side] for r in rounds), strict=True))
         figure = f"median {median_ms:.1f} ms, {calls:g} lists"
-        rig.line(f"ready after a start, {name} lists", figure)
+        rig.line(f"ready after a start, {name} lists", figure, "1 list", calls <= 1)
         medians_ms.append(median_ms)
-    lists = (medians_ms[1] - medians_ms[0]) / (LIST_SECONDS * 1e3)
-    rig.line("the difference, in lists", f"{lists:.1f}", "1, to the nearest list", lists < 1.5)
+    rig.line("the difference", f"{medians_ms[1] - medians_ms[0]:.1f} ms")
 
 
 def after_unlock(host: Host) -> float:

@@ -215,7 +215,6 @@ class Card:
     def begin_drain(self, lease: Lease) -> None:
         self.books.begin_drain(lease.id)
         self._moved_at.pop(lease.id, None)  # the drain waits for its memory
-        self.wants_list = True
         self._rebase()
 
     def remove(self, lease: Lease, now: float) -> None:

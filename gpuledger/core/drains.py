@@ -17,8 +17,10 @@ def ending(lease: Lease, cards: Sequence[Card], rules: Rules, now: float) -> str
         drain.fell_at = now
     drain.held_bytes = held
 
-    current = [c for c in cards if c.list_asked_at >= drain.began_at and not c.stale(now)]
-    if len(current) == len(cards) and all(card.holds_nothing(lease) for card in cards):
+    unlisted = [card for card in cards if card.list_asked_at < drain.began_at]
+    for card in unlisted:  # asked at each step, because a list may have been in flight
+        card.wants_list = True
+    if not unlisted and all(card.holds_nothing(lease) and not card.stale(now) for card in cards):
         return "its memory is free"
     grace = rules.drain_grace_seconds
     falling = drain.fell_at is not None and now - drain.fell_at < grace / 2

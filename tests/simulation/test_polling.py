@@ -151,6 +151,19 @@ def test_a_hand_over_reads_only_the_lists_that_can_have_changed(profile, end, li
     assert node.world.list_calls - before == lists
 
 
+def test_a_drain_that_begins_during_a_list_gets_the_next_one_at_once():
+    node = Node(churning=0)
+    leases = []
+    for name in "ab":
+        leases.append(node.ask(name, [0])[0])
+        node.world.finish(node.daemon.ready(name))
+    for name in "ab":
+        node.world.finish(node.daemon.release(name))
+        node.wait(0.002)
+    node.wait(0.01)
+    assert [lease.state for lease in leases] == [State.ENDED] * 2
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_pulse_on_a_card_in_a_turn_is_seen_while_slow_lists_sweep_the_others(seed):
     node = Node(list_seconds=0.02, seed=seed)
