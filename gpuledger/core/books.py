@@ -15,8 +15,6 @@ is then left as it was, if that fits the range. Only a vanished process is taken
 the range allows. For example, a 19 GiB engine leaves the list while a neighbour's free takes the
 total from 5 to 4 GiB, and the list shows 4 GiB. Up to 1 GiB of the engine's may linger, so that is
 booked. The first list that leaves less than 1 GiB unlisted clears it.
-
-The store keeps these values as they are, so a field may be added with a default, and none renamed.
 """
 
 from collections.abc import Callable, Sequence

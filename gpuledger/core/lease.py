@@ -8,8 +8,6 @@
 A lease that has never had a turn has no claim, so it leaves the queue straight to `ended` or
 `refused`. One that has had a turn may hold memory: whatever becomes of a later request, it goes
 back to `running`, and it ends only by draining.
-
-The store keeps these values as they are, so a field may be added with a default, and none renamed.
 """
 
 from dataclasses import dataclass, field

@@ -7,9 +7,11 @@ from gpuledger.core.books import Books
 from gpuledger.core.card import Card
 from gpuledger.core.effects import Amended, Effect, Forgotten, Learned, Moved, Rejected
 from gpuledger.core.lease import NEXT_STATES, Lease, Reason, Request, State
-from gpuledger.core.readings import ProcessId
+from gpuledger.core.readings import Gpu, ProcessId
 from gpuledger.core.rules import KEEP_FINISHED_SECONDS, MAX_FINISHED, Rules
 from gpuledger.core.usual import MAX_CONFIGS, Usual
+
+_RESTARTED = "the daemon was restarted"
 
 
 class Register:
@@ -23,6 +25,7 @@ class Register:
         self.effects: list[Effect] = []
         self._by_key: dict[tuple[int, ProcessId | None, str | None], Lease] = {}
         self._places = count(1)
+        self._without_cards: list[Lease] = []
 
     def restore(
         self, books: Iterable[Books], leases: Iterable[Lease], usual: dict[str, Usual], now: float
@@ -32,10 +35,30 @@ class Register:
         ordered = sorted(leases, key=lambda lease: lease.place)
         self._places = count(ordered[-1].place + 1 if ordered else 1)
         for lease in ordered:
-            self._index(lease)
+            if lease.finished or self.cards.keys() >= set(lease.gpus):
+                self._index(lease)
+            else:
+                self._without_cards.append(lease)
         self.finished = dict(sorted(self.finished.items(), key=lambda item: item[1].changed_at))
         for card in self.cards.values():
-            card.miss("the daemon was restarted")
+            card.miss(_RESTARTED)
+
+    def finish_restoring(self, gpus: Iterable[Gpu], now: float) -> list[Lease]:
+        """Take in the stored leases whose GPU's own row was lost. Return those with no such GPU."""
+        leases, self._without_cards = self._without_cards, []
+        needed = {uuid for lease in leases for uuid in lease.gpus} - self.cards.keys()
+        self.cards |= {
+            gpu.uuid: Card(Books(gpu), self.rules, now) for gpu in gpus if gpu.uuid in needed
+        }
+        lost = [lease for lease in leases if set(lease.gpus) - self.cards.keys()]
+        for lease in leases:
+            if lease not in lost:
+                self._index(lease)
+                self.amend(lease)
+                if lease.turn and lease.state is State.STARTING:
+                    lease.turn.miss(_RESTARTED)
+        self.queue = dict(sorted(self.queue.items(), key=lambda item: item[1].place))
+        return lost
 
     def find(self, lease_id: str) -> Lease:
         if lease := self.leases.get(lease_id) or self.finished.get(lease_id):

@@ -4,9 +4,12 @@ import contextlib
 import os
 import sqlite3
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-FORMAT_VERSION = 1
+# The first takes a store from format 1 to format 2, and so on. Each runs in a transaction of its
+# own. A new store is made in format 1 and migrated too, so there is one way to each format.
+MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = []
 _APPLICATION_ID = 0x47504C47  # "GPLG"
 
 _SCHEMA = f"""
@@ -41,7 +44,7 @@ CREATE TABLE store.samples (
 -- With used_bytes, so that thinning reads no row. A store that 0.1.0 made has only (gpu, at).
 CREATE INDEX store.samples_by_time ON samples (gpu, at, id, used_bytes);
 PRAGMA store.application_id = {_APPLICATION_ID};
-PRAGMA store.user_version = {FORMAT_VERSION};
+PRAGMA store.user_version = 1;
 COMMIT;
 """
 
@@ -82,6 +85,7 @@ def connect(path: Path) -> sqlite3.Connection:
         db.execute("PRAGMA store.journal_size_limit = 4194304")
         if empty:
             db.executescript(_SCHEMA)
+        _migrate(db)
     except BaseException:
         db.close()
         raise
@@ -122,15 +126,28 @@ def _attach(path: Path, options: str, timeout_seconds: float) -> sqlite3.Connect
     return db
 
 
+def _newest_format() -> int:
+    return 1 + len(MIGRATIONS)
+
+
+def _migrate(db: sqlite3.Connection) -> None:
+    (version,) = db.execute("PRAGMA store.user_version").fetchone()
+    for number, migration in enumerate(MIGRATIONS[version - 1 :], version + 1):
+        with db:
+            db.execute("BEGIN")
+            migration(db)
+            db.execute(f"PRAGMA store.user_version = {number}")
+
+
 def _check(db: sqlite3.Connection, path: Path) -> bool:
     """Raise unless this release can use the file, and return whether it is empty."""
     (owner,), (version,) = (
         db.execute(f"PRAGMA store.{name}").fetchone() for name in ("application_id", "user_version")
     )
-    if owner == _APPLICATION_ID and version > FORMAT_VERSION:
+    if owner == _APPLICATION_ID and version > _newest_format():
         raise NewerStore(
             f"{path} has format {version}, from a newer gpuledger, and this one reads up to"
-            f" {FORMAT_VERSION}: upgrade again, or give this one another --state-dir"
+            f" {_newest_format()}: upgrade again, or give this one another --state-dir"
         )
     if not db.execute("SELECT 1 FROM store.sqlite_master").fetchone():
         return True

@@ -9,6 +9,8 @@ import contextlib
 import hmac
 from collections.abc import Collection, Iterator
 
+import structlog
+
 from gpuledger import __version__
 from gpuledger.core.effects import Effect, Moved
 from gpuledger.core.lease import Lease
@@ -25,6 +27,8 @@ from gpuledger.node.reader import Reader
 from gpuledger.node.watch import ExitWatch
 
 _READING_PATIENCE_SECONDS = 2
+
+log = structlog.get_logger()
 
 
 class Service:
@@ -61,6 +65,12 @@ class Service:
 
     async def start(self) -> None:
         """Check what was restored against live processes and NVML."""
+        for lease in self.ledger.finish_restoring(self._reader.gpus, self.now()):
+            log.error(
+                "lease_not_restored",
+                id=lease.id,
+                why="its GPU's row was lost, and NVML does not list that GPU",
+            )
         for lease in list(self.ledger.leases.values()):
             self.watch(lease)
         asyncio.get_running_loop().add_reader(self._exits.fileno(), self.step)

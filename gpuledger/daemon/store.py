@@ -8,10 +8,11 @@ in the background every few seconds, until one such write is quick enough to wai
 
 import sqlite3
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -22,6 +23,7 @@ from gpuledger.core.usual import MAX_CONFIGS, Usual
 from gpuledger.daemon.database import NewerStore
 from gpuledger.daemon.listeners import CannotServe
 from gpuledger.daemon.recorder import Recorder, Records
+from gpuledger.daemon.records import BooksRecord, LeaseRecord, UsualRecord
 from gpuledger.daemon.store_file import Batch, FileDeleted, Saved, StoreFile
 from gpuledger.daemon.worker import Worker
 from gpuledger.units import format_duration
@@ -34,6 +36,7 @@ _RETRY_SECONDS = 2
 _TIDY_SECONDS = 60
 _TIDY_PAUSE_SECONDS = 0.2  # between the slices of one pass
 
+_T = TypeVar("_T")
 _FAILURES = (OSError, sqlite3.Error, NewerStore, CannotServe)
 
 
@@ -183,9 +186,11 @@ class Store:
         meta = {"boot_id": self._boot_id, "secret": self._secret, "clock": now}
         return Batch(
             whole=not self._in_step,
-            leases=_as_json({**leases, **starters}),
-            books=_as_json({card.gpu.uuid: card.books for card in changed} | retired),
-            usual=_as_json(usual),
+            leases=_as_json({**leases, **starters}, LeaseRecord.of),
+            books=_as_json(
+                {card.gpu.uuid: card.books for card in changed} | retired, BooksRecord.of
+            ),
+            usual=_as_json(usual, UsualRecord.of),
             meta=meta | {"saved_at": time.time()},
             records=self.recorder.take(),
         )
@@ -211,8 +216,10 @@ def _changes(effects: Iterable[Effect]) -> tuple[dict[str, Lease | None], dict[s
     return leases, usual
 
 
-def _as_json(rows: Mapping[str, object]) -> dict[str, str | None]:
+def _as_json(
+    rows: Mapping[str, _T | None], record: Callable[[_T], msgspec.Struct]
+) -> dict[str, str | None]:
     return {
-        key: None if value is None else msgspec.json.encode(value).decode()
+        key: None if value is None else msgspec.json.encode(record(value)).decode()
         for key, value in rows.items()
     }

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 import msgspec
 import structlog
@@ -17,9 +18,11 @@ from gpuledger.core.lease import Lease
 from gpuledger.core.usual import Usual
 from gpuledger.daemon import database, listeners
 from gpuledger.daemon.recorder import Records
+from gpuledger.daemon.records import BooksRecord, LeaseRecord, UsualRecord
 from gpuledger.daemon.retention import Retention
 
 _TIDY_SLICE_SECONDS = 0.01
+_T = TypeVar("_T", covariant=True)
 
 log = structlog.get_logger()
 
@@ -63,7 +66,7 @@ class StoreFile:
         try:
             return self._load_or_set_aside(), None
         except (OSError, sqlite3.Error) as error:
-            with contextlib.suppress(OSError, sqlite3.Error, msgspec.DecodeError):
+            with contextlib.suppress(OSError, sqlite3.Error):
                 db = database.connect_to_read(self._path, check=True)
                 with contextlib.closing(db):
                     return self._read(db), error
@@ -123,7 +126,7 @@ class StoreFile:
         try:
             self._db = self._connect()
             return self._read(self._db)
-        except (sqlite3.DatabaseError, msgspec.DecodeError) as error:
+        except sqlite3.DatabaseError as error:
             self._db = self._start_afresh(error)
         return Saved()
 
@@ -144,16 +147,32 @@ class StoreFile:
 
     def _read(self, db: sqlite3.Connection) -> Saved:
         meta = dict(db.execute("SELECT key, value FROM meta"))
-        rows = db.execute("SELECT config_key, body FROM usual ORDER BY rowid").fetchall()
-        usual = {key: msgspec.json.decode(body, type=Usual) for key, body in rows}
+        usual = _load_rows(db, "usual", "config_key", UsualRecord)
         saved = Saved(saved_at=meta.get("saved_at"), usual=usual)
         if meta.get("boot_id") == self._boot_id:
             saved.secret, saved.clock = meta["secret"], meta["clock"]
-            for (body,) in db.execute("SELECT body FROM books").fetchall():
-                saved.books.append(msgspec.json.decode(body, type=Books))
-            for (body,) in db.execute("SELECT body FROM leases").fetchall():
-                saved.leases.append(msgspec.json.decode(body, type=Lease))
+            saved.books = list(_load_rows(db, "books", "gpu", BooksRecord).values())
+            saved.leases = list(_load_rows(db, "leases", "id", LeaseRecord).values())
         return saved
+
+
+class _Record(Protocol[_T]):
+    def load(self) -> _T: ...
+
+
+def _load_rows(
+    db: sqlite3.Connection, table: str, column: str, record: type[_Record[_T]]
+) -> dict[str, _T]:
+    """A table's values by key. A row that cannot be read is logged whole, and left out."""
+    values = {}
+    select = f"SELECT {column}, CAST(body AS BLOB) FROM {table} ORDER BY rowid"
+    for key, body in db.execute(select).fetchall():
+        try:
+            values[key] = msgspec.json.decode(body, type=record).load()
+        except (msgspec.DecodeError, ValueError) as error:
+            text = body.decode(errors="backslashreplace")
+            log.error("store_row_unreadable", table=table, key=key, why=str(error), body=text)
+    return values
 
 
 def _put(

@@ -55,6 +55,10 @@ class Reader:
         return self._driver.survey.too_old_for_lists
 
     @property
+    def gpus(self) -> list[Gpu]:
+        return list(self._driver.survey.gpus)
+
+    @property
     def cards(self) -> list[Card]:
         """The physical cards, with those that failed before they gave a UUID."""
         cards = {card.number: card for card in self._driver.survey.cards}
@@ -81,7 +85,7 @@ class Reader:
         if not self._driver.survey.gpus:
             whys = (f"GPU {card.number}: {card.why or _NO_INSTANCES}" for card in self.cards)
             raise NoDriver(f"no GPU can be read; {'; '.join(whys)}")
-        return list(self._driver.survey.gpus)
+        return self.gpus
 
     async def read(self, poll: Poll | None) -> list[Reading | Unreadable]:
         """Entries for the poll's asks or, in a sweep, for every known GPU, lost ones too.

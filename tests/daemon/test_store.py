@@ -99,7 +99,7 @@ def test_after_a_reboot_leases_are_void_and_history_and_usual_sizes_stay(host):
     assert start()["usual_kv_cache_bytes"] == GIB // 2
 
 
-@pytest.mark.parametrize("damage", ["bytes", "row", "table"])
+@pytest.mark.parametrize("damage", ["bytes", "table"])
 def test_a_damaged_store_is_set_aside_whole(host, damage):
     host.client.create("a", host.gpus, bytes=GIB)
     host.daemon.terminate()
@@ -108,7 +108,7 @@ def test_a_damaged_store_is_set_aside_whole(host, damage):
     if damage == "bytes":
         path.write_bytes(path.read_bytes()[:4096] + b"\xff" * 20000)
     else:
-        execute(host, "UPDATE leases SET body = '{'" if damage == "row" else "DROP TABLE leases")
+        execute(host, "DROP TABLE leases")
     damaged = path.read_bytes()
     host.serve()
     assert Path(host.logged("store_damaged")[0]["kept_as"]).read_bytes() == damaged

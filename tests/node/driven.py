@@ -44,7 +44,7 @@ class Driven:
 
     def read(self, uuids=None, relist=()):
         """Those GPUs or all, each listed if its total has moved or it is in `relist`."""
-        known = [gpu.uuid for gpu in self.reader._driver.survey.gpus] if uuids is None else uuids
+        known = [gpu.uuid for gpu in self.reader.gpus] if uuids is None else uuids
         asks = [Ask(u, ListWhen.ALWAYS if u in relist else ListWhen.IF_MOVED) for u in known]
         entries = self.poll(Poll(asks, sweep=uuids is None))
         order = self.reader._driver.cards
