@@ -36,7 +36,7 @@ def read(path: Path, query: HistoryQuery, convert: Callable[[Any], Any] = lambda
     with contextlib.closing(database.connect_to_read(path)) as db:
         db.execute("BEGIN")  # one snapshot, or a roll-up could delete a row that has been chosen
         ids, truncated = _choose_entries(db, query, now)
-        entries = [convert(_entry(db, row_id)) for row_id in ids]
+        entries = [convert(entry) for row_id in ids if (entry := _entry(db, row_id))]
         memory = {}
         gpus = ([query.gpu] if query.gpu else sampled_gpus(db)) if query.points else []
         for gpu in gpus:
@@ -44,6 +44,14 @@ def read(path: Path, query: HistoryQuery, convert: Callable[[Any], Any] = lambda
             points = _choose_samples(db, gpu, query.since, until, query.points, most_bytes)
             memory[gpu] = [convert(_sample(db, row_id)) for _, _, row_id, _ in points]
     return History(now, entries, truncated, memory)
+
+
+def decode_entry(body: str) -> Entry | None:
+    """None for a row that cannot be read, which must cost that row only."""
+    try:
+        return msgspec.json.decode(body, type=Entry)
+    except msgspec.DecodeError:
+        return None
 
 
 def sampled_gpus(db: sqlite3.Connection) -> list[str]:
@@ -91,14 +99,18 @@ def _choose_samples(
     return in_force + thinning.thin(sized, most_points, most_bytes)
 
 
-def _entry(db: sqlite3.Connection, row_id: int) -> Entry:
+def _entry(db: sqlite3.Connection, row_id: int) -> Entry | None:
     select = "SELECT body, first_at, ended_at, count FROM entries WHERE id = ?"
     body, first_at, ended_at, count = db.execute(select, (row_id,)).fetchone()
-    entry = msgspec.json.decode(body, type=Entry)
+    if (entry := decode_entry(body)) is None:
+        return None
     return msgspec.structs.replace(entry, first_at=first_at, ended_at=ended_at, count=count)
 
 
 def _sample(db: sqlite3.Connection, row_id: int) -> Sample:
     select = "SELECT at, used_bytes, tenants FROM samples WHERE id = ?"
     at, used_bytes, tenants = db.execute(select, (row_id,)).fetchone()
-    return Sample(at, used_bytes, msgspec.json.decode(tenants, type=list[TenantUse]))
+    try:
+        return Sample(at, used_bytes, msgspec.json.decode(tenants, type=list[TenantUse]))
+    except msgspec.DecodeError:
+        return Sample(at, None, [])  # a gap

@@ -142,9 +142,9 @@ def _note(db: sqlite3.Connection, entry: Entry, open_key: str) -> None:
 
 def _measure(db: sqlite3.Connection, series: str, kv: int | None) -> None:
     latest = "SELECT id, body FROM entries WHERE series = ? ORDER BY id DESC LIMIT 1"
-    if row := db.execute(latest, (series,)).fetchone():
-        entry = msgspec.structs.replace(msgspec.json.decode(row[1], type=Entry), kv_cache_bytes=kv)
-        body = msgspec.json.encode(entry).decode()
+    row = db.execute(latest, (series,)).fetchone()
+    if row and (entry := history.decode_entry(row[1])):
+        body = msgspec.json.encode(msgspec.structs.replace(entry, kv_cache_bytes=kv)).decode()
         db.execute("UPDATE entries SET body = ? WHERE id = ?", (body, row[0]))
 
 

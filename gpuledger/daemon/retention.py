@@ -153,7 +153,7 @@ class Retention:
         select = f"SELECT id, series, body, {_ENTRY_COST} {where} ORDER BY ended_at DESC"
         for row_id, series, body, cost_bytes in self._db.execute(select, span):
             yield
-            sort = _sort(msgspec.json.decode(body, type=Entry))
+            sort = _sort(history.decode_entry(body))
             sorts[sort] += 1
             is_repeat = (key := hash((series, sort))) in seen
             seen.add(key)
@@ -186,8 +186,10 @@ def _share(age_hours: int) -> float:
     return share
 
 
-def _sort(entry: Entry) -> str:
+def _sort(entry: Entry | None) -> str:
     """What a summary counts the entry as, such as `turn (failed, disturbed)`."""
+    if entry is None:
+        return "entry that could not be read"
     details = filter(None, (entry.outcome, entry.verdict, entry.code, entry.severity))
     return f"{entry.kind} ({', '.join(details)})"
 
@@ -206,11 +208,11 @@ def _fold(db: sqlite3.Connection, span: tuple[int, int], ids: list[int]) -> None
     gpus: set[str] = set()
     node_wide = False
     for _, signature, body, _, _, count in rows:
-        entry = msgspec.json.decode(body, type=Entry)
-        is_summary = entry.kind == history.SUMMARY
+        entry = history.decode_entry(body)
+        is_summary = entry is not None and entry.kind == history.SUMMARY
         counts.update(msgspec.json.decode(signature) if is_summary else {_sort(entry): count})
-        gpus.update(entry.gpus)
-        node_wide |= not entry.gpus
+        gpus.update(entry.gpus if entry else ())
+        node_wide |= not (entry and entry.gpus)
     first_at, ended_at = min(row[3] for row in rows), max(row[4] for row in rows)
     message = "rolled up to save space: " + ", ".join(
         f"{count} x {sort}" for sort, count in counts.most_common()

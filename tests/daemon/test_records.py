@@ -9,8 +9,9 @@ import msgspec
 import pytest
 
 from gpuledger.core.audit import Watch
-from gpuledger.daemon import database
+from gpuledger.daemon import database, history
 from gpuledger.daemon.records import BooksRecord, LeaseRecord, UsualRecord
+from gpuledger.daemon.requests import HistoryQuery
 from gpuledger.daemon.store import Store
 from gpuledger.units import GIB
 from tests.core.rig import Rig
@@ -105,6 +106,18 @@ def format_1(tmp_path):
     with contextlib.closing(sqlite3.connect(path)) as db:
         db.executescript(Path(__file__).with_name("format_1.sql").read_text())
     return path
+
+
+def test_a_history_row_that_cannot_be_read_costs_that_row_only(format_1):
+    query = HistoryQuery(points=100, until=1e10)
+    before = history.read(format_1, query)
+    with contextlib.closing(sqlite3.connect(format_1)) as db, db:
+        db.execute("UPDATE entries SET body = '{' WHERE kind = 'refusal'")
+        db.execute("UPDATE samples SET tenants = '{' WHERE id = (SELECT max(id) FROM samples)")
+    after = history.read(format_1, query)
+    assert after.entries == [entry for entry in before.entries if entry.kind != "refusal"]
+    changed = [s for gpu, all_ in after.memory.items() for s in all_ if s not in before.memory[gpu]]
+    assert [sample.used_bytes for sample in changed] == [None]
 
 
 def load(path):
