@@ -8,9 +8,9 @@ demo: $(VENV)/.base
 	$(BIN)/gpuledger demo
 
 # Many tests wait for a timer or another process, so more workers than cores pay.
-WORKERS ?= 6
+WORKERS ?= 5
 PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup
-DEPLOY_TESTS = tests/test_install.py tests/deploy \
+DEPLOY_TESTS = tests/test_install.py tests/deploy tests/released \
 	$(addprefix tests/monitoring/,test_alerts.py test_dashboards.py test_page.py)
 
 test: $(VENV)/.test

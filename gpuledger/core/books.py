@@ -14,7 +14,7 @@ If the total moves while the list is read, the unlisted memory is only known to 
 is then left as it was, if that fits the range. Only a vanished process is taken to linger as far as
 the range allows. For example, a 19 GiB engine leaves the list while a neighbour's free takes the
 total from 5 to 4 GiB, and the list shows 4 GiB. Up to 1 GiB of the engine's may linger, so that is
-booked. The first list that leaves less than 1 GiB unlisted clears it.
+booked. Each later list cuts it to the most that fits that list.
 """
 
 from collections.abc import Callable, Sequence
@@ -135,10 +135,7 @@ class Books:
     ) -> None:
         """Book the change since the last list. `starter_id` is a lease to estimate."""
         least, most = self._unlisted_range(reading)
-        likely = self.unlisted_bytes or 0
-        if likely > most:  # something has gone, and all that lingered is likelier than a part
-            likely = self.hidden_bytes
-        likely += sum(holding.settled_bytes for holding in self._vanished())
+        likely = (self.unlisted_bytes or 0) + sum(h.settled_bytes for h in self._vanished())
         unlisted = min(max(least, likely), most)
         change = 0 if self.unlisted_bytes is None else unlisted - self.unlisted_bytes
         self.unlisted_bytes = unlisted

@@ -40,7 +40,7 @@ class Budget(NamedTuple):
 
 CLEAN_TURN = Budget(0.5, 0.5, 1)  # the turn can still be clean, so every look counts
 SPOILT_TURN = Budget(0.09, 0.02, 1)  # it has a mover or a gap: lists only name further movers
-DRAIN = Budget(0.05, 0.1, 1)
+DRAIN = Budget(0.09, 0.2, 1)
 IDLE = Budget(0.018, 0, 10)
 _BUDGETS = (CLEAN_TURN, SPOILT_TURN, DRAIN, IDLE)  # the most urgent first
 
@@ -102,7 +102,7 @@ class Poller:
         }
         self._payers = {uuid: _budget(c) for uuid, c in cards.items() if uuid not in requested}
         lists = [Ask(uuid, ListWhen.ALWAYS) for uuid in cards if uuid in requested]
-        asks = self._turns_first(lists or self._next_paid_list(now), watched, now)
+        asks = self._turns_first([*lists, *self._next_paid_list(now)], watched, now)
         host_roots = {
             lease.id: lease.roots
             for card in cards.values()
@@ -132,7 +132,7 @@ class Poller:
 
     def _next_paid_list(self, now: float) -> list[Ask]:
         """The most urgent list that is due and that its budget allows, if there is one."""
-        cards = self._ledger.cards.values()
+        cards = [self._ledger.cards[uuid] for uuid in self._payers]
         due = [card for card in cards if not card.problem and self._list_due_at(card) <= now]
         if not due:
             return []

@@ -4,7 +4,7 @@ Some memory cannot be traced by any reader: that of the dead, the invisible and 
 truth about what is available is a range, which is one figure on a card that has none of those.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from gpuledger.core import admission
@@ -47,6 +47,7 @@ class Referee:
         self.world, self.daemon = world, daemon
         self.told = {}  # in the order of their latest change, so waiters are in arrival order
         self.tally = Counter()
+        self._stepped_at = deque([float("-inf")], maxlen=300)
 
     def after_step(self, effects):
         for effect in effects:
@@ -60,6 +61,8 @@ class Referee:
                     self.tally[audit.verdict.value] += 1
                     clean = audit.verdict.value == "clean"
                     require(not (clean and self.told[lease.id].unwatched), "gap", lease.id)
+        self._stepped_at.append(self.world.now)
+        require(self.world.now - self._stepped_at[0] > 0.1, "busy loop")
         self._nothing_is_lost()
         self._no_wait_is_endless()
         for uuid in self.daemon.read_at:

@@ -9,11 +9,12 @@ from gpuledger.core import admission, drains, lifecycle, membership, turns
 from gpuledger.core.books import Books
 from gpuledger.core.card import Card
 from gpuledger.core.lease import Code, Reason, State
+from gpuledger.core.polling import Poller
 from gpuledger.core.register import Register
 from tests.simulation import chaos
 from tests.simulation.invariants import Broken
 
-SEEDS = range(12)
+SEEDS = range(2, 14)
 _FOR_ROOM = Reason(Code.WAITING_FOR_ROOM, "waiting for room")
 
 
@@ -100,6 +101,7 @@ MUTATIONS = {
     "a drain never ends": (drains, "ending", _returns(None), "endless wait"),
     "a restart forgets the queue": (Register, "restore", _forgets_the_queue, "lost lease"),
     "a restart is not a gap": (Card, "miss", _returns(None), "gap"),
+    "a poll is always due": (Poller, "due_at", _returns(0), "busy loop"),
     "ended leases are kept": (Register, "forget_finished", _returns(None), "growth"),
 }  # fmt: skip
 

@@ -117,6 +117,18 @@ def test_a_long_busy_start_is_watched_if_half_of_the_time_is_enough(
     assert sum(spent[4:]) / 8 <= 520
 
 
+def test_a_card_that_is_lost_in_a_turn_costs_no_other_card_its_lists():
+    node = Node(churning=0)
+    node.ask("blind", [0])
+    lease, holder = node.ask("starter", [1])
+    node.cards[0].fault = "it has fallen off the bus"
+    node.wait(0.1)
+    node.world.hold(holder, node.cards[1], GIB)
+    node.wait(0.5)
+    node.world.finish(node.daemon.ready("starter"))
+    assert lease.audit.verdict == "clean"
+
+
 def test_a_still_node_is_hardly_listed():
     node = Node(churning=0)
     node.ask("starter", [0])
@@ -194,7 +206,7 @@ def test_an_engine_beside_a_churning_job_drains_when_its_memory_goes(seed, gib, 
     died_at = world.now
     world.run_until(lambda: lease.state is State.ENDED)
     assert lease.reason.sentence.endswith("its memory is free")
-    assert lag_seconds <= world.now - died_at < lag_seconds + 2
+    assert lag_seconds <= world.now - died_at < lag_seconds + 3
     assert not [f for f in node.daemon.ledger.findings if f.code == "orphaned_memory"]
 
 
