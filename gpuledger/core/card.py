@@ -1,6 +1,5 @@
 """One GPU as the ledger knows it: its latest reading, its leases, and who holds what."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,11 +8,9 @@ from gpuledger.core.audit import Party, Watch
 from gpuledger.core.books import Books, Holding, Lineage
 from gpuledger.core.lease import Lease, State
 from gpuledger.core.readings import Gpu, ProcessId, Reading
-from gpuledger.core.rules import FRESH_SECONDS, SILENCE_SECONDS, STALE_SECONDS, STILL_BYTES, Rules
+from gpuledger.core.rules import FRESH_SECONDS, STALE_SECONDS, STILL_BYTES
 
 _NEVER = float("-inf")
-# Hidden memory takes several lists to confirm, so it may be in doubt for this many gaps.
-_DOUBT_GAPS = 4
 
 
 @dataclass(frozen=True)
@@ -51,8 +48,8 @@ class Account:
 
 
 class Card:
-    def __init__(self, books: Books, rules: Rules, now: float) -> None:
-        self.books, self._rules = books, rules
+    def __init__(self, books: Books, now: float) -> None:
+        self.books = books
         self.leases: dict[str, Lease] = {}
         # So that the cost of a reading does not grow with the queue.
         self.claimants: dict[str, Lease] = {}
@@ -97,13 +94,6 @@ class Card:
             not holding.listed and not holding.orphan_of and holding.lingering_bytes > STILL_BYTES
             for holding in self.books.holdings.values()
         )
-
-    @property
-    def unconfirmed(self) -> bool:
-        """Whether another list could tell something new, even if the total stands still."""
-        if self.reading and self.reading.unsearched:
-            return True
-        return any(self._watch(lease).tracker.wants_list for lease in self.account.starters)
 
     def touch(self) -> None:
         """Call after any change to its leases or books: drops what was derived from them."""
@@ -165,7 +155,6 @@ class Card:
 
     def observe(self, reading: Reading, lineage: Lineage, asked_at: float, now: float) -> None:
         """Take a reading. If its list is outdated, the card keeps the figures of the last list."""
-        self._check_gap(reading, now)
         if abs(reading.used_bytes - self._total_anchor) > STILL_BYTES and self.reading:
             self._total_anchor, self._total_moved_at = reading.used_bytes, now
         self.behind = not reading.steady
@@ -174,8 +163,6 @@ class Card:
         self.problem, self.read_at = None, now
         if not reading.outdated:
             self._take(reading, lineage, asked_at, now)
-        for lease in self.account.starters:
-            self._audit_hidden(lease, reading, now)
 
     def fail(self, why: str, gap: str = "its GPU could not be read for a time") -> None:
         self.problem, self.wants_list = why, True
@@ -207,7 +194,7 @@ class Card:
         elif lease.id in books.estimates:
             books.estimates[lease.id] = books.estimated_bytes(lease.id)
         self._rebase()
-        watch = Watch.begin(self.gpu.uuid, self._outside(lease), books.hidden_bytes)
+        watch = Watch.begin(self.gpu.uuid, self.outside(lease), books.hidden_bytes)
         watch.own_seen = lease.id in books.seen
         watch.own_peak_bytes = self.share(lease).used_bytes
         return watch
@@ -245,30 +232,11 @@ class Card:
             explained |= self._note_movement(now, first=before is None)
             self.books.sweep()
             self.touch()
-            for lease in self.account.starters:
-                self._audit_processes(lease)
             self._booked_revision = self.revision
         if self._total_moved_at is not None and not explained:  # it moved, and moved back
             self._moved_at[None] = self._total_moved_at
         self._total_anchor, self._total_moved_at = reading.used_bytes, None
         self.books.note_high(now)
-
-    def _check_gap(self, reading: Reading, now: float) -> None:
-        limit = self._rules.max_gap_seconds
-        silence = now - self.read_at
-        pause = (
-            now - self.current_at if math.isinf(reading.pause_seconds) else reading.pause_seconds
-        )
-        pause = max(pause, silence if silence > SILENCE_SECONDS else 0)
-        for lease in self.account.starters:
-            assert lease.turn
-            if (seconds := min(pause, lease.turn.seconds(now))) > limit:
-                lease.turn.miss(
-                    f"the readings had a gap of {seconds * 1000:,.0f} ms or more (--max-gap is"
-                    f" {limit * 1000:,.0f} ms)"
-                )
-        if reading.processes is None:
-            self.miss("the driver gave no process list for a time")
 
     def _book(self, reading: Reading, lineage: Lineage, now: float) -> None:
         books = self.books
@@ -308,40 +276,12 @@ class Card:
                 self._moved_at[lease.id if lease else None] = moved_at
         return bool(owners)
 
-    def _watch(self, lease: Lease) -> Watch:
-        assert lease.turn
-        return lease.turn.watches[self.gpu.uuid]
-
-    def _audit_processes(self, lease: Lease) -> None:
-        watch, seen = self._watch(lease), lease.id in self.books.seen
-        watch.see_processes(self._outside(lease), [self.party(h) for h in self.members(lease)])
-        if seen and not watch.own_seen:  # the peak so far was an estimate
-            watch.own_peak_bytes = 0
-        watch.own_seen = seen
-        watch.own_peak_bytes = max(watch.own_peak_bytes, self.share(lease).used_bytes)
-
-    def _audit_hidden(self, lease: Lease, reading: Reading, now: float) -> None:
-        assert lease.turn
-        watch, host_bytes = self._watch(lease), reading.host_bytes.get(lease.id)
-        if watch.host_start_bytes is None:
-            watch.host_start_bytes = host_bytes
-        if reading.outdated or reading.processes is None:
-            return
-        if reading.listed:
-            grown = (host_bytes or 0) - (watch.host_start_bytes or 0)
-            least, most = self.books.hidden_range(reading)
-            own_bytes = sum(holding.held_bytes for holding in self.members(lease))
-            lingering = any(h.lingering_bytes > STILL_BYTES for h in self.books.holdings.values())
-            watch.see_hidden(least - grown, most - grown, own_bytes, lingering=lingering)
-        if watch.tracker.doubt_seconds(now) > _DOUBT_GAPS * self._rules.max_gap_seconds:
-            lease.turn.miss("for a time it could not be ruled out that hidden memory had moved")
-
     def _rebase(self) -> None:
         """The books have changed and the card has not."""
         self._unassigned_anchor = self.books.high_bytes = self.books.unassigned_bytes
         self.touch()
 
-    def _outside(self, lease: Lease) -> dict[Party, int]:
+    def outside(self, lease: Lease) -> dict[Party, int]:
         return {
             self.party(holding): holding.held_bytes
             for pid, holding in self.books.holdings.items()

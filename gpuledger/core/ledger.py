@@ -6,7 +6,7 @@ the end of a drain, findings) is decided in `advance`, which also hands over the
 
 from collections.abc import Iterable
 
-from gpuledger.core import drains, lifecycle, membership, turns
+from gpuledger.core import drains, lifecycle, membership, turns, watching
 from gpuledger.core.audit import Outcome
 from gpuledger.core.books import Books
 from gpuledger.core.card import Card
@@ -36,8 +36,14 @@ class Ledger(Register):
         for result in results:
             if isinstance(result, Reading):
                 if result.gpu.uuid not in self.cards:
-                    self.cards[result.gpu.uuid] = Card(Books(result.gpu), self.rules, now)
-                self.cards[result.gpu.uuid].observe(result, lineage, asked_at, now)
+                    self.cards[result.gpu.uuid] = Card(Books(result.gpu), now)
+                card = self.cards[result.gpu.uuid]
+                revision = card.revision
+                watching.check_gap(card, result, self.rules, now)
+                card.observe(result, lineage, asked_at, now)
+                if card.revision != revision:
+                    watching.see_processes(card)
+                watching.see_hidden(card, result, self.rules, now)
             elif result.uuid in self.cards:
                 self.cards[result.uuid].fail(result.why)
 

@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gpuledger.core import watching
 from gpuledger.core.card import Card
 from gpuledger.core.lease import Code
 from gpuledger.core.ledger import Ledger
@@ -166,7 +167,7 @@ class Poller:
 
     def _wanted_at(self, card: Card) -> float:
         """When its next list should be read, if the budget allows."""
-        if not (card.behind or card.unconfirmed):
+        if not (card.behind or watching.is_unconfirmed(card)):
             return card.list_asked_at + _budget(card).refresh_seconds
         widest_seconds = _SPACING_GAPS * self._ledger.rules.max_gap_seconds
         spacing_seconds = min(widest_seconds, card.list_seconds / _SPACING_SHARE)

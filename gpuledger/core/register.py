@@ -31,7 +31,7 @@ class Register:
         self, books: Iterable[Books], leases: Iterable[Lease], usual: dict[str, Usual], now: float
     ) -> None:
         self.usual = usual
-        self.cards = {entry.gpu.uuid: Card(entry, self.rules, now) for entry in books}
+        self.cards = {entry.gpu.uuid: Card(entry, now) for entry in books}
         ordered = sorted(leases, key=lambda lease: lease.place)
         self._places = count(ordered[-1].place + 1 if ordered else 1)
         for lease in ordered:
@@ -47,9 +47,7 @@ class Register:
         """Take in the stored leases whose GPU's own row was lost. Return those with no such GPU."""
         leases, self._without_cards = self._without_cards, []
         needed = {uuid for lease in leases for uuid in lease.gpus} - self.cards.keys()
-        self.cards |= {
-            gpu.uuid: Card(Books(gpu), self.rules, now) for gpu in gpus if gpu.uuid in needed
-        }
+        self.cards |= {gpu.uuid: Card(Books(gpu), now) for gpu in gpus if gpu.uuid in needed}
         lost = [lease for lease in leases if set(lease.gpus) - self.cards.keys()]
         for lease in leases:
             if lease not in lost:

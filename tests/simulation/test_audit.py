@@ -1,13 +1,12 @@
 """Verdicts, held against scenarios whose truth is known."""
 
-from dataclasses import replace
 
 import pytest
 
 from gpuledger.core import card, hidden
 from gpuledger.core.audit import Turn, Verdict
-from gpuledger.core.readings import Reading
 from tests.simulation.audit import judge
+from tests.simulation.nvml import Nvml
 from tests.simulation.scenarios import HIDDEN, LISTED, UNDISTURBED, Scenario, reported
 from tests.standin.profiles import PROFILES
 
@@ -65,10 +64,5 @@ def test_without_gaps_slow_lists_would_call_disturbed_turns_clean(monkeypatch):
 
 def test_on_unified_memory_a_start_is_clean_only_because_its_host_memory_is_known(monkeypatch):
     assert judge(["nothing"], ["unified"], range(2))[0] == {"clean": 2}
-    observe = card.Card.observe
-
-    def blind(self, reading: Reading, *rest):
-        observe(self, replace(reading, host_bytes={}), *rest)
-
-    monkeypatch.setattr(card.Card, "observe", blind)
+    monkeypatch.setattr(Nvml, "_host_bytes", lambda *_: 0)
     assert judge(["nothing"], ["unified"], range(2))[0] == {"unknown": 2}
