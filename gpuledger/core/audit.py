@@ -6,7 +6,7 @@ from enum import Enum
 
 from gpuledger.core.hidden import HiddenTracker
 from gpuledger.core.readings import ProcessId
-from gpuledger.core.rules import STILL_BYTES
+from gpuledger.core.rules import STILL_BYTES, UNLISTED_FALL_BYTES
 from gpuledger.units import format_size
 
 MAX_TRACKED = 1024
@@ -78,6 +78,7 @@ class Watch:
     own_seen: bool = False
     tracker: HiddenTracker = field(default_factory=HiddenTracker)
     host_start_bytes: int | None = None  # on unified memory, the starter's host memory at first
+    guessed_bytes: int = 0  # hidden memory that was booked to a member as it died
 
     @classmethod
     def begin(cls, gpu: str, outside: Mapping[Party, int], hidden_bytes: int) -> "Watch":
@@ -117,6 +118,9 @@ class Watch:
     def drop_doubtful(self, outcome: Outcome, *, unified: bool) -> str | None:
         """At the turn's end, blame nobody for what may have been its own, and say what that was."""
         hidden, moved_bytes = self.hidden, self.hidden.peak_bytes or self.tracker.latest_bytes
+        # A start that fails may die as it allocates. One that succeeds has no such excuse.
+        if outcome is Outcome.READY and self.guessed_bytes > UNLISTED_FALL_BYTES:
+            moved_bytes = moved_bytes or self.guessed_bytes
         never_listed = outcome is not Outcome.READY and not self.own_seen and moved_bytes > 0
         if not moved_bytes or (hidden.peak_bytes and not unified and not never_listed):
             return None

@@ -45,6 +45,7 @@ class Holding:
     grown_bytes: int = 0
     grew_at: float = 0
     orphan_of: tuple[str, str] | None = None  # the id and name of the lease that ended
+    guessed_bytes: int = 0  # of what lingers, the part that no list ever showed
 
     @property
     def listed_bytes(self) -> int:
@@ -180,6 +181,11 @@ class Books:
             if holding.listed or holding.lingering_bytes
         }
 
+    def keep_only(self, lease_ids: set[str]) -> None:
+        """Forget the leases whose rows the store has lost."""
+        self.estimates = {key: n for key, n in self.estimates.items() if key in lease_ids}
+        self.seen &= lease_ids
+
     def disown(self, lease_id: str) -> None:
         """NVML shows the lease after all, and what is still unlisted is to be booked afresh."""
         estimate = self.estimated_bytes(lease_id)
@@ -221,6 +227,7 @@ class Books:
             rise -= part
         if gone := next((holding for holding in vanished if not holding.listed), None):
             gone.lingering_bytes += rise  # it went on allocating after its last reading
+            gone.guessed_bytes += rise
         elif starter_id:
             self.estimates[starter_id] = self.estimates.get(starter_id, 0) + rise
         else:

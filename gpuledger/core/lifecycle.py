@@ -69,6 +69,8 @@ def end_turn(register: Register, lease: Lease, outcome: Outcome, now: float) -> 
             turn.gap = doubt
         if card.problem or now - card.current_at > limit:
             turn.miss("there was no reading at its end")
+        elif card.reading and card.reading.unsearched:
+            turn.miss("its graphics and MPS lists had yet to be read at its end")
     if outcome in (Outcome.OVERDUE, Outcome.RELEASED):
         turn.miss("the turn was passed on before it had finished")
     turn.ended_at = now

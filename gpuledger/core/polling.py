@@ -26,7 +26,9 @@ SWEEP_SECONDS = 1
 # A GPU's lists are spaced to take this share of the time, as far as a turn's gaps allow.
 _SPACING_SHARE = 0.09
 _SPACING_GAPS = 0.6
-_LONGEST_DEBT_SECONDS = 5  # so that one list that stalled does not hold up the next for minutes
+_LONGEST_DEBT_SECONDS = 5
+_STALL_FACTOR = 4  # a list is charged at most this many times what the one before it took
+_LEAST_SECONDS = 0.005
 _UNHURRIED_GPUS = 3  # with more in a turn, searches would cost the last of them its look
 _TIMED_WAITS = (Code.WAITING_FOR_QUIET, Code.WAITING_FOR_READING, Code.WAITING_FOR_TURN)
 
@@ -177,7 +179,10 @@ class Poller:
         if budget := self._payers.get(reading.gpu.uuid):
             saved_since = self._began_at - budget.burst_seconds / budget.share
             paid_until = max(self._paid_until[budget], saved_since)
-            paid_until += reading.list_seconds / budget.share
+            # A list that stalled once says nothing of what the next will cost.
+            usual_seconds = self._ledger.cards[reading.gpu.uuid].list_seconds
+            seconds = min(reading.list_seconds, _STALL_FACTOR * max(usual_seconds, _LEAST_SECONDS))
+            paid_until += seconds / budget.share
             self._paid_until[budget] = min(paid_until, now + _LONGEST_DEBT_SECONDS)
 
 

@@ -40,7 +40,9 @@ class Register:
             else:
                 self._without_cards.append(lease)
         self.finished = dict(sorted(self.finished.items(), key=lambda item: item[1].changed_at))
+        ids = {lease.id for lease in ordered}
         for card in self.cards.values():
+            card.books.keep_only(ids)
             card.miss(_RESTARTED)
 
     def finish_restoring(self, gpus: Iterable[Gpu], now: float) -> list[Lease]:

@@ -128,7 +128,8 @@ def _unreadable(cards: Sequence[Card], rules: Rules, now: float) -> Refuse | Wai
 def _no_room(lease: Lease, short: Fit, fresh: bool, rules: Rules, now: float) -> Refuse | Wait:
     available = max(0, admission.available_bytes(short.card, rules.reserve_bytes, lease))
     figures = f"on {short.card.gpu.label}: it needs {_sizes(short, available)} is available"
-    if now - lease.changed_at < lease.want.wait_seconds:
+    outdated = short.card.behind and short.card.list_asked_at < lease.changed_at
+    if now - lease.changed_at < lease.want.wait_seconds and not outdated:
         return Wait(Reason(Code.WAITING_FOR_ROOM, f"waiting for room {figures}"), holds_place=False)
     if not fresh:
         return Wait(UNREAD, holds_place=False)

@@ -36,6 +36,8 @@ def see_processes(card: Card) -> None:
         if seen and not watch.own_seen:  # the peak so far was an estimate
             watch.own_peak_bytes = 0
         watch.own_seen = seen
+        guessed_bytes = sum(holding.guessed_bytes for holding in card.members(lease))
+        watch.guessed_bytes = max(watch.guessed_bytes, guessed_bytes)
         watch.own_peak_bytes = max(watch.own_peak_bytes, card.share(lease).used_bytes)
 
 

@@ -5,6 +5,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 # The first takes a store from format 1 to format 2, and so on. Each runs in a transaction of its
@@ -116,6 +117,7 @@ def set_aside(path: Path) -> Path:
 
 def _attach(path: Path, options: str, timeout_seconds: float) -> sqlite3.Connection:
     db = sqlite3.connect(":memory:", timeout=timeout_seconds, factory=_Connection, uri=True)
+    db.text_factory = partial(str, encoding="utf-8", errors="replace")  # one bad row is one row
     try:
         db.execute("PRAGMA temp_store = MEMORY")  # a container may have no folder to sort in
         db.execute("ATTACH ? AS store", (f"{path.absolute().as_uri()}?{options}",))
@@ -133,10 +135,15 @@ def _newest_format() -> int:
 def _migrate(db: sqlite3.Connection) -> None:
     (version,) = db.execute("PRAGMA store.user_version").fetchone()
     for number, migration in enumerate(MIGRATIONS[version - 1 :], version + 1):
-        with db:
-            db.execute("BEGIN")
-            migration(db)
-            db.execute(f"PRAGMA store.user_version = {number}")
+        try:
+            with db:
+                db.execute("BEGIN")
+                migration(db)
+                if db.execute("SELECT 1 FROM main.sqlite_master").fetchone():
+                    raise ValueError("it made something outside the schema `store`")
+                db.execute(f"PRAGMA store.user_version = {number}")
+        except Exception as error:  # an OSError, so that the file is not taken for a damaged one
+            raise OSError(f"the migration to format {number} failed: {error}") from error
 
 
 def _check(db: sqlite3.Connection, path: Path) -> bool:

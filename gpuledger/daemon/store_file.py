@@ -165,13 +165,12 @@ def _load_rows(
 ) -> dict[str, _T]:
     """A table's values by key. A row that cannot be read is logged whole, and left out."""
     values = {}
-    select = f"SELECT {column}, CAST(body AS BLOB) FROM {table} ORDER BY rowid"
+    select = f"SELECT {column}, body FROM {table} ORDER BY rowid"
     for key, body in db.execute(select).fetchall():
         try:
             values[key] = msgspec.json.decode(body, type=record).load()
         except (msgspec.DecodeError, ValueError) as error:
-            text = body.decode(errors="backslashreplace")
-            log.error("store_row_unreadable", table=table, key=key, why=str(error), body=text)
+            log.error("store_row_unreadable", table=table, key=key, why=str(error), body=body)
     return values
 
 

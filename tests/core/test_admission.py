@@ -1,6 +1,7 @@
 import pytest
 
 from gpuledger.core.effects import Rejected
+from gpuledger.core.lease import Request, Want
 from gpuledger.core.readings import Reading
 from gpuledger.units import GIB
 from tests.core.rig import Rig, states
@@ -147,3 +148,13 @@ def test_a_list_is_too_old_for_a_grant_once_the_total_has_moved_on():
     rig.ledger.observe([moved], rig.now, rig.now)
     rig.ledger.advance(rig.now)
     assert second.reason.code == "waiting_for_reading"
+
+
+def test_nobody_is_told_to_wait_for_room_on_figures_that_are_known_to_be_old():
+    rig = Rig()
+    rig.outsider(30)
+    rig.ledger.observe([Reading(rig.gpus[0], 0, (), listed=False, outdated=True)], rig.now, rig.now)
+    want = Want(20 * GIB, wait_seconds=60)
+    lease = rig.ledger.create("a", Request("a", ("0",)), want, rig.now + 0.01)
+    rig.ledger.advance(rig.now + 0.01)
+    assert lease.reason.code == "waiting_for_reading"

@@ -1,5 +1,6 @@
 import pytest
 
+from gpuledger.core.readings import Reading
 from gpuledger.units import GIB, HEADROOM_BYTES, HOST_BYTES, MIB
 from tests.core.rig import Rig
 
@@ -121,6 +122,23 @@ def test_a_starter_that_dies_with_an_allocation_in_flight_blames_nobody(rig):
     rig.wait(0.3)
     rig.die(lease)
     assert (lease.audit.verdict, lease.audit.movers) == ("unknown", ())
+
+
+def test_hidden_memory_that_comes_as_a_member_exits_is_not_simply_the_starters(rig):
+    lease = rig.ask("a", 10)
+    rig.worker(lease, 4)
+    helper = rig.worker(lease, 0.5)
+    rig.hidden["0"] = 2 * GIB
+    rig.kill(helper)
+    rig.ready(lease)
+    assert lease.audit.verdict == "unknown"
+
+
+def test_a_turn_that_ends_before_a_search_is_made_is_not_clean(rig):
+    lease = rig.ask("a", 10)
+    rig.ledger.observe([Reading(rig.gpus[0], 0, (), unsearched=True)], rig.now, rig.now)
+    rig.die(lease)
+    assert lease.audit.verdict == "unknown"
 
 
 def test_a_starter_that_dies_before_its_context_is_listed_blames_nobody(rig):

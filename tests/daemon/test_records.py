@@ -9,6 +9,9 @@ import msgspec
 import pytest
 
 from gpuledger.core.audit import Watch
+from gpuledger.core.books import Holding
+from gpuledger.core.ledger import Ledger
+from gpuledger.core.rules import Rules
 from gpuledger.daemon import database, history
 from gpuledger.daemon.records import BooksRecord, LeaseRecord, UsualRecord
 from gpuledger.daemon.requests import HistoryQuery
@@ -17,7 +20,12 @@ from gpuledger.units import GIB
 from tests.core.rig import Rig
 from tests.daemon.holders import holder, running
 
-NOT_STORED = {(Watch, "tracker"), (Watch, "host_start_bytes")}
+NOT_STORED = {
+    (Watch, "tracker"),
+    (Watch, "host_start_bytes"),
+    (Watch, "guessed_bytes"),
+    (Holding, "guessed_bytes"),
+}
 
 
 def through(record, value):
@@ -87,6 +95,14 @@ def test_a_lease_that_cannot_be_read_costs_that_lease_only(host, body):
     assert not host.logged("store_damaged")
 
 
+def test_a_lost_lease_leaves_no_estimate_behind():
+    rig = Rig(lists=False)
+    _, (kept, _) = rig.running("lost", 10, used=10), rig.running("kept", 10, used=10)
+    ledger = Ledger(Rules())
+    ledger.restore([rig.ledger.cards["0"].books], [kept], {}, rig.now)
+    assert ledger.cards["0"].books.estimates == {kept.id: 10 * GIB}
+
+
 def test_a_gpus_row_that_cannot_be_read_costs_none_of_its_leases(host):
     running(host, "running", 4 * GIB, GIB)
     starter = holder(host).ask("starting", host.gpus, bytes=GIB).granted()
@@ -112,7 +128,7 @@ def test_a_history_row_that_cannot_be_read_costs_that_row_only(format_1):
     query = HistoryQuery(points=100, until=1e10)
     before = history.read(format_1, query)
     with contextlib.closing(sqlite3.connect(format_1)) as db, db:
-        db.execute("UPDATE entries SET body = '{' WHERE kind = 'refusal'")
+        db.execute("UPDATE entries SET body = CAST(x'ff' AS TEXT) WHERE kind = 'refusal'")
         db.execute("UPDATE samples SET tenants = '{' WHERE id = (SELECT max(id) FROM samples)")
     after = history.read(format_1, query)
     assert after.entries == [entry for entry in before.entries if entry.kind != "refusal"]
@@ -140,12 +156,13 @@ def test_a_migration_runs_once_and_the_older_release_then_refuses_the_store(form
         load(format_1)
 
 
-def test_a_migration_that_fails_leaves_the_store_as_it_was(format_1, monkeypatch):
+@pytest.mark.parametrize("statement", ["SELECT nothing FROM leases", "CREATE TABLE t (x)", None])
+def test_a_migration_that_fails_leaves_the_store_as_it_was(format_1, monkeypatch, statement):
     def fail(db):
         rename_lease(db)
-        raise sqlite3.OperationalError("database or disk is full")
+        db.execute(statement)
 
     monkeypatch.setattr(database, "MIGRATIONS", [fail])
-    assert "disk is full" in load(format_1)[1]
+    assert "migration to format 2 failed" in load(format_1)[1]
     monkeypatch.undo()
     assert "queued" in {lease.name for lease in load(format_1)[0].leases}

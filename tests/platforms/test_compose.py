@@ -148,4 +148,4 @@ def test_after_a_reboot_the_engines_take_turns_whichever_container_is_first(comp
     for name, lease in compose.running(*race.NAMES).items():
         assert lease["id"] != before[name]["id"]
         assert lease["verdict"] == "clean"
-        assert lease["kv_cache_bytes"] == before[name]["kv_cache_bytes"]
+        assert lease["kv_cache_bytes"] == before[name]["kv_cache_bytes"] > 0

@@ -109,7 +109,7 @@ def test_a_lease_outlives_the_daemons_pod_and_ends_with_its_own(chart):
     (pod,) = eventually(lambda: len(found := pods()) == 1 and found)
     lease = chart.running("chat")["chat"]
     assert lease["labels"]["pod"] == pod["metadata"]["name"] != before["chat"]["labels"]["pod"]
-    assert lease["kv_cache_bytes"] == before["chat"]["kv_cache_bytes"]
+    assert lease["kv_cache_bytes"] == before["chat"]["kv_cache_bytes"] > 0
     assert pod["status"]["containerStatuses"][0]["restartCount"] == 0
 
 

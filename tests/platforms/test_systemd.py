@@ -220,7 +220,7 @@ def test_a_reboot_stops_the_daemon_last_and_brings_the_engines_back(systemd):
     for name, lease in systemd.running(*race.NAMES).items():
         assert lease["id"] != before[name]["id"]
         assert lease["verdict"] == "clean"
-        assert lease["kv_cache_bytes"] == before[name]["kv_cache_bytes"]
+        assert lease["kv_cache_bytes"] == before[name]["kv_cache_bytes"] > 0
 
 
 def test_docker_starts_with_the_launcher_in_place_while_the_driver_hangs(systemd, report):
@@ -234,6 +234,7 @@ def test_docker_starts_with_the_launcher_in_place_while_the_driver_hangs(systemd
     assert systemd.unit("gpuledger-devices")["SubState"] == "running"  # nvidia-smi still hangs
     systemd.node.run("test -s /run/gpuledger/gpuledger.pyz")
     began, ready = (int(daemon[f"{x}TimestampMonotonic"]) for x in ("InactiveExit", "ActiveEnter"))
+    assert int(systemd.unit("docker")["ExecMainStartTimestampMonotonic"]) >= ready
     report.append(f"Docker waited {(ready - began) / 1e6:.1f} s for the daemon")
 
     standin.set_faults(systemd.node.disk.card)

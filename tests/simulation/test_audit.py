@@ -1,6 +1,5 @@
 """Verdicts, held against scenarios whose truth is known."""
 
-
 import pytest
 
 from gpuledger.core import card, hidden

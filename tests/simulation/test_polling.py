@@ -163,6 +163,22 @@ def test_a_hand_over_reads_only_the_lists_that_can_have_changed(profile, end, li
     assert node.world.list_calls - before == lists
 
 
+def test_one_list_that_stalls_does_not_hold_up_a_drain():
+    node = Node(churning=0)
+    (lease, holder), card = node.ask("engine", [0]), node.cards[0]
+    node.world.hold(holder, card, 10 * GIB)
+    node.world.finish(node.daemon.ready("engine"))
+    node.world.finish(node.daemon.release("engine"))
+    node.wait(0.5)
+    usual, card.profile = card.profile, replace(card.profile, list_seconds=0.5)
+    node.wait(0.6)
+    card.profile = usual
+    node.wait(0.5)
+    node.world.kill(holder)
+    node.wait(0.2)
+    assert lease.state is State.ENDED
+
+
 def test_a_drain_that_begins_during_a_list_gets_the_next_one_at_once():
     node = Node(churning=0)
     leases = []
