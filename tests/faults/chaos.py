@@ -95,7 +95,8 @@ class Chaos:
         if target == "daemon":
             return [] if None in self._due else [psutil.Process(self._daemons[-1].pid)]
         depth = {"wrapper": 0, "engine": 2, "worker": 3}[target]  # the keeper is at 1
-        return [p for wrapper in self._wrappers.values() for p in _generation(wrapper, depth)]
+        found = [p for wrapper in self._wrappers.values() for p in _generation(wrapper, depth)]
+        return [process for process in found if not (depth and _reads_nvml(process))]
 
     def _start_daemon(self):
         flags = "--state-dir", self._host.state_dir, "--listen", "off", "--pids", "trust"
@@ -205,6 +206,13 @@ class Chaos:
                 raise Broken(f"{what}: {found}")
             for _ in range(5):
                 self._watch()
+
+
+def _reads_nvml(process):
+    """Whether it is a keeper's fork. Without its look at NVML a wrapper starts with no lease."""
+    with contextlib.suppress(psutil.Error):
+        return GPULEDGER in process.cmdline()
+    return True
 
 
 def _generation(wrapper, depth):
