@@ -28,8 +28,8 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports --no-logo
 
 soak: $(VENV)/.test
-	$(BIN)/python -m tests.simulation --steps 1000000
-	$(BIN)/python -m tests.simulation.audit
+	$(BIN)/python -m tests.model_check --steps 1000000
+	$(BIN)/python -m tests.model_check.audit
 	$(BIN)/python -m tests.faults.chaos --rounds 200
 
 BENCH ?= handover driver idle churn scaling starts overlap wrapper explain history

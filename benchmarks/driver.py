@@ -4,9 +4,9 @@ import time
 
 from benchmarks import rig
 from gpuledger.units import GIB
-from tests import standin
-from tests.daemon.churn import churner
+from tests import fake_nvml
 from tests.daemon.holders import holder
+from tests.daemon.store.churn import churner
 from tests.harness import Host
 
 GPUS = 8
@@ -17,9 +17,9 @@ QUIET_SECONDS = 6  # a request stops waiting for quiet after 10 s
 
 
 def report(host: Host, what: str, seconds: float, most_ms: float | None = None) -> None:
-    before, began = standin.usage(host.node), time.monotonic()
+    before, began = fake_nvml.usage(host.node), time.monotonic()
     time.sleep(seconds)
-    used, elapsed = standin.usage(host.node) - before, time.monotonic() - began
+    used, elapsed = fake_nvml.usage(host.node) - before, time.monotonic() - began
     list_ms = used.list_seconds / elapsed * 1e3
     figure = f"{list_ms:.0f} ms ({used.lists / elapsed:.1f}, {used.totals / elapsed:.0f})"
     if most_ms is None:
@@ -62,7 +62,7 @@ def main() -> None:
         )
         rig.line("each second", "in lists (lists, totals)")
         with rig.host([80 * GIB] * GPUS) as host:
-            standin.set_faults(host.node, list_seconds=LIST_SECONDS)
+            fake_nvml.set_faults(host.node, list_seconds=LIST_SECONDS)
             churner(host, range(GPUS - 1), period_seconds)
             measure(host)
 

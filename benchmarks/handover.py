@@ -10,7 +10,7 @@ from functools import partial
 
 from benchmarks import rig
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.daemon.holders import holder
 from tests.harness import Host
 
@@ -64,17 +64,17 @@ def after_death(host: Host) -> float:
 
 def after_start(host: Host, list_seconds: float) -> tuple[float, int]:
     """The delay and the list calls from the `ready` of a process that has just allocated."""
-    standin.set_faults(host.node, list_seconds=list_seconds)
+    fake_nvml.set_faults(host.node, list_seconds=list_seconds)
     first = holder(host).ask("first", host.gpus, bytes=4 * GIB).granted().take(2 * GIB)
     calls = []
 
     def ready() -> None:
-        calls.append(standin.list_calls(host.node))
+        calls.append(fake_nvml.list_calls(host.node))
         host.client.ready(first.lease["id"], first.lease["token"])
 
     with queued(host) as grant:
         delay = delay_ms(grant, ready)
-        calls.append(standin.list_calls(host.node))
+        calls.append(fake_nvml.list_calls(host.node))
     first.destroy()
     return delay, calls[1] - calls[0]
 
@@ -108,7 +108,7 @@ def spread(measure: Callable[[Host], float], host: Host, rounds: int) -> tuple[f
 def main() -> None:
     rig.heading("Hand-over of a turn")
     with rig.host([80 * GIB]) as host:
-        standin.set_faults(host.node, list_seconds=0)
+        fake_nvml.set_faults(host.node, list_seconds=0)
         median, p99, words = spread(after_ready, host, ROUNDS)
         rig.line("ready to the next grant", words, "5 and 25 ms", median <= 5 and p99 <= 25)
         _, p99, words = spread(after_death, host, DEATHS)

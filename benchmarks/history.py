@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks import rig
 from gpuledger.units import GIB, MIB
-from tests.daemon import stores
+from tests.daemon.store import stores
 from tests.harness import Host
 
 GPUS, TABS = 8, 3

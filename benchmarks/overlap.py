@@ -16,7 +16,7 @@ import time
 from pathlib import Path
 
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.harness import GPULEDGER, Host
 
 TARGET_RATIO = 1.15
@@ -83,7 +83,7 @@ def main():
     engines = {f"m{i}": command(i, seconds) for i, seconds in enumerate(options.load_seconds)}
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}; simulated card and engines")
     with tempfile.TemporaryDirectory() as folder:
-        met = measure(standin.build(Path(folder)), engines, options.rounds)
+        met = measure(fake_nvml.build(Path(folder)), engines, options.rounds)
     raise SystemExit(0 if met else 1)
 
 

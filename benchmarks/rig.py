@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from gpuledger.units import MIB
-from tests import standin
+from tests import fake_nvml
 from tests.harness import Host
 
 # One process for each context. They are orphaned, or they would be members of our own leases.
@@ -38,7 +38,7 @@ sys.stdin.read()
 def host(capacities: Sequence[int]) -> Iterator[Host]:
     """A running daemon, which reads the cards through pynvml and the stand-in library."""
     with tempfile.TemporaryDirectory(prefix="gl-") as folder:
-        library = standin.build(Path(folder, "lib"))
+        library = fake_nvml.build(Path(folder, "lib"))
         with contextlib.closing(Host(folder, library, capacities)) as made:
             made.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has bytecode
             made.environ.pop("GPULEDGER_MAX_GAP")  # the tests' is wider than the default

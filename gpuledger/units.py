@@ -14,6 +14,8 @@ HEADROOM_BYTES = CONTEXT_BYTES + MARGIN_BYTES
 # On unified memory an engine's host memory comes from the same pool. vLLM takes 2.7 GiB.
 HOST_BYTES = 3 * GIB
 
+STILL_BYTES = 64 * MIB  # a change up to this size does not count as movement
+
 MAX_BYTES = 1 << 50
 MAX_SECONDS = 7 * 86400
 

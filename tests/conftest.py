@@ -2,6 +2,7 @@ import contextlib
 import gc
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import zlib
@@ -9,8 +10,9 @@ import zlib
 import pytest
 
 from gpuledger.sim import REPORT_CAPACITY_BYTES
-from tests import standin
+from tests import fake_nvml
 from tests.harness import Host
+from tests.launch.driving import Bench
 
 
 def pytest_configure():
@@ -55,19 +57,19 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session")
-def standin_library(tmp_path_factory):
-    return standin.build(tmp_path_factory.mktemp("standin"))
+def nvml_library(tmp_path_factory):
+    return fake_nvml.build(tmp_path_factory.mktemp("fake_nvml"))
 
 
 @pytest.fixture
-def make_host(standin_library):
+def make_host(nvml_library):
     """Makes hosts with cards of the given capacities, and no daemon yet."""
     with contextlib.ExitStack() as stack:
 
         def make(*capacities):
             # Not tmp_path: a socket's path must be short, and other users must reach it.
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gl-"))
-            host = Host(folder, standin_library, capacities or [REPORT_CAPACITY_BYTES], fork=True)
+            host = Host(folder, nvml_library, capacities or [REPORT_CAPACITY_BYTES], fork=True)
             host.folder.chmod(0o755)
             stack.callback(host.close)
             return host
@@ -81,3 +83,30 @@ def host(make_host):
     host = make_host()
     host.serve()
     return host
+
+
+@pytest.fixture
+def spawn():
+    """Starts a process, returns it once it has printed a line, and kills it after the test."""
+    started = []
+
+    def start(*argv):
+        process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        started.append(process)
+        process.line = process.stdout.readline()
+        assert process.line
+        return process
+
+    yield start
+    for process in started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def bench(nvml_library):
+    with (
+        tempfile.TemporaryDirectory(prefix="gl-") as folder,
+        contextlib.closing(Bench(folder, nvml_library)) as bench,
+    ):
+        yield bench

@@ -17,9 +17,9 @@ import psutil
 import pytest
 
 from gpuledger.client import Client, DaemonUnavailable
-from gpuledger.node.processes import in_host_pid_namespace
+from gpuledger.linux.proc import in_host_pid_namespace
 from gpuledger.sim import REPORT_CAPACITY_BYTES, SimulatedNode
-from tests import standin
+from tests import fake_nvml
 from tests.forked import COMMANDS, ForkedCommand
 
 GPULEDGER = str(Path(sysconfig.get_path("scripts"), "gpuledger"))
@@ -135,7 +135,7 @@ class Host:
         inherited = ("GPULEDGER_", "CUDA_", "NOTIFY_SOCKET", "KUBERNETES_")
         self.environ = {
             name: value
-            for name, value in standin.environ(library, self.node).items()
+            for name, value in fake_nvml.environ(library, self.node).items()
             if not name.startswith(inherited) or name == "GPULEDGER_SIM_DIR"
         } | {"GPULEDGER_SOCKET": self.socket}
         # A machine that is busy with other tests cannot watch a turn every 100 ms.

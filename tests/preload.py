@@ -4,11 +4,11 @@ import functools
 import gc
 import importlib
 
-from gpuledger.daemon import launcher
+from gpuledger.daemon import bundle
 from tests.forked import COMMANDS
 
 for command in COMMANDS:
     importlib.import_module(f"gpuledger.cli.{command}")
-launcher.build = functools.cache(launcher.build)
-launcher.build()
+bundle.build = functools.cache(bundle.build)
+bundle.build()
 gc.freeze()  # a collection in a fork would copy every page

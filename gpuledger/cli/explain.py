@@ -8,11 +8,11 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from gpuledger.cli import complain
-from gpuledger.cli._arguments import Parser
+from gpuledger.cli.arguments import Parser
 from gpuledger.client import Client, Document, LedgerError
 from gpuledger.explain import Transcript
-from gpuledger.explain.reading import CutShort, NotText, read_log
-from gpuledger.explain.turns import Turns
+from gpuledger.explain.history_match import Turns
+from gpuledger.explain.log.reading import CutShort, NotText, read_log
 
 _WIDTH = 79
 _MOST_TURNS = 100

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 
-from gpuledger.cli import _report
-from gpuledger.cli._arguments import Parser, checked, duration
+from gpuledger.cli.arguments import Parser, checked, duration
+from gpuledger.cli.views import tables
 from gpuledger.client import Client, Document
 from gpuledger.units import format_duration, format_size, parse_duration
 
@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
     args.since = args.until - 86400 if args.since is None else args.since
     if args.since > args.until:
         parser.error("--since is later than --until")
-    return _report.reporting(args.socket, lambda client: _ask(client, args, parser))
+    return tables.reporting(args.socket, lambda client: _ask(client, args, parser))
 
 
 def parse_moment(text: str) -> float:
@@ -87,9 +87,9 @@ def _ask(client: Client, args: argparse.Namespace, parser: Parser) -> None:
         # Summaries may count entries of that kind. They come with any lease's name, such as "-".
         history["entries"] += [x for x in ask(lease="-")["entries"] if x["kind"] == "summary"]
     if args.json:
-        _report.show_json(history)
+        tables.show_json(history)
     else:
-        _report.show(_lines(history, labels, args.since, args.until))
+        tables.show(_lines(history, labels, args.since, args.until))
 
 
 def _lines(history: Document, labels: dict[str, str], since: float, until: float) -> Iterator[str]:
@@ -100,7 +100,7 @@ def _lines(history: Document, labels: dict[str, str], since: float, until: float
     yield ""
     for entry in sorted(history["entries"], key=lambda entry: entry["first_at"]):
         where = ", ".join(labels.get(uuid, uuid) for uuid in entry["gpus"]) or "node"
-        yield from _report.wrapped(f"{_stamp(entry['first_at'])}  ", f"{where}: {_story(entry)}")
+        yield from tables.wrapped(f"{_stamp(entry['first_at'])}  ", f"{where}: {_story(entry)}")
     if not history["entries"]:
         yield "No turns, refusals or findings."
     for uuid, samples in history["memory"].items():
@@ -137,7 +137,7 @@ def _memory(samples: list[Document], since: float) -> Iterator[str]:
         )
         sentence = "not known" if sample["used_bytes"] is None else held or "empty"
         if sentence != said:
-            yield from _report.wrapped(f"{_stamp(max(since, sample['at']))}  ", sentence)
+            yield from tables.wrapped(f"{_stamp(max(since, sample['at']))}  ", sentence)
         said = sentence
     if not samples:
         yield "Nothing was recorded."

@@ -5,8 +5,8 @@ import json
 from collections.abc import Sequence
 
 from gpuledger.cli import complain
-from gpuledger.cli._arguments import Parser
-from gpuledger.cli._target import add_target, find, rejection, token_for
+from gpuledger.cli.arguments import Parser
+from gpuledger.cli.target import add_target, find, rejection, token_for
 from gpuledger.client import Client, DaemonUnavailable, Document, LedgerError
 from gpuledger.launch.options import NO_DAEMON, Failure
 from gpuledger.text import plain

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from gpuledger import launch
+from gpuledger.api.codes import read_name
+from gpuledger.api.environment import is_disabled
 from gpuledger.cli import complain
-from gpuledger.cli._arguments import Parser, checked, duration, size
-from gpuledger.client.environment import is_disabled
-from gpuledger.client.rules import read_name
+from gpuledger.cli.arguments import Parser, checked, duration, size
 from gpuledger.units import Size, parse_size
 
 

@@ -10,18 +10,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from gpuledger.api.address import socket_path
 from gpuledger.cli import complain
-from gpuledger.cli._arguments import Parser
+from gpuledger.cli.arguments import Parser
 from gpuledger.client import SocketDenied
-from gpuledger.client.address import socket_path
 from gpuledger.core.rules import Rules
 from gpuledger.daemon import logs
-from gpuledger.daemon.database import NewerStore
 from gpuledger.daemon.listeners import CannotServe, NotInGroup
 from gpuledger.daemon.main import DEFAULT_LISTEN, Settings, serve
-from gpuledger.daemon.worker import Worker
-from gpuledger.node import processes
-from gpuledger.node.reader import NVML_CHILD, NoDriver
+from gpuledger.daemon.reader.readings import NVML_CHILD, NoDriver
+from gpuledger.daemon.store.database import NewerStore
+from gpuledger.daemon.store.worker import DiskWorker
+from gpuledger.linux import proc
 from gpuledger.units import parse_duration, parse_size
 
 _SYSTEM_STATE = Path("/var/lib/gpuledger")
@@ -125,8 +125,8 @@ def _settings(args: argparse.Namespace) -> Settings:
     if args.simulate:
         state_dir /= "simulated"  # invented history must not mix with a node's own
         simulated = _simulate(args.sim_dir or state_dir / "cards", args.sim_gpus)
-        reader_argv = [sys.executable, "-m", "gpuledger.cli._simulated_reader", simulated]
-    automatic = args.simulate or processes.in_host_pid_namespace()
+        reader_argv = [sys.executable, "-m", "gpuledger.sim.reader", simulated]
+    automatic = args.simulate or proc.in_host_pid_namespace()
     return Settings(
         socket=Path(socket_path(args.socket)),
         socket_mode=args.socket_mode,
@@ -167,7 +167,7 @@ def _default_state_dir() -> Path:
     def can_write() -> bool:
         return os.access(_SYSTEM_STATE if _SYSTEM_STATE.exists() else _SYSTEM_STATE.parent, os.W_OK)
 
-    worker = Worker("state-dir")
+    worker = DiskWorker("state-dir")
     writable = worker.submit(can_write)
     worker.stop()
     if not worker.wait(writable, _STATE_DIR_TIMEOUT_SECONDS) or writable.result():

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from gpuledger.cli import _report
-from gpuledger.cli._arguments import Parser
-from gpuledger.cli._report import clip, gib
+from gpuledger.cli.arguments import Parser
+from gpuledger.cli.views import tables
+from gpuledger.cli.views.tables import clip, gib
 from gpuledger.client import Client, Document
 
 _NAME_WIDTH = 24
@@ -20,34 +20,34 @@ def main(argv: Sequence[str]) -> int:
     def report(client: Client) -> None:
         status = client.status()
         if args.json:
-            _report.show_json(status)
+            tables.show_json(status)
         else:
-            _report.show(_lines(status))
+            tables.show(_lines(status))
 
-    return _report.reporting(args.socket, report)
+    return tables.reporting(args.socket, report)
 
 
 def _lines(status: Document) -> Iterator[str]:
     if status["daemon"]["simulated"]:
         yield from ("These cards are simulated.", "")
     for gpu in status["gpus"]:
-        yield from _report.wrapped("", _report.headline(gpu), indent=2)
-        yield from _table(gpu, _report.rows(gpu, status["leases"]))
+        yield from tables.wrapped("", tables.headline(gpu), indent=2)
+        yield from _table(gpu, tables.rows(gpu, status["leases"]))
         yield ""
-    if waiters := _report.queue(status):
+    if waiters := tables.queue(status):
         yield "Queue"
         for place, sentence in waiters:
-            yield from _report.wrapped(f"  {place} ", sentence)
+            yield from tables.wrapped(f"  {place} ", sentence)
         yield ""
     yield "Findings" if status["findings"] else "No findings."
     for finding in status["findings"]:
         head = f"  {finding['severity']:<8} {finding['code']}: "
-        yield from _report.wrapped(head, finding["message"], indent=11)
+        yield from tables.wrapped(head, finding["message"], indent=11)
 
 
-def _table(gpu: Document, rows: list[_report.Row]) -> Iterator[str]:
+def _table(gpu: Document, rows: list[tables.Row]) -> Iterator[str]:
     yield _LINE.format("GiB", "", "claimed", "used", "")
-    for row, used in zip(rows, _report.figures(rows), strict=True):
+    for row, used in zip(rows, tables.figures(rows), strict=True):
         name = row.name
         if row.kind == "lease" and len(name) > _NAME_WIDTH:  # it may be needed whole, to release
             yield f"  {name}"

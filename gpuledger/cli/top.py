@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console, RenderableType
 from rich.live import Live
 
-from gpuledger.cli import _report
-from gpuledger.cli._arguments import Parser, duration
-from gpuledger.cli._screen import screen
+from gpuledger.cli.arguments import Parser, duration
+from gpuledger.cli.views import tables
+from gpuledger.cli.views.screen import screen
 from gpuledger.client import ApiError, Client, DaemonUnavailable, Document
 
 _HOUR_SECONDS = 3600
@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> int:
                 live.update(frame, refresh=True)
                 time.sleep(interval)
 
-    return _report.reporting(args.socket, report)
+    return tables.reporting(args.socket, report)
 
 
 def _frames(client: Client, console: Console) -> Iterator[RenderableType]:

@@ -9,15 +9,23 @@ import sys
 from collections.abc import Callable, Sequence
 
 from gpuledger import launch
+from gpuledger.api import environment
+from gpuledger.api.errors import LeaseGone
 from gpuledger.cli import complain
-from gpuledger.cli._arguments import Parser, checked, duration
-from gpuledger.cli._target import add_target, find, rejection, token_for
-from gpuledger.client import DaemonUnavailable, Document, LedgerError, Refused, environment
-from gpuledger.client.errors import LeaseGone
-from gpuledger.client.turns import TurnRequest
-from gpuledger.client.waiting import ABSENCE_SECONDS, Cancelled, Wait, impatient_client, persist
-from gpuledger.launch import inheritance, report
+from gpuledger.cli.arguments import Parser, checked, duration
+from gpuledger.cli.target import add_target, find, rejection, token_for
+from gpuledger.client import DaemonUnavailable, Document, LedgerError, Refused
+from gpuledger.client.turns import LaterTurn
+from gpuledger.client.waiting import (
+    ABSENCE_SECONDS,
+    Cancelled,
+    QueueWait,
+    impatient_client,
+    persist,
+)
+from gpuledger.launch import report
 from gpuledger.launch.options import NO_DAEMON, NO_ROOM, Failure
+from gpuledger.launch.process import execution
 from gpuledger.text import plain
 from gpuledger.units import GIB, Size, format_size, parse_size
 
@@ -33,7 +41,7 @@ def main(argv: Sequence[str]) -> int:
         if environment.is_disabled():
             raise launch.bypass(command)
         try:
-            inheritance.locate(command[0], os.environ)
+            execution.locate(command[0], os.environ)
         except OSError as error:
             raise Failure.cannot_execute(command[0], error.errno or 0) from None
         return _Turn(args, command).run()
@@ -94,7 +102,7 @@ class _Turn:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*self._stops, signal.SIGCHLD})
         self._client = impatient_client(args.socket, args.connect_seconds)
         self._indices: dict[str, int] = {}
-        self._request: TurnRequest | None = None
+        self._request: LaterTurn | None = None
 
     def run(self) -> int:
         try:
@@ -120,9 +128,9 @@ class _Turn:
             _say(*_outcome(lease, status))
         return status
 
-    def _take(self) -> TurnRequest:
+    def _take(self) -> LaterTurn:
         args = self._args
-        wait = Wait(
+        wait = QueueWait(
             self._client, args.connect_seconds, self._is_stopped, lambda x: _say(report.waiting(x))
         )
         status = wait.call(self._client.status)
@@ -131,7 +139,7 @@ class _Turn:
         live = [lease for lease in status["leases"] if lease["state"] != "draining"]
         own = [lease for lease in live if lease["name"] == args.lease and token_for(lease)]
         lease = find(own or live, args.lease)
-        self._request = TurnRequest(wait, lease["id"], token_for(lease), args.claim, args.wait)
+        self._request = LaterTurn(wait, lease["id"], token_for(lease), args.claim, args.wait)
         self._request.take()
         if self._is_stopped():
             raise Cancelled
@@ -152,7 +160,7 @@ class _Turn:
         try:
             child = subprocess.Popen(
                 self._command,
-                env=inheritance.original_environ(),
+                env=execution.original_environ(),
                 close_fds=False,
                 preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, self._mask),
             )

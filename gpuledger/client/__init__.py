@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from gpuledger.client.errors import ApiError, DaemonUnavailable, LedgerError, Refused, SocketDenied
+from gpuledger.api.errors import ApiError, DaemonUnavailable, LedgerError, Refused, SocketDenied
 
 __all__ = [
     "ApiError",
@@ -16,12 +16,12 @@ __all__ = [
 
 # The wrapper reads its options and forks its keeper before it pays for an HTTP client.
 if TYPE_CHECKING:
-    from gpuledger.client.calls import Client, Document
+    from gpuledger.client.http import Client, Document
 else:
 
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from gpuledger.client import calls
+        from gpuledger.client import http
 
-        return getattr(calls, name)
+        return getattr(http, name)

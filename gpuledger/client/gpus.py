@@ -9,9 +9,9 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 
-from gpuledger.client.calls import Document
-from gpuledger.engines import CommandError, Device, visible_devices
-from gpuledger.engines.devices import VISIBLE, at_ordinals, find_devices
+from gpuledger.client.http import Document
+from gpuledger.gpus.model import CommandError, Device
+from gpuledger.gpus.selection import VISIBLE, at_ordinals, find_devices, visible_devices
 from gpuledger.text import plain
 
 UUID_PREFIXES = ("GPU-", "MIG-")

@@ -7,11 +7,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from gpuledger.client import environment, gpus
-from gpuledger.client.calls import Document, new_key
-from gpuledger.client.errors import ApiError, DaemonUnavailable, LeaseGone, LedgerError, Refused
-from gpuledger.client.terms import Terms
-from gpuledger.client.waiting import OVER, Wait, impatient_client, persist, turned_away
+from gpuledger.api import environment
+from gpuledger.api.errors import ApiError, DaemonUnavailable, LeaseGone, LedgerError, Refused
+from gpuledger.client import gpus
+from gpuledger.client.arguments import Terms
+from gpuledger.client.http import Document, new_key
+from gpuledger.client.waiting import OVER, QueueWait, impatient_client, persist, turned_away
 from gpuledger.text import plain
 from gpuledger.units import Size, format_size
 
@@ -20,7 +21,7 @@ log = logging.getLogger("gpuledger")
 _QUIET_SECONDS = 25  # a longer wait is logged as a warning, which shows with no logging set up
 
 
-class Holding:
+class HeldLease:
     """`lease` is the daemon's latest word, or None. `budget` is what the process may allocate."""
 
     def __init__(self, terms: Terms) -> None:
@@ -36,14 +37,14 @@ class Holding:
         self._request: Document | None = None  # while the daemon may have a lease of our own
         self._closed = threading.Event()
 
-    def wait(self, cancelled: Callable[[], object]) -> Wait:
+    def wait(self, cancelled: Callable[[], object]) -> QueueWait:
         began = time.monotonic()
 
         def tell(lease: Document) -> None:
             level = logging.INFO if time.monotonic() - began < _QUIET_SECONDS else logging.WARNING
             log.log(level, "gpuledger: %s is %s", self.terms.name, plain(lease["reason"]))
 
-        return Wait(self.client, self.terms.connect_seconds, cancelled, tell)
+        return QueueWait(self.client, self.terms.connect_seconds, cancelled, tell)
 
     def acquire(self, cancelled: Callable[[], object]) -> None:
         wait, wrapper = self.wait(cancelled), environment.wrapper()
@@ -117,7 +118,7 @@ class Holding:
 
         self.deliver(call)
 
-    def _join(self, wait: Wait, wrapper: environment.Wrapper) -> bool:
+    def _join(self, wait: QueueWait, wrapper: environment.OuterWrapper) -> bool:
         """To ask for a second lease inside the wrapper's turn would be to wait for oneself."""
         lease_id = wrapper.lease_id
         try:
@@ -148,11 +149,11 @@ class Holding:
             )
         return True
 
-    def _inherit(self, wrapper: environment.Wrapper) -> None:
+    def _inherit(self, wrapper: environment.OuterWrapper) -> None:
         self.joined, self.id, self.token = True, wrapper.lease_id, wrapper.token
         self.gpus, self.budget = wrapper.gpus, Size(wrapper.bytes, wrapper.fraction)
 
-    def _queue(self, wait: Wait) -> bool:
+    def _queue(self, wait: QueueWait) -> bool:
         """Ask, and wait for the grant. False if the daemon has lost the request."""
         request = self._request = self._compose(wait.call(self.client.status))
         try:

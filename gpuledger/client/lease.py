@@ -2,13 +2,10 @@
 
 import os
 
-from gpuledger.client import environment
-from gpuledger.client.block import Block, await_for, in_background, wait_for
-from gpuledger.client.calls import Document
-from gpuledger.client.errors import DaemonUnavailable, LeaseGone
-from gpuledger.client.holding import Holding, log
-from gpuledger.client.rules import read_name
-from gpuledger.client.terms import (
+from gpuledger.api import environment
+from gpuledger.api.codes import read_name
+from gpuledger.api.errors import DaemonUnavailable, LeaseGone
+from gpuledger.client.arguments import (
     GpusLike,
     SizeLike,
     Terms,
@@ -17,7 +14,10 @@ from gpuledger.client.terms import (
     read_seconds,
     read_size,
 )
-from gpuledger.client.turns import TurnRequest
+from gpuledger.client.block import Block, await_for, in_background, wait_for
+from gpuledger.client.holding import HeldLease, log
+from gpuledger.client.http import Document
+from gpuledger.client.turns import LaterTurn
 from gpuledger.client.waiting import OVER
 from gpuledger.text import plain
 from gpuledger.units import MAX_BYTES, Size
@@ -59,7 +59,7 @@ class Lease(Block):
 
     def __init__(self, terms: Terms) -> None:
         super().__init__(terms.connect_seconds)
-        self._holding = Holding(terms)
+        self._holding = HeldLease(terms)
         self._is_open = self._is_ready = False
         self._in_turn: set[object] = set()  # the threads and tasks that are in, or await, a turn
 
@@ -143,7 +143,7 @@ class Lease(Block):
             holding.go_without(error, "The start")
             if not holding.joined:
                 # A place in the queue of a daemon that comes back is no turn.
-                self._holding = Holding(holding.terms)
+                self._holding = HeldLease(holding.terms)
                 self._holding.gpus = holding.gpus
                 in_background(holding.release)
         self._is_open = True
@@ -163,7 +163,7 @@ class Turn(Block):
         self._lease, self._holding = lease, lease._holding
         super().__init__(self._holding.terms.connect_seconds)
         self._size, self._wait_seconds = size, wait_seconds
-        self._request: TurnRequest | None = None
+        self._request: LaterTurn | None = None
 
     def _admit(self, caller: object) -> None:
         if not (self._lease._is_open and self._lease._is_ready):
@@ -182,7 +182,7 @@ class Turn(Block):
         holding, size = self._holding, self._size
         if holding.id:
             wait = holding.wait(self._cancelled.is_set)
-            request = TurnRequest(wait, holding.id, holding.token, size, self._wait_seconds)
+            request = LaterTurn(wait, holding.id, holding.token, size, self._wait_seconds)
             self._request = request
             try:
                 holding.note(request.take(), size)

@@ -4,17 +4,22 @@ The claim never understates what the engine may hold. A higher one applies from 
 lower one only once the work has succeeded. After a failure the higher of the two stands.
 """
 
-from gpuledger.client.calls import Document, new_key
-from gpuledger.client.errors import ApiError, DaemonUnavailable, Refused
-from gpuledger.client.waiting import Wait, turned_away
+from gpuledger.api.errors import ApiError, DaemonUnavailable, Refused
+from gpuledger.client.http import Document, new_key
+from gpuledger.client.waiting import QueueWait, turned_away
 from gpuledger.units import Size
 
 
-class TurnRequest:
+class LaterTurn:
     """Call `take`; then `end` if the work was begun, or else `withdraw`. Both may be repeated."""
 
     def __init__(
-        self, wait: Wait, lease_id: str, token: str | None, size: Size | None, wait_seconds: float
+        self,
+        wait: QueueWait,
+        lease_id: str,
+        token: str | None,
+        size: Size | None,
+        wait_seconds: float,
     ) -> None:
         self._wait, self._client = wait, wait.client
         self._id, self._token = lease_id, token

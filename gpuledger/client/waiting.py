@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import NoReturn, TypeVar
 
-from gpuledger.client.calls import Client, Document
-from gpuledger.client.errors import ApiError, DaemonUnavailable, LeaseGone, Refused
+from gpuledger.api.errors import ApiError, DaemonUnavailable, LeaseGone, Refused
+from gpuledger.client.http import Client, Document
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def turned_away(lease: Document) -> NoReturn:
     raise Refused({"code": lease["reason_code"], "detail": lease["reason"], "lease": lease})
 
 
-class Wait:
+class QueueWait:
     """`tell` gets the lease when the cause of the wait changes, and again now and then."""
 
     def __init__(

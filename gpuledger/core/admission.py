@@ -8,8 +8,9 @@ yet used. The two are equal, and this form stays right where NVML lists a shared
 
 from dataclasses import dataclass
 
-from gpuledger.core.card import Card
-from gpuledger.core.lease import Largest, Lease, Refusal, Room, Tenant
+from gpuledger.api.documents import Largest, Refusal, Room, Tenant
+from gpuledger.core.lease import LeaseEntry
+from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.rules import REST_MIN_BYTES
 from gpuledger.units import CONTEXT_BYTES, MIB, headroom_bytes
 
@@ -18,13 +19,13 @@ from gpuledger.units import CONTEXT_BYTES, MIB, headroom_bytes
 class Fit:
     """What a lease's request comes to on one GPU."""
 
-    card: Card
+    card: TrackedGpu
     least_bytes: int  # the smallest claim that would do
     claim_bytes: int | None  # what it would get now, if that is enough
     raises: bool
 
 
-def available_bytes(card: Card, reserve_bytes: int, lease: Lease | None = None) -> int:
+def available_bytes(card: TrackedGpu, reserve_bytes: int, lease: LeaseEntry | None = None) -> int:
     """What `lease`, or a new one, could claim. Negative on an overcommitted card."""
     account = card.account
     available = account.free_bytes - reserve_bytes - account.unused_bytes
@@ -33,7 +34,7 @@ def available_bytes(card: Card, reserve_bytes: int, lease: Lease | None = None) 
     return available
 
 
-def fit(card: Card, lease: Lease, reserve_bytes: int) -> Fit:
+def fit(card: TrackedGpu, lease: LeaseEntry, reserve_bytes: int) -> Fit:
     want, held = lease.want, lease.claims[card.gpu.uuid]
     available = available_bytes(card, reserve_bytes, lease)
     size = _size(card, lease)
@@ -51,7 +52,7 @@ def fit(card: Card, lease: Lease, reserve_bytes: int) -> Fit:
     return Fit(card, least, min(size, available) if least <= available else None, True)
 
 
-def room(card: Card, lease: Lease, reserve_bytes: int) -> Room:
+def room(card: TrackedGpu, lease: LeaseEntry, reserve_bytes: int) -> Room:
     available = max(0, available_bytes(card, reserve_bytes, lease))
     # A neighbour's context counts already only as far as its use exceeds its claim.
     contexts = sum(
@@ -61,30 +62,43 @@ def room(card: Card, lease: Lease, reserve_bytes: int) -> Room:
     )
     gpu = card.gpu
     suggested = max(0, available - headroom_bytes(unified=gpu.unified) - contexts) // MIB * MIB
-    return Room(gpu.capacity_bytes, card.account.free_bytes, available, suggested, gpu.unified)
+    return Room(
+        capacity_bytes=gpu.capacity_bytes,
+        free_bytes=card.account.free_bytes,
+        available_bytes=available,
+        suggested_bytes=suggested,
+        unified=gpu.unified,
+    )
 
 
-def refusal(short: Fit, lease: Lease, reserve_bytes: int) -> Refusal:
+def refusal(short: Fit, lease: LeaseEntry, reserve_bytes: int) -> Refusal:
     account = short.card.account
     tenants = [
-        Tenant("lease", share.lease.name, share.used_bytes + share.unused_bytes)
+        _tenant("lease", share.lease.name, share.used_bytes + share.unused_bytes)
         for share in account.shares.values()
         if share.lease is not lease
     ]
-    tenants.sort(key=lambda tenant: -tenant.bytes)
+    tenants.sort(key=lambda tenant: -tenant["bytes"])
     if account.unleased_bytes:
         count = len(account.unleased)
         top = max(account.unleased, key=lambda holding: holding.listed_bytes)
-        largest = Largest(top.process.id.pid, top.process.name, top.listed_bytes)
+        largest = Largest(pid=top.process.id.pid, name=top.process.name, bytes=top.listed_bytes)
         name = "1 process" if count == 1 else f"{count} processes"
-        tenants.append(Tenant("unleased", name, account.unleased_bytes, count, largest))
-    tenants.append(Tenant("unattributed", "no visible process", account.unattributed_bytes))
-    tenants.append(Tenant("overlap", "listed twice", -account.overlap_bytes))
-    tenants.append(Tenant("reserve", "--reserve", reserve_bytes))
-    return Refusal(short.card.gpu.uuid, short.least_bytes, tuple(t for t in tenants if t.bytes))
+        tenants.append(_tenant("unleased", name, account.unleased_bytes, count, largest))
+    tenants.append(_tenant("unattributed", "no visible process", account.unattributed_bytes))
+    tenants.append(_tenant("overlap", "listed twice", -account.overlap_bytes))
+    tenants.append(_tenant("reserve", "--reserve", reserve_bytes))
+    tenants = [tenant for tenant in tenants if tenant["bytes"]]
+    return Refusal(gpu=short.card.gpu.uuid, needed_bytes=short.least_bytes, tenants=tenants)
 
 
-def _size(card: Card, lease: Lease) -> int | None:
+def _tenant(
+    kind: str, name: str, size_bytes: int, count: int | None = None, largest: Largest | None = None
+) -> Tenant:
+    return Tenant(kind=kind, name=name, bytes=size_bytes, count=count, largest=largest)
+
+
+def _size(card: TrackedGpu, lease: LeaseEntry) -> int | None:
     want = lease.want
     if want.fraction is not None:
         return int(want.fraction * card.gpu.capacity_bytes)

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from gpuledger.core.card import Card
-from gpuledger.core.lease import Lease
+from gpuledger.core.lease import LeaseEntry
+from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.rules import Rules
 from gpuledger.units import MIB, format_duration
 
 
-def ending(lease: Lease, cards: Sequence[Card], rules: Rules, now: float) -> str | None:
+def ending(lease: LeaseEntry, cards: Sequence[TrackedGpu], rules: Rules, now: float) -> str | None:
     """Follow the lease's memory down, and say why the drain is over if it is."""
     drain = lease.drain
     assert drain

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-from gpuledger.core.audit import Audit
-from gpuledger.core.findings import Finding
-from gpuledger.core.lease import Lease, Reason, State
-from gpuledger.core.usual import Usual
+from gpuledger.api.codes import State
+from gpuledger.core.baselines import StartBaseline
+from gpuledger.core.findings.board import Condition
+from gpuledger.core.lease import LeaseEntry, Reason
+from gpuledger.core.memory.audit import Audit
 
 
 class Rejected(Exception):
@@ -20,7 +21,7 @@ class Rejected(Exception):
 class Moved:
     """A lease has entered a state. It must be stored before anyone is told."""
 
-    lease: Lease
+    lease: LeaseEntry
     state: State
     reason: Reason
 
@@ -29,32 +30,32 @@ class Moved:
 class Amended:
     """Something else about a lease must be stored."""
 
-    lease: Lease
+    lease: LeaseEntry
 
 
 @dataclass(frozen=True)
 class Waiting:
     """A waiter waits for another kind of thing. That follows from the rest, and is not stored."""
 
-    lease: Lease
+    lease: LeaseEntry
     reason: Reason
 
 
 @dataclass(frozen=True)
 class Granted:
-    lease: Lease
+    lease: LeaseEntry
     waited_seconds: float
 
 
 @dataclass(frozen=True)
-class Refused:
-    lease: Lease
+class TurnRefused:
+    lease: LeaseEntry
     reason: Reason
 
 
 @dataclass(frozen=True)
 class TurnEnded:
-    lease: Lease
+    lease: LeaseEntry
     number: int
     claims: dict[str, int]
     audit: Audit
@@ -65,7 +66,7 @@ class TurnEnded:
 class Measured:
     """A lease has reported its KV cache after its turn ended."""
 
-    lease: Lease
+    lease: LeaseEntry
 
 
 @dataclass(frozen=True)
@@ -78,14 +79,14 @@ class Learned:
     """What is usual for a configuration has changed, or (None) been forgotten."""
 
     config_key: str
-    usual: Usual | None
+    usual: StartBaseline | None
 
 
 @dataclass(frozen=True)
 class Found:
     """A finding has opened or grown more severe, or (not `open`) cleared."""
 
-    finding: Finding
+    finding: Condition
     open: bool
 
 
@@ -94,7 +95,7 @@ Effect = (
     | Amended
     | Waiting
     | Granted
-    | Refused
+    | TurnRefused
     | TurnEnded
     | Measured
     | Forgotten

@@ -11,20 +11,11 @@ back to `running`, and it ends only by draining.
 """
 
 from dataclasses import dataclass, field
-from enum import Enum
 
-from gpuledger.core.audit import Audit, Turn
-from gpuledger.core.readings import ProcessId
-
-
-class State(str, Enum):
-    QUEUED = "queued"
-    STARTING = "starting"
-    RUNNING = "running"
-    DRAINING = "draining"
-    ENDED = "ended"
-    REFUSED = "refused"
-
+from gpuledger.api.codes import Code, State
+from gpuledger.api.documents import Refusal, Room
+from gpuledger.core.memory.audit import Audit, WatchedTurn
+from gpuledger.linux.identity import ProcessId
 
 NEXT_STATES = {
     State.QUEUED: {State.STARTING, State.REFUSED, State.ENDED, State.RUNNING, State.DRAINING},
@@ -34,29 +25,6 @@ NEXT_STATES = {
     State.ENDED: set(),
     State.REFUSED: set(),
 }
-
-
-class Code(str, Enum):
-    """Why a lease is in its state."""
-
-    WAITING_FOR_TURN = "waiting_for_turn"
-    WAITING_FOR_DRAIN = "waiting_for_drain"
-    WAITING_FOR_QUIET = "waiting_for_quiet"
-    WAITING_FOR_ROOM = "waiting_for_room"
-    WAITING_FOR_READING = "waiting_for_reading"
-    GRANTED = "granted"
-    READY = "ready"
-    TURN_OVERDUE = "turn_overdue"
-    TURN_RELEASED = "turn_released"
-    RELEASED = "released"
-    HOLDER_GONE = "holder_gone"
-    TTL_EXPIRED = "ttl_expired"
-    NO_ROOM = "no_room"
-    NEVER_FITS = "never_fits"
-    GPU_UNREADABLE = "gpu_unreadable"
-
-
-REFUSALS = (Code.NO_ROOM, Code.NEVER_FITS, Code.GPU_UNREADABLE)
 
 
 @dataclass(frozen=True)
@@ -97,42 +65,6 @@ class Want:
         return (self.bytes, self.fraction, self.free_fraction) != (None, None, None)
 
 
-@dataclass(frozen=True)
-class Room:
-    """One GPU as a lease found it at its grant or refusal."""
-
-    capacity_bytes: int
-    free_bytes: int
-    available_bytes: int
-    suggested_bytes: int
-    unified: bool = False
-
-
-@dataclass(frozen=True)
-class Largest:
-    pid: int
-    name: str
-    bytes: int
-
-
-@dataclass(frozen=True)
-class Tenant:
-    """One line of a refusal's sum."""
-
-    kind: str
-    name: str
-    bytes: int
-    count: int | None = None
-    largest: Largest | None = None
-
-
-@dataclass(frozen=True)
-class Refusal:
-    gpu: str
-    needed_bytes: int
-    tenants: tuple[Tenant, ...]
-
-
 @dataclass
 class Drain:
     began_at: float
@@ -142,7 +74,7 @@ class Drain:
 
 
 @dataclass
-class Lease:
+class LeaseEntry:
     id: str
     request: Request
     reason: Reason
@@ -168,7 +100,7 @@ class Lease:
 
     # Its turns.
     turn_number: int = 0
-    turn: Turn | None = None  # the one in progress, or the last
+    turn: WatchedTurn | None = None  # the one in progress, or the last
     audit: Audit | None = None  # of that turn, once it has ended
     disturbed: Audit | None = None  # its last disturbed turn, until it has a clean one
     overdue: bool = False

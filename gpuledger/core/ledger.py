@@ -6,21 +6,23 @@ the end of a drain, findings) is decided in `advance`, which also hands over the
 
 from collections.abc import Iterable
 
-from gpuledger.core import drains, lifecycle, membership, turns, watching
-from gpuledger.core.audit import Outcome
-from gpuledger.core.books import Books
-from gpuledger.core.card import Card
+from gpuledger.api.codes import Code, Outcome, State
+from gpuledger.core import drains, lifecycle, scheduler
 from gpuledger.core.effects import Effect, Found, Measured, Rejected, TurnEnded
-from gpuledger.core.findings import Board
-from gpuledger.core.findings.survey import survey
-from gpuledger.core.lease import Code, Lease, Reason, Request, State, Want
-from gpuledger.core.readings import ProcessId, Reading, Unreadable, UnseenGpu
-from gpuledger.core.register import Register
+from gpuledger.core.findings.board import Board
+from gpuledger.core.findings.conditions import current_conditions
+from gpuledger.core.lease import LeaseEntry, Reason, Request, Want
+from gpuledger.core.memory import membership, watching
+from gpuledger.core.memory.accounts import MemoryAccounts
+from gpuledger.core.memory.tracked_gpu import TrackedGpu
+from gpuledger.core.readings import Reading, Unreadable, UnseenGpu
 from gpuledger.core.rules import MAX_JOINED, Rules
+from gpuledger.core.table import LeaseTable
+from gpuledger.linux.identity import ProcessId
 from gpuledger.units import format_duration, format_size
 
 
-class Ledger(Register):
+class Ledger(LeaseTable):
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
         self.findings = Board()
@@ -36,7 +38,7 @@ class Ledger(Register):
         for result in results:
             if isinstance(result, Reading):
                 if result.gpu.uuid not in self.cards:
-                    self.cards[result.gpu.uuid] = Card(Books(result.gpu), now)
+                    self.cards[result.gpu.uuid] = TrackedGpu(MemoryAccounts(result.gpu), now)
                 card = self.cards[result.gpu.uuid]
                 revision = card.revision
                 watching.check_gap(card, result, self.rules, now)
@@ -69,7 +71,7 @@ class Ledger(Register):
     def holder_gone(self, holder: ProcessId, now: float) -> None:
         """A process has gone that held leases, or had a turn bound to it."""
         reason = Reason(Code.HOLDER_GONE, f"its holder, pid {holder.pid}, has gone")
-        rooted: dict[str, Lease] = {}
+        rooted: dict[str, LeaseEntry] = {}
         for card in self.cards.values():
             rooted |= card.by_root.get(holder, {})
         for lease in rooted.values():
@@ -81,7 +83,7 @@ class Ledger(Register):
 
     # What clients ask.
 
-    def create(self, lease_id: str, request: Request, want: Want, now: float) -> Lease:
+    def create(self, lease_id: str, request: Request, want: Want, now: float) -> LeaseEntry:
         if repeat := self.repeat_of(request):
             return repeat
         if unknown := [uuid for uuid in request.gpus if uuid not in self.cards]:
@@ -91,8 +93,8 @@ class Ledger(Register):
             )
         self._check_count(request.uid)
         claims = dict.fromkeys(request.gpus, 0)
-        lease = Lease(
-            lease_id, request, turns.UNREAD, changed_at=now, renewed_at=now, claims=claims
+        lease = LeaseEntry(
+            lease_id, request, scheduler.UNREAD, changed_at=now, renewed_at=now, claims=claims
         )
         lease.want = want
         self.add(lease)
@@ -100,7 +102,7 @@ class Ledger(Register):
 
     def ready(
         self,
-        lease: Lease,
+        lease: LeaseEntry,
         now: float,
         *,
         turn: int | None = None,
@@ -129,7 +131,9 @@ class Ledger(Register):
             self.effects.append(Measured(lease))
         self.amend(lease)
 
-    def allocated(self, lease: Lease, gpu: str, corrected_bytes: int | None, now: float) -> None:
+    def allocated(
+        self, lease: LeaseEntry, gpu: str, corrected_bytes: int | None, now: float
+    ) -> None:
         """One rank has finished allocating. The last one ends the turn."""
         if gpu not in lease.gpus:
             raise Rejected("unknown_gpu", f"the lease's GPUs are {', '.join(lease.gpus)}")
@@ -142,15 +146,20 @@ class Ledger(Register):
                 self._run(lease, Outcome.READY, Code.READY, "its last rank had allocated", now)
 
     def ask_turn(
-        self, lease: Lease, want: Want, key: str | None, now: float, caller: ProcessId | None = None
+        self,
+        lease: LeaseEntry,
+        want: Want,
+        key: str | None,
+        now: float,
+        caller: ProcessId | None = None,
     ) -> None:
         if key is None or key != lease.turn_key:
             _require(lease, "ask for another turn", State.RUNNING)
             lease.want, lease.turn_key, lease.refusal = want, key, None
             lease.turn_caller, lease.provisional = caller, False
-            self.move(lease, State.QUEUED, turns.UNREAD, now)
+            self.move(lease, State.QUEUED, scheduler.UNREAD, now)
 
-    def release_turn(self, lease: Lease, who: str, now: float) -> None:
+    def release_turn(self, lease: LeaseEntry, who: str, now: float) -> None:
         if lease.state is State.STARTING:
             self._run(lease, Outcome.RELEASED, Code.TURN_RELEASED, f"{who} passed its turn on", now)
         elif lease.state is State.QUEUED and lease.turn_number:
@@ -159,7 +168,7 @@ class Ledger(Register):
         else:
             _require(lease, "give up a turn", State.RUNNING)
 
-    def join(self, lease: Lease, process: ProcessId | None) -> None:
+    def join(self, lease: LeaseEntry, process: ProcessId | None) -> None:
         """A process that the daemon cannot identify may join too, to no effect."""
         _require(lease, "be joined", State.QUEUED, State.STARTING, State.RUNNING)
         if process and process not in lease.roots:
@@ -171,13 +180,13 @@ class Ledger(Register):
                 card.enrol(lease)
             self.amend(lease)
 
-    def renew(self, lease: Lease, now: float) -> None:
+    def renew(self, lease: LeaseEntry, now: float) -> None:
         _require(lease, "be renewed", State.QUEUED, State.STARTING, State.RUNNING, State.DRAINING)
         if lease.request.holder is None:
             lease.renewed_at = now
             self.amend(lease)
 
-    def release(self, lease: Lease, who: str, now: float, *, freed: bool = False) -> None:
+    def release(self, lease: LeaseEntry, who: str, now: float, *, freed: bool = False) -> None:
         lifecycle.let_go(self, lease, Reason(Code.RELEASED, f"{who} released it"), now, gone=freed)
 
     # What follows.
@@ -199,25 +208,25 @@ class Ledger(Register):
         return effects
 
     def _serve_queue(self, now: float) -> None:
-        ahead: dict[str, Lease] = {}
-        standstill = turns.Standstill(self.cards, self._served_revisions, now)
+        ahead: dict[str, LeaseEntry] = {}
+        standstill = scheduler.SkipUnchanged(self.cards, self._served_revisions, now)
         self._served_revisions = {uuid: card.revision for uuid, card in self.cards.items()}
         for lease in list(self.queue.values()):
             if standstill.holds(lease):
                 continue
             known = standstill.new_wait(lease)
-            match known or turns.decide(lease, self.cards_of(lease), ahead, self.rules, now):
-                case turns.Grant() as decision:
+            match known or scheduler.decide(lease, self.cards_of(lease), ahead, self.rules, now):
+                case scheduler.Grant() as decision:
                     lifecycle.grant(self, lease, decision, now)
                     standstill.forget()
-                case turns.Refuse() as decision:
+                case scheduler.Refuse() as decision:
                     lifecycle.refuse(self, lease, decision, now)
-                case turns.Wait() as decision:
+                case scheduler.Wait() as decision:
                     lifecycle.keep_waiting(self, lease, decision, now)
                     for uuid in lease.gpus if decision.holds_place else ():
                         ahead.setdefault(uuid, lease)
 
-    def _check_timers(self, lease: Lease, now: float) -> None:
+    def _check_timers(self, lease: LeaseEntry, now: float) -> None:
         rules = self.rules
         if lease.request.holder is None and now - lease.renewed_at >= rules.ttl_seconds:
             sentence = f"it was not renewed for {format_duration(rules.ttl_seconds)}"
@@ -229,16 +238,16 @@ class Ledger(Register):
             lifecycle.settle_claim(self, lease, now)
 
     def _review(self, now: float) -> None:
-        holding = survey(self, self.findings, self.unseen, self.store_problem, now)
+        holding = current_conditions(self, self.findings, self.unseen, self.store_problem, now)
         blind = [uuid for uuid, card in self.cards.items() if card.stale(now)]
         self.effects += [Found(*change) for change in self.findings.review(holding, blind, now)]
 
-    def _run(self, lease: Lease, outcome: Outcome, code: Code, what: str, now: float) -> None:
+    def _run(self, lease: LeaseEntry, outcome: Outcome, code: Code, what: str, now: float) -> None:
         after = format_duration(now - lease.changed_at)
         audit = lifecycle.end_turn(self, lease, outcome, now)
         self.move(lease, State.RUNNING, Reason(code, f"{what} after {after}; {audit}"), now)
 
-    def _lower(self, lease: Lease, claim_bytes: int) -> None:
+    def _lower(self, lease: LeaseEntry, claim_bytes: int) -> None:
         if claim_bytes > (claim := max(lease.claims.values())):
             raise Rejected(
                 "invalid_request",
@@ -261,7 +270,7 @@ class Ledger(Register):
             )
 
 
-def _require(lease: Lease, action: str, *states: State) -> None:
+def _require(lease: LeaseEntry, action: str, *states: State) -> None:
     if lease.state not in states:
         raise Rejected(
             "wrong_state",

@@ -1,17 +1,18 @@
 """The steps of a lease's life: what each one records, besides the change of state."""
 
+from gpuledger.api.codes import Code, Outcome, State, Verdict
 from gpuledger.core import admission
-from gpuledger.core.audit import Outcome, Turn, Verdict, judge
-from gpuledger.core.effects import Granted, Refused, TurnEnded, Waiting
-from gpuledger.core.lease import Code, Drain, Lease, Reason, State
-from gpuledger.core.register import Register
+from gpuledger.core.baselines import StartBaseline
+from gpuledger.core.effects import Granted, TurnEnded, TurnRefused, Waiting
+from gpuledger.core.lease import Drain, LeaseEntry, Reason
+from gpuledger.core.memory.audit import WatchedTurn, judge
 from gpuledger.core.rules import SILENCE_SECONDS
-from gpuledger.core.turns import UNREAD, Grant, Refuse, Wait
-from gpuledger.core.usual import Usual
+from gpuledger.core.scheduler import UNREAD, Grant, Refuse, Wait
+from gpuledger.core.table import LeaseTable
 from gpuledger.units import format_size
 
 
-def grant(register: Register, lease: Lease, decision: Grant, now: float) -> None:
+def grant(register: LeaseTable, lease: LeaseEntry, decision: Grant, now: float) -> None:
     cards = register.cards_of(lease)
     _record_rooms(register, lease)
     lease.warning = _tight_fit(lease, decision)
@@ -20,11 +21,11 @@ def grant(register: Register, lease: Lease, decision: Grant, now: float) -> None
     if first:
         lease.first_granted_at = now
         lease.provisional = not lease.want.sized or lease.want.free_fraction is not None
-        usual = register.usual.get(lease.request.config_key or "", Usual())
+        usual = register.usual.get(lease.request.config_key or "", StartBaseline())
         lease.usual_seconds, lease.usual_kv_cache_bytes = usual.medians()
     watches = {card.gpu.uuid: card.begin_turn(lease) for card in cards}
     gap = "it was started before it had a lease" if first and lease.request.adopt else None
-    lease.turn, lease.audit = Turn(now, watches, decision.shared, gap), None
+    lease.turn, lease.audit = WatchedTurn(now, watches, decision.shared, gap), None
     lease.turn_number += 1
     lease.overdue = False
     where = ", ".join(f"{format_size(lease.claims[c.gpu.uuid])} on {c.gpu.label}" for c in cards)
@@ -33,18 +34,18 @@ def grant(register: Register, lease: Lease, decision: Grant, now: float) -> None
     register.move(lease, State.STARTING, Reason(Code.GRANTED, sentence), now)
 
 
-def refuse(register: Register, lease: Lease, decision: Refuse, now: float) -> None:
+def refuse(register: LeaseTable, lease: LeaseEntry, decision: Refuse, now: float) -> None:
     if any(card.stale(now) for card in register.cards_of(lease)):
         lease.rooms, lease.refusal = {}, None
     else:
         _record_rooms(register, lease)
         lease.refusal = decision.refusal
-    register.effects.append(Refused(lease, decision.reason))
+    register.effects.append(TurnRefused(lease, decision.reason))
     state = State.RUNNING if lease.turn_number else State.REFUSED
     register.move(lease, state, decision.reason, now)
 
 
-def keep_waiting(register: Register, lease: Lease, decision: Wait, now: float) -> None:
+def keep_waiting(register: LeaseTable, lease: LeaseEntry, decision: Wait, now: float) -> None:
     before, reason = lease.reason, decision.reason
     lease.reason = reason
     if reason is UNREAD:
@@ -58,7 +59,7 @@ def keep_waiting(register: Register, lease: Lease, decision: Wait, now: float) -
         register.effects.append(Waiting(lease, reason))
 
 
-def end_turn(register: Register, lease: Lease, outcome: Outcome, now: float) -> str:
+def end_turn(register: LeaseTable, lease: LeaseEntry, outcome: Outcome, now: float) -> str:
     """Give the turn in progress its verdict, and return that in words."""
     turn, cards = lease.turn, register.cards_of(lease)
     assert turn
@@ -90,14 +91,16 @@ def end_turn(register: Register, lease: Lease, outcome: Outcome, now: float) -> 
     return audit.sentence
 
 
-def learn(register: Register, lease: Lease, seconds: float | None, cache: int | None) -> None:
+def learn(
+    register: LeaseTable, lease: LeaseEntry, seconds: float | None, cache: int | None
+) -> None:
     """Count a lease's start towards what is usual, if it was a clean one."""
     clean = lease.audit is not None and lease.audit.verdict is Verdict.CLEAN
     if clean and lease.turn_number == 1 and lease.request.config_key:
         register.learn(lease.request.config_key, seconds, cache)
 
 
-def settle_claim(register: Register, lease: Lease, now: float) -> None:
+def settle_claim(register: LeaseTable, lease: LeaseEntry, now: float) -> None:
     """A claim that had no size of its own becomes its peak use, once that can be read."""
     if not lease.provisional or any(card.stale(now) for card in register.cards_of(lease)):
         return
@@ -110,7 +113,9 @@ def settle_claim(register: Register, lease: Lease, now: float) -> None:
     register.amend(lease)
 
 
-def let_go(register: Register, lease: Lease, reason: Reason, now: float, *, gone: bool) -> None:
+def let_go(
+    register: LeaseTable, lease: LeaseEntry, reason: Reason, now: float, *, gone: bool
+) -> None:
     """The holder has let go of a lease. `gone`: it will free nothing more itself."""
     if lease.finished:
         return
@@ -130,18 +135,18 @@ def let_go(register: Register, lease: Lease, reason: Reason, now: float, *, gone
         register.amend(lease)
 
 
-def _record_rooms(register: Register, lease: Lease) -> None:
+def _record_rooms(register: LeaseTable, lease: LeaseEntry) -> None:
     reserve = register.rules.reserve_bytes
     lease.rooms = {c.gpu.uuid: admission.room(c, lease, reserve) for c in register.cards_of(lease)}
 
 
-def _tight_fit(lease: Lease, decision: Grant) -> str | None:
+def _tight_fit(lease: LeaseEntry, decision: Grant) -> str | None:
     for fit in decision.fits:
         room = lease.rooms[fit.card.gpu.uuid]
-        if fit.raises and fit.least_bytes > room.suggested_bytes:
-            host = "its host memory, " if room.unified else ""
+        if fit.raises and fit.least_bytes > room["suggested_bytes"]:
+            host = "its host memory, " if room["unified"] else ""
             return (
-                f"it leaves only {format_size(room.available_bytes - fit.least_bytes)} on"
+                f"it leaves only {format_size(room['available_bytes'] - fit.least_bytes)} on"
                 f" {fit.card.gpu.label}, and {host}CUDA contexts and the engine's margin, which sit"
                 " outside a claim, may need more"
             )

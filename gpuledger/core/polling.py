@@ -13,12 +13,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpuledger.core import watching
-from gpuledger.core.card import Card
-from gpuledger.core.lease import Code
+from gpuledger.api.codes import Code
 from gpuledger.core.ledger import Ledger
-from gpuledger.core.readings import ProcessId, Reading, Unreadable
+from gpuledger.core.memory import watching
+from gpuledger.core.memory.tracked_gpu import TrackedGpu
+from gpuledger.core.readings import Reading, Unreadable
 from gpuledger.core.sampling import ListWhen
+from gpuledger.linux.identity import ProcessId
 
 WATCH_SECONDS = 0.03
 SWEEP_SECONDS = 1
@@ -145,7 +146,7 @@ class Poller:
         hurried = card in turns and card.behind and others_wait and len(turns) > _UNHURRIED_GPUS
         return [Ask(card.gpu.uuid, ListWhen.HURRIED if hurried else ListWhen.ALWAYS)]
 
-    def _urgency(self, card: Card) -> tuple[int, bool, float]:
+    def _urgency(self, card: TrackedGpu) -> tuple[int, bool, float]:
         budget = _budget(card)
         if budget is CLEAN_TURN:  # whichever has gone longest without a look
             return 0, not card.behind, card.current_at
@@ -164,10 +165,10 @@ class Poller:
             asks += [*turns, ask] if n else [ask]
         return asks
 
-    def _list_due_at(self, card: Card) -> float:
+    def _list_due_at(self, card: TrackedGpu) -> float:
         return max(self._wanted_at(card), self._paid_until[_budget(card)])
 
-    def _wanted_at(self, card: Card) -> float:
+    def _wanted_at(self, card: TrackedGpu) -> float:
         """When its next list should be read, if the budget allows."""
         if not (card.behind or watching.is_unconfirmed(card)):
             return card.list_asked_at + _budget(card).refresh_seconds
@@ -186,14 +187,14 @@ class Poller:
             self._paid_until[budget] = min(paid_until, now + _LONGEST_DEBT_SECONDS)
 
 
-def _budget(card: Card) -> Budget:
+def _budget(card: TrackedGpu) -> Budget:
     if starters := card.account.starters:
         spoilt = all(lease.turn and lease.turn.spoilt for lease in starters)
         return SPOILT_TURN if spoilt else CLEAN_TURN
     return DRAIN if card.account.drainers else IDLE
 
 
-def _is_watched(card: Card) -> bool:
+def _is_watched(card: TrackedGpu) -> bool:
     """Whether something on it is timed by its readings. A wait for room may take hours."""
     if card.account.starters or card.account.drainers:
         return True

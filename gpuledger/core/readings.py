@@ -4,29 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-
-class ProcessId(NamedTuple):
-    """A process within one boot. The start time tells it from a later one with the same PID."""
-
-    pid: int
-    start_ticks: int
-
-
-@dataclass(frozen=True, slots=True)
-class Gpu:
-    """A card or a MIG instance. An instance has its card's index, and a slot on it."""
-
-    uuid: str
-    index: int
-    name: str
-    capacity_bytes: int
-    unified: bool = False
-    mig_slot: int | None = None
-    aliases: tuple[str, ...] = ()  # the UUIDs of a MIG instance's other compute instances
-
-    @property
-    def label(self) -> str:
-        return f"GPU {self.index}" + ("" if self.mig_slot is None else f":{self.mig_slot}")
+from gpuledger.gpus.model import Gpu
+from gpuledger.linux.identity import ProcessId
 
 
 @dataclass(frozen=True, slots=True)

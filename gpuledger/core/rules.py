@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from gpuledger.units import GIB, MIB
 
-STILL_BYTES = 64 * MIB  # a change up to this is not movement
 # A lease's own memory is partly in no process list: 10 MiB for each context, and up to 220 MiB of
 # NVSwitch buffers. Within these bounds, a change in such memory is not taken for a stranger's.
 UNLISTED_RISE_BYTES = 512 * MIB

@@ -24,7 +24,8 @@ from collections.abc import Callable, Generator, Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
-from gpuledger.core.readings import Gpu, Process, Reading
+from gpuledger.core.readings import Process, Reading
+from gpuledger.gpus.model import Gpu
 from gpuledger.units import MIB
 
 Sizes = Mapping[int, int | None]  # by PID; None where the driver does not say
@@ -50,7 +51,7 @@ class ListWhen(Enum):
     ALWAYS = "always"
 
 
-class Sample(NamedTuple):
+class DriverSample(NamedTuple):
     """The fields mean what they do in a Reading."""
 
     used_bytes: int
@@ -93,16 +94,16 @@ class Sampler:
         self._looked_at: float | None = None
         self._pause_seconds = 0.0
 
-    def sample(self, when: ListWhen) -> Generator[Call, Any, Sample]:
+    def sample(self, when: ListWhen) -> Generator[Call, Any, DriverSample]:
         first = self._looked_at is None
         total = yield from self.glance()
         moved = total != self._listed_total
         if not self._lists:
-            sample = Sample(total, None, listed=True)  # no list could tell more
+            sample = DriverSample(total, None, listed=True)  # no list could tell more
         elif first or when is ListWhen.ALWAYS or (moved and when is not ListWhen.NEVER):
             sample = yield from self._list(total, hurried=when is ListWhen.HURRIED)
         else:
-            sample = Sample(total, self._sizes, outdated=moved)
+            sample = DriverSample(total, self._sizes, outdated=moved)
         self._note_pause(self._looked_at)
         pause_seconds, self._pause_seconds = self._pause_seconds, 0
         return sample._replace(pause_seconds=pause_seconds, unsearched=self._put_off is not None)
@@ -116,7 +117,7 @@ class Sampler:
             self._looked_at = began
         return total
 
-    def _list(self, before: int, *, hurried: bool) -> Generator[Call, Any, Sample]:
+    def _list(self, before: int, *, hurried: bool) -> Generator[Call, Any, DriverSample]:
         began = self._clock()
         compute: Sizes | None = yield Call.COMPUTE
         totals = [before, (yield Call.TOTAL)]
@@ -129,7 +130,7 @@ class Sampler:
         self._listed_total = None if torn_bytes else totals[0]
         self._note_pause(self._looked_at)
         self._looked_at = began
-        return Sample(max(totals), self._sizes, torn_bytes, listed=True, list_seconds=seconds)
+        return DriverSample(max(totals), self._sizes, torn_bytes, listed=True, list_seconds=seconds)
 
     def _complete(
         self, compute: Sizes, totals: list[int], *, hurried: bool

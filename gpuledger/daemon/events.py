@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 import msgspec
 import structlog
 
+from gpuledger.api.codes import Code, Severity, State
 from gpuledger.core.effects import Effect, Found, Moved, Rejected, TurnEnded, Waiting
-from gpuledger.core.findings import Severity
-from gpuledger.core.lease import Code, Lease, State
+from gpuledger.core.lease import LeaseEntry
 from gpuledger.core.ledger import Ledger
 from gpuledger.daemon import views
 
@@ -28,7 +28,7 @@ class Events:
         self._waits_logged: dict[str, set[Code]] = {}
 
     def publish(self, ledger: Ledger, effects: Iterable[Effect], now: float) -> None:
-        changed: dict[str, Lease] = {}
+        changed: dict[str, LeaseEntry] = {}
         for effect in effects:
             if self._is_news(effect):
                 _log(effect)
@@ -43,7 +43,7 @@ class Events:
             if self._streams:
                 self._send("lease", views.lease(ledger, lease, now))
 
-    async def dequeued(self, lease: Lease, seconds: float) -> None:
+    async def dequeued(self, lease: LeaseEntry, seconds: float) -> None:
         """Return once the lease is no longer queued, or after that long."""
         if lease.state is State.QUEUED and seconds > 0:
             event = self._polls.setdefault(lease.id, asyncio.Event())

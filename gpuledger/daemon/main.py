@@ -15,15 +15,16 @@ import structlog
 
 from gpuledger import __version__
 from gpuledger.core.rules import Rules
-from gpuledger.daemon import listeners, logs, sites
+from gpuledger.daemon import listeners, logs
 from gpuledger.daemon.clock import TICK_SECONDS
-from gpuledger.daemon.history_reader import HistoryReader
+from gpuledger.daemon.http import server
+from gpuledger.daemon.reader.readings import NoDriver, Reader
 from gpuledger.daemon.service import Service
 from gpuledger.daemon.socket_folder import SocketFolder
-from gpuledger.daemon.store import Store
-from gpuledger.node import processes
-from gpuledger.node.reader import NoDriver, Reader
-from gpuledger.sdnotify import notify
+from gpuledger.daemon.store.history.reader import HistoryReader
+from gpuledger.daemon.store.snapshot import Store
+from gpuledger.linux import proc
+from gpuledger.linux.sdnotify import notify
 
 DEFAULT_LISTEN = ("127.0.0.1", 10127)
 
@@ -82,11 +83,11 @@ async def _serve(settings: Settings) -> None:
             first_reading.result()  # with no driver, exit before anything has been promised
 
         history = stack.enter_context(contextlib.closing(HistoryReader(service.store.path)))
-        parts = sites.Parts(service, history, folder, asyncio.Event(), settings.expose_processes)
+        parts = server.Parts(service, history, folder, asyncio.Event(), settings.expose_processes)
         if tcp := _listen(settings):
             stack.enter_context(tcp)
-            await stack.enter_async_context(sites.serving(parts, tcp))
-        listen = await stack.enter_async_context(sites.serving(parts, unix))
+            await stack.enter_async_context(server.serving(parts, tcp))
+        listen = await stack.enter_async_context(server.serving(parts, unix))
         addresses = {"socket": str(settings.socket), "url": _url(tcp)}
 
         async def poll() -> None:
@@ -121,13 +122,13 @@ def _start_task(
 
 
 def _load_service(settings: Settings, reader: Reader, stack: contextlib.AsyncExitStack) -> Service:
-    store = Store(settings.state_dir / "ledger.db", processes.boot_id())
+    store = Store(settings.state_dir / "ledger.db", proc.boot_id())
     stack.callback(store.close)
     service = Service(
         settings.rules,
         store,
         reader,
-        host_pids=processes.in_host_pid_namespace(),
+        host_pids=proc.in_host_pid_namespace(),
         simulated=settings.simulated,
     )
     stack.callback(service.close)
@@ -155,7 +156,7 @@ async def _tick(service: Service, folder: SocketFolder, systemd: str | None) -> 
             notify(systemd, "WATCHDOG=1")
 
 
-async def _keep_socket(folder: SocketFolder, listen: sites.Listen) -> None:
+async def _keep_socket(folder: SocketFolder, listen: server.Listen) -> None:
     problem = None
     while True:
         await asyncio.sleep(TICK_SECONDS)
@@ -209,7 +210,7 @@ def _announce(settings: Settings, service: Service, addresses: dict[str, str | N
     if not settings.trust_pids:
         why = (
             "with --pids ignore"
-            if service.about().host_pids
+            if service.about()["host_pids"]
             else "outside the host's PID namespace"
         )
         note = f"{why}, use is estimated and verdicts are unknown"

@@ -3,6 +3,7 @@
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import cast
 
 from prometheus_client import CollectorRegistry, ProcessCollector
 from prometheus_client.core import (
@@ -13,15 +14,13 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from gpuledger.core.audit import Outcome, Verdict
-from gpuledger.core.card import Card, Share
-from gpuledger.core.effects import Effect, Granted, Refused, TurnEnded
-from gpuledger.core.findings import FindingCode, Severity
-from gpuledger.core.lease import REFUSALS, State
+from gpuledger.api.codes import REFUSALS, FindingCode, Outcome, Severity, State, Verdict
+from gpuledger.api.documents import Daemon
+from gpuledger.core.effects import Effect, Granted, TurnEnded, TurnRefused
 from gpuledger.core.ledger import Ledger
+from gpuledger.core.memory.tracked_gpu import Share, TrackedGpu
 from gpuledger.core.readings import UnseenGpu
 from gpuledger.daemon import views
-from gpuledger.daemon.documents import Daemon
 
 _PREFIX = "gpuledger_"
 _GPU = ("gpu", "uuid")
@@ -78,7 +77,7 @@ class Metrics(Collector):
                     self._turns[audit.verdict] += 1
                     self._failed_turns[audit.verdict] += audit.outcome is Outcome.FAILED
                     self._durations.observe(seconds)
-                case Refused(reason=reason):
+                case TurnRefused(reason=reason):
                     self._refusals[reason.code] += 1
 
     def collect(self) -> Iterator[Metric]:
@@ -105,8 +104,8 @@ class Metrics(Collector):
             nvml.add_metric([call], seconds)
         yield nvml
         build = _gauge("build_info", "Always 1.", "version", "driver_version", "simulated")
-        simulated = "true" if about.simulated else "false"
-        build.add_metric([about.version, about.driver_version or "", simulated], 1)
+        simulated = "true" if about["simulated"] else "false"
+        build.add_metric([about["version"], about["driver_version"] or "", simulated], 1)
         yield build
 
 
@@ -116,13 +115,13 @@ def _gpus(ledger: Ledger, now: float) -> Iterator[Metric]:
     info = _gauge("gpu_info", "Always 1.", *_GPU, "name", "per_process")
     last = _gauge("last_reading_timestamp_seconds", "When it was last read.", *_GPU)
     for gpu in views.gpus(ledger, now):
-        card = ledger.cards[gpu.uuid]
+        card = ledger.cards[gpu["uuid"]]
         labels = _labels(card)
         for name, family in figures.items():
-            if (value := getattr(gpu, name)) is not None:
+            if (value := cast(Mapping[str, int | None], gpu)[name]) is not None:
                 family.add_metric(labels, value)
-        readable.add_metric(labels, not gpu.stale)
-        info.add_metric([*labels, gpu.name, str(gpu.per_process).lower()], 1)
+        readable.add_metric(labels, not gpu["stale"])
+        info.add_metric([*labels, gpu["name"], str(gpu["per_process"]).lower()], 1)
         if card.reading:
             last.add_metric(labels, time.time() - (now - card.current_at))
     for unseen in ledger.unseen:
@@ -183,7 +182,7 @@ def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
     return GaugeMetricFamily(_PREFIX + name, meaning, labels=labels)
 
 
-def _labels(card: Card) -> list[str]:
+def _labels(card: TrackedGpu) -> list[str]:
     return [str(card.gpu.index), card.gpu.uuid]
 
 

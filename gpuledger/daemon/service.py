@@ -12,19 +12,19 @@ from collections.abc import Collection, Iterator
 import structlog
 
 from gpuledger import __version__
+from gpuledger.api.documents import Daemon
 from gpuledger.core.effects import Effect, Moved
-from gpuledger.core.lease import Lease
+from gpuledger.core.lease import LeaseEntry
 from gpuledger.core.ledger import Ledger
 from gpuledger.core.polling import Poller
-from gpuledger.core.readings import ProcessId
 from gpuledger.core.rules import Rules
 from gpuledger.daemon.clock import Clock
-from gpuledger.daemon.documents import Daemon
 from gpuledger.daemon.events import Events
 from gpuledger.daemon.metrics import Metrics
-from gpuledger.daemon.store import Store
-from gpuledger.node.reader import Reader
-from gpuledger.node.watch import ExitWatch
+from gpuledger.daemon.reader.readings import Reader
+from gpuledger.daemon.store.snapshot import Store
+from gpuledger.linux.identity import ProcessId
+from gpuledger.linux.pidfd import ExitWatch
 
 _READING_PATIENCE_SECONDS = 2
 
@@ -50,7 +50,12 @@ class Service:
         self._next_reading = asyncio.Event()
 
     def about(self) -> Daemon:
-        return Daemon(__version__, self._reader.driver_version, self._host_pids, self._simulated)
+        return Daemon(
+            version=__version__,
+            driver_version=self._reader.driver_version,
+            host_pids=self._host_pids,
+            simulated=self._simulated,
+        )
 
     def now(self) -> float:
         now = self._clock.now()
@@ -59,7 +64,7 @@ class Service:
             self._wake.set()
         return now
 
-    def token(self, lease: Lease) -> str:
+    def token(self, lease: LeaseEntry) -> str:
         """Derived and not stored, so that it cannot reach a listing."""
         return hmac.digest(self._secret, lease.id.encode(), "sha256")[:20].hex()
 
@@ -102,7 +107,7 @@ class Service:
         self._advance()
         self._wake.set()  # the next poll may now be due sooner
 
-    def watch(self, lease: Lease) -> None:
+    def watch(self, lease: LeaseEntry) -> None:
         for process in _watched(lease):
             if not lease.finished and not self._exits.add(process):
                 self.ledger.holder_gone(process, self.now())
@@ -142,5 +147,5 @@ class Service:
                 self._exits.discard(process)
 
 
-def _watched(lease: Lease) -> list[ProcessId]:
+def _watched(lease: LeaseEntry) -> list[ProcessId]:
     return [process for process in (lease.request.holder, lease.turn_caller) if process]

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import structlog
 
-from gpuledger.client.address import private_folder
-from gpuledger.daemon import launcher, listeners
+from gpuledger.api.address import private_folder
+from gpuledger.daemon import bundle, listeners
 from gpuledger.daemon.listeners import CannotServe, identity
 
 log = structlog.get_logger()
@@ -57,15 +57,15 @@ class SocketFolder:
 
     def has_launcher(self) -> bool:
         """Another daemon's will do. Two that share a folder would replace each other's for ever."""
-        path = self.path.with_name(launcher.NAME)
+        path = self.path.with_name(bundle.NAME)
         return self._has_published and os.path.isfile(path) and zipfile.is_zipfile(path)
 
     def publish_launcher(self) -> bool:
         """Write the launcher, and return whether that worked. Each new reason is logged once."""
         try:
-            if (target := self.path.with_name(launcher.NAME)).is_dir():
+            if (target := self.path.with_name(bundle.NAME)).is_dir():
                 _set_aside(target)
-            launcher.publish(self.path.parent)
+            bundle.publish(self.path.parent)
         except OSError as error:
             if (why := error.strerror or str(error)) != self._launcher_problem:
                 log.error("launcher_not_published", folder=str(self.path.parent), why=str(error))

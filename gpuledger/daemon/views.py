@@ -2,12 +2,10 @@
 
 from collections import Counter
 
-from gpuledger.core import admission
-from gpuledger.core.audit import Audit
-from gpuledger.core.card import Card
-from gpuledger.core.lease import Lease, State
-from gpuledger.core.ledger import Ledger
-from gpuledger.daemon.documents import (
+import msgspec
+
+from gpuledger.api.codes import State
+from gpuledger.api.documents import (
     Blocker,
     Daemon,
     Disturbance,
@@ -16,8 +14,13 @@ from gpuledger.daemon.documents import (
     Neighbours,
     ProcessUse,
     Status,
-    TenantUse,
 )
+from gpuledger.core import admission
+from gpuledger.core.lease import LeaseEntry
+from gpuledger.core.ledger import Ledger
+from gpuledger.core.memory.audit import Audit
+from gpuledger.core.memory.tracked_gpu import TrackedGpu
+from gpuledger.daemon.store.records.history import UseRecord
 
 _MAX_TENANTS = 16
 
@@ -25,7 +28,8 @@ _MAX_TENANTS = 16
 def status(ledger: Ledger, daemon: Daemon, now: float) -> Status:
     holding = [x for x in ledger.leases.values() if x.state is not State.QUEUED]
     leases = [lease(ledger, x, now) for x in (*holding, *ledger.queue.values())]
-    return Status(gpus(ledger, now), leases, list(ledger.findings), daemon)
+    findings = msgspec.to_builtins(list(ledger.findings))
+    return Status(gpus=gpus(ledger, now), leases=leases, findings=findings, daemon=daemon)
 
 
 def gpus(ledger: Ledger, now: float) -> list[GpuState]:
@@ -33,7 +37,7 @@ def gpus(ledger: Ledger, now: float) -> list[GpuState]:
     return [_gpu(card, ledger.rules.reserve_bytes, now) for card in cards]
 
 
-def lease(ledger: Ledger, entry: Lease, now: float) -> LeaseState:
+def lease(ledger: Ledger, entry: LeaseEntry, now: float) -> LeaseState:
     request, turn, audit = entry.request, entry.turn, entry.audit
     used: dict[str, int | None] = dict.fromkeys(entry.gpus)
     estimated, attributed = {}, request.holder is not None
@@ -59,7 +63,7 @@ def lease(ledger: Ledger, entry: Lease, now: float) -> LeaseState:
         reason=entry.reason.sentence,
         state_seconds=round(now - entry.changed_at, 3),
         turn=entry.turn_number,
-        gpus=entry.gpus,
+        gpus=list(entry.gpus),
         claimed_bytes=dict(entry.claims),
         used_bytes=used,
         estimated_bytes=estimated,
@@ -101,41 +105,45 @@ def disturbances(audit: Audit) -> list[Disturbance]:
     ]
 
 
-def neighbours(card: Card, entry: Lease, since: float, now: float) -> Neighbours:
+def neighbours(card: TrackedGpu, entry: LeaseEntry, since: float, now: float) -> Neighbours:
     """Only a steady reading taken after `since`, which shows the lease's members, will do."""
     if card.stale(now) or card.list_asked_at < since or not card.reading:
-        return Neighbours(None, None)
+        return Neighbours(bytes=None, used_bytes=None)
     share, used = card.share(entry), card.reading.used_bytes
     # On unified memory the lease's own host memory would pass for a neighbour's.
     known = card.reading.steady and share.attributed and share.used_bytes and not card.gpu.unified
-    return Neighbours(used - share.used_bytes if known else None, used)
+    return Neighbours(bytes=used - share.used_bytes if known else None, used_bytes=used)
 
 
-def tenants(card: Card) -> list[TenantUse]:
+def tenants(card: TrackedGpu) -> list[UseRecord]:
     """A GPU's memory by lease name and by unleased process name, the largest first."""
     account = card.account
-    leased: dict[str, TenantUse] = {}
+    leased: dict[str, UseRecord] = {}
     for share in account.shares.values():
         name = share.lease.name
-        twin = leased.get(name, TenantUse("lease", name, 0))
+        twin = leased.get(name, UseRecord("lease", name, 0))
         claimed = (twin.claimed_bytes or 0) + share.claimed_bytes
         estimated = twin.estimated or not share.attributed
-        leased[name] = TenantUse("lease", name, twin.bytes + share.used_bytes, claimed, estimated)
+        leased[name] = UseRecord("lease", name, twin.bytes + share.used_bytes, claimed, estimated)
     unleased: Counter[str] = Counter()
     for holding in account.unleased:
         unleased[holding.process.name] += holding.listed_bytes
-    found = [*leased.values(), *(TenantUse("unleased", *pair) for pair in unleased.items())]
+    found = [*leased.values(), *(UseRecord("unleased", *pair) for pair in unleased.items())]
     found.sort(key=lambda tenant: -max(tenant.bytes, tenant.claimed_bytes or 0))
-    rest = TenantUse("other", "others", sum(tenant.bytes for tenant in found[_MAX_TENANTS:]))
-    hidden = TenantUse("unattributed", "unattributed", account.unattributed_bytes)
+    rest = UseRecord("other", "others", sum(tenant.bytes for tenant in found[_MAX_TENANTS:]))
+    hidden = UseRecord("unattributed", "unattributed", account.unattributed_bytes)
     return [t for t in (*found[:_MAX_TENANTS], rest, hidden) if t.bytes or t.claimed_bytes]
 
 
-def _gpu(card: Card, reserve_bytes: int, now: float) -> GpuState:
+def _gpu(card: TrackedGpu, reserve_bytes: int, now: float) -> GpuState:
     gpu, account, problem = card.gpu, card.account, card.stale(now)
-    state = GpuState(
+
+    def if_known(size_bytes: int) -> int | None:
+        return None if problem else size_bytes
+
+    return GpuState(
         uuid=gpu.uuid,
-        aliases=gpu.aliases,
+        aliases=list(gpu.aliases),
         index=gpu.index,
         label=gpu.label,
         name=gpu.name,
@@ -146,31 +154,43 @@ def _gpu(card: Card, reserve_bytes: int, now: float) -> GpuState:
         capacity_bytes=gpu.capacity_bytes,
         claimed_bytes=sum(share.claimed_bytes for share in account.shares.values()),
         reserve_bytes=reserve_bytes,
+        used_bytes=if_known(account.used_bytes),
+        free_bytes=if_known(account.free_bytes),
+        available_bytes=if_known(max(0, admission.available_bytes(card, reserve_bytes))),
+        unleased_bytes=if_known(account.unleased_bytes),
+        unattributed_bytes=if_known(account.unattributed_bytes),
+        overlap_bytes=if_known(account.overlap_bytes),
+        age_seconds=None if problem else round(now - card.current_at, 3),
+        processes=[] if problem else _processes(card),
     )
-    if problem:
-        return state
-    state.used_bytes, state.free_bytes = account.used_bytes, account.free_bytes
-    state.available_bytes = max(0, admission.available_bytes(card, reserve_bytes))
-    state.age_seconds = round(now - card.current_at, 3)
-    state.unleased_bytes = account.unleased_bytes
-    state.unattributed_bytes = account.unattributed_bytes
-    state.overlap_bytes = account.overlap_bytes
-    for pid, holding in card.books.holdings.items():
-        if holding.listed:
-            process, owner = holding.process, card.owners.get(pid)
-            name, lease_id = (owner.name, owner.id) if owner else (None, None)
-            use = ProcessUse(
-                pid, process.name, process.used_bytes, name, lease_id, process.container
-            )
-            state.processes.append(use)
-    return state
 
 
-def _blocker(ledger: Ledger, entry: Lease, now: float) -> Blocker | None:
+def _processes(card: TrackedGpu) -> list[ProcessUse]:
+    return [
+        ProcessUse(
+            pid=pid,
+            name=holding.process.name,
+            used_bytes=holding.process.used_bytes,
+            lease=owner.name if (owner := card.owners.get(pid)) else None,
+            lease_id=owner.id if owner else None,
+            container=holding.process.container,
+        )
+        for pid, holding in card.books.holdings.items()
+        if holding.listed
+    ]
+
+
+def _blocker(ledger: Ledger, entry: LeaseEntry, now: float) -> Blocker | None:
     other = ledger.leases.get(entry.reason.blocker_id or "")
     if other is None:
         return None
     turn = other.turn if other.state is State.STARTING else None
     seconds = round(turn.seconds(now), 3) if turn else None
     usual = other.usual_seconds if turn and other.turn_number == 1 else None
-    return Blocker(other.id, other.name, other.state.value, seconds, usual)
+    return Blocker(
+        id=other.id,
+        name=other.name,
+        state=other.state.value,
+        turn_seconds=seconds,
+        usual_seconds=usual,
+    )

@@ -1,29 +1,6 @@
 """What each engine's flags, fraction, readiness and log lines mean."""
 
 from gpuledger.engines.command import Command, read_command
-from gpuledger.engines.devices import select_devices, visible_devices
-from gpuledger.engines.interface import (
-    CommandError,
-    Demand,
-    Device,
-    Engine,
-    Probe,
-    Progress,
-    Room,
-    Setting,
-)
+from gpuledger.engines.interface import Demand, Engine, Probe, Progress, Setting
 
-__all__ = [
-    "Command",
-    "CommandError",
-    "Demand",
-    "Device",
-    "Engine",
-    "Probe",
-    "Progress",
-    "Room",
-    "Setting",
-    "read_command",
-    "select_devices",
-    "visible_devices",
-]
+__all__ = ["Command", "Demand", "Engine", "Probe", "Progress", "Setting", "read_command"]

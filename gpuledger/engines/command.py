@@ -5,10 +5,11 @@ import os
 from collections.abc import Mapping, Sequence
 from itertools import dropwhile
 
-from gpuledger.engines.devices import ORDER, VISIBLE
-from gpuledger.engines.interface import CommandError, Engine, Setting
-from gpuledger.engines.prefixes import Invocation, unwrap
-from gpuledger.engines.shell import is_assignment
+from gpuledger.engines.interface import Engine, Setting
+from gpuledger.engines.parsing.prefixes import Invocation, unwrap
+from gpuledger.engines.parsing.shell import is_assignment
+from gpuledger.gpus.model import CommandError
+from gpuledger.gpus.selection import ORDER, VISIBLE
 
 # Each hands the work to a service, which starts it outside the wrapper's tree of processes.
 _RUNTIMES = ("docker", "podman", "nerdctl", "ctr", "kubectl", "docker-compose", "podman-compose")

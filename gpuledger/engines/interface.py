@@ -4,26 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-
-class CommandError(Exception):
-    """The command can never work as it stands. One line, with the fix."""
-
-
-class Device(NamedTuple):
-    """A GPU as NVML shows it in this container. A MIG instance has its card's index."""
-
-    uuid: str
-    index: int  # type: ignore[assignment]
-    name: str
-    capacity_bytes: int
-
-
-class Room(NamedTuple):
-    """One of a lease's GPUs at the grant."""
-
-    capacity_bytes: int
-    free_bytes: int
-    unified: bool = False
+from gpuledger.gpus.model import Device, GpuMemory
 
 
 @dataclass(frozen=True)
@@ -87,11 +68,11 @@ class Engine:
         """The GPUs that it will use of those CUDA shows it, or None if that cannot be known."""
         return None
 
-    def setting(self, budget_bytes: int, rooms: Sequence[Room]) -> Setting | None:
+    def setting(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> Setting | None:
         """What holds it to this many bytes on each GPU, or None if nothing does."""
         return None
 
-    def suggest(self, budget_bytes: int, rooms: Sequence[Room]) -> str | None:
+    def suggest(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> str | None:
         """The same for a person to type, rounded down: "--gpu-memory-utilization 0.30"."""
         return None
 

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 
-from gpuledger.engines.devices import at_ordinals
-from gpuledger.engines.flags import Flags, Syntax, model_name, variables
-from gpuledger.engines.interface import Demand, Device, Engine, Probe, Room, Setting
-from gpuledger.engines.prefixes import Invocation
+from gpuledger.engines.interface import Demand, Engine, Probe, Setting
+from gpuledger.engines.parsing.flags import Flags, Syntax, model_name, variables
+from gpuledger.engines.parsing.prefixes import Invocation
+from gpuledger.gpus.model import Device, GpuMemory
+from gpuledger.gpus.selection import at_ordinals
 from gpuledger.units import MIB
 
 _TARGET = "--fit-target"
@@ -82,7 +83,7 @@ class LlamaServer(Engine):
         off = self._flags.text("--fit") in ("off", "false", "disabled", "0")
         return not (by_hand or off or self.needs_size)
 
-    def setting(self, budget_bytes: int, rooms: Sequence[Room]) -> Setting | None:
+    def setting(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> Setting | None:
         if not self._fits_itself():
             return None
         margins = ",".join(str(max(0, -((budget_bytes - r.free_bytes) // MIB))) for r in rooms)

@@ -7,9 +7,10 @@ that is right at the grant would push its models onto the CPU once a neighbour h
 import re
 from collections.abc import Sequence
 
-from gpuledger.engines.flags import dialled, variables
-from gpuledger.engines.interface import Demand, Device, Engine, Probe
-from gpuledger.engines.prefixes import Invocation
+from gpuledger.engines.interface import Demand, Engine, Probe
+from gpuledger.engines.parsing.flags import dialled, variables
+from gpuledger.engines.parsing.prefixes import Invocation
+from gpuledger.gpus.model import Device
 
 _HOST = re.compile(r"(?:(https?)://)?(\[[^]]*\]|[^:/]*|[0-9a-fA-F:]+)(?::([0-9]{1,5}))?(?:/.*)?")
 _PORTS = {None: 11434, "http": 80, "https": 443}

@@ -3,7 +3,7 @@
 import re
 
 from gpuledger.engines.interface import Engine, Progress
-from gpuledger.engines.prefixes import Invocation
+from gpuledger.engines.parsing.prefixes import Invocation
 
 _OPENS = re.compile(
     r"(?P<vllm>vLLM API server version|non-default args:"

@@ -4,14 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from gpuledger.engines.config_file import with_config
-from gpuledger.engines.devices import at_ordinals
-from gpuledger.engines.flags import Flags, Syntax, model_name, variables
-from gpuledger.engines.installed import installed_version
-from gpuledger.engines.interface import Demand, Device, Probe, Progress, Room
+from gpuledger.engines.interface import Demand, Probe, Progress
 from gpuledger.engines.output import uncoloured
-from gpuledger.engines.prefixes import Invocation
-from gpuledger.engines.shares import SizedByFraction, spell
+from gpuledger.engines.parsing.config_file import with_config
+from gpuledger.engines.parsing.flags import Flags, Syntax, model_name, variables
+from gpuledger.engines.parsing.installed import installed_version
+from gpuledger.engines.parsing.prefixes import Invocation
+from gpuledger.engines.parsing.shares import SizedByFraction, spell
+from gpuledger.gpus.model import Device, GpuMemory
+from gpuledger.gpus.selection import at_ordinals
 from gpuledger.units import CONTEXT_BYTES, GIB, MARGIN_BYTES
 
 _FRACTION = "--mem-fraction-static"
@@ -90,7 +91,7 @@ class Sglang(SizedByFraction):
         fix = "lower its parallel sizes or --base-gpu-id"
         return at_ordinals(visible, ordinals, self._environ, fix)
 
-    def ratio(self, budget_bytes: int, rooms: Sequence[Room]) -> tuple[int, int]:
+    def ratio(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> tuple[int, int]:
         # Activations and graphs come on top of the fraction. It measures once its context exists,
         # and all ranks go by the one that has least.
         return budget_bytes - MARGIN_BYTES, min(room.free_bytes for room in rooms) - CONTEXT_BYTES

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from gpuledger.engines.config_file import load
-from gpuledger.engines.devices import at_ordinals
-from gpuledger.engines.flags import Flags, Syntax, model_name, variables
-from gpuledger.engines.interface import Demand, Device, Engine, Probe
-from gpuledger.engines.prefixes import Invocation
-from gpuledger.engines.shares import spell
+from gpuledger.engines.interface import Demand, Engine, Probe
+from gpuledger.engines.parsing.config_file import load
+from gpuledger.engines.parsing.flags import Flags, Syntax, model_name, variables
+from gpuledger.engines.parsing.prefixes import Invocation
+from gpuledger.engines.parsing.shares import spell
+from gpuledger.gpus.model import Device
+from gpuledger.gpus.selection import at_ordinals
 
 _FRACTION = "--free_gpu_memory_fraction"
 _SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_size")

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from gpuledger.engines.devices import VISIBLE, at_ordinals
-from gpuledger.engines.flags import Flags, Syntax, model_name, variables
-from gpuledger.engines.interface import Demand, Device, Engine, Probe, Room, Setting
-from gpuledger.engines.prefixes import Invocation
-from gpuledger.engines.shares import round_down, spell
+from gpuledger.engines.interface import Demand, Engine, Probe, Setting
+from gpuledger.engines.parsing.flags import Flags, Syntax, model_name, variables
+from gpuledger.engines.parsing.prefixes import Invocation
+from gpuledger.engines.parsing.shares import round_down, spell
+from gpuledger.gpus.model import Device, GpuMemory
+from gpuledger.gpus.selection import VISIBLE, at_ordinals
 
 _FRACTION = "--cuda-memory-fraction"
 _SYNTAX = Syntax(
@@ -44,7 +45,7 @@ class Tgi(Engine):
         count = self._flags.integer("--num-shard") or (max(len(visible), 1) if spreads else 1)
         return at_ordinals(visible, range(count), self._environ, "lower --num-shard")
 
-    def setting(self, budget_bytes: int, rooms: Sequence[Room]) -> Setting | None:
+    def setting(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> Setting | None:
         if self._has_flag:
             return None  # the launcher refuses a flag given twice, and a flag beats the variable
         ceilings = [(capacity - free + budget_bytes, capacity) for capacity, free, _ in rooms]

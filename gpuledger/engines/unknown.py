@@ -1,10 +1,10 @@
 """Any other command: a script, a program of the user's own, a shell string too rich to read."""
 
-from gpuledger.engines.devices import VISIBLE
-from gpuledger.engines.flags import Flags, Syntax, model_name
 from gpuledger.engines.interface import Engine, Progress
-from gpuledger.engines.prefixes import Invocation
+from gpuledger.engines.parsing.flags import Flags, Syntax, model_name
+from gpuledger.engines.parsing.prefixes import Invocation
 from gpuledger.engines.recognition import Recogniser
+from gpuledger.gpus.selection import VISIBLE
 
 
 class Unknown(Engine):

@@ -4,14 +4,15 @@ import math
 import re
 from collections.abc import Sequence
 
-from gpuledger.engines.config_file import with_config
-from gpuledger.engines.devices import VISIBLE, at_ordinals, find_devices
-from gpuledger.engines.flags import Flags, Syntax, bad_value, model_name, variables
-from gpuledger.engines.installed import installed_version
-from gpuledger.engines.interface import CommandError, Demand, Device, Probe, Progress, Room
+from gpuledger.engines.interface import Demand, Probe, Progress
 from gpuledger.engines.output import uncoloured
-from gpuledger.engines.prefixes import Invocation
-from gpuledger.engines.shares import SizedByFraction, spell
+from gpuledger.engines.parsing.config_file import with_config
+from gpuledger.engines.parsing.flags import Flags, Syntax, bad_value, model_name, variables
+from gpuledger.engines.parsing.installed import installed_version
+from gpuledger.engines.parsing.prefixes import Invocation
+from gpuledger.engines.parsing.shares import SizedByFraction, spell
+from gpuledger.gpus.model import CommandError, Device, GpuMemory
+from gpuledger.gpus.selection import VISIBLE, at_ordinals, find_devices
 from gpuledger.units import GIB, MAX_BYTES, format_size
 
 _FRACTION = "--gpu-memory-utilization"
@@ -135,7 +136,7 @@ class Vllm(SizedByFraction):
             )
         return fitting[0]
 
-    def ratio(self, budget_bytes: int, rooms: Sequence[Room]) -> tuple[int, int]:
+    def ratio(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> tuple[int, int]:
         return budget_bytes, max(room.capacity_bytes for room in rooms)
 
     def warnings(self, *, shared: bool, sized: bool) -> list[str]:

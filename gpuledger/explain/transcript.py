@@ -4,16 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpuledger.explain import oom, sizing
-from gpuledger.explain.answer import Failure, table, wrap
-from gpuledger.explain.evidence import Audit, Evidence, listed
-from gpuledger.explain.messages import Stage
-from gpuledger.explain.scanner import Scanner
-from gpuledger.explain.starts import Repeat, Start, Starts
+from gpuledger.explain.diagnosis import oom, sizing
+from gpuledger.explain.diagnosis.evidence import Evidence, LedgerEvidence, listed
+from gpuledger.explain.log.messages import Stage
+from gpuledger.explain.log.scanner import Scanner
+from gpuledger.explain.log.starts import LoggedStart, Repeat, Starts
+from gpuledger.explain.report import FailureReport, table, wrap
 
 # Given a failed start and whether it is the log's last: the ledger's record of it, if there is
 # one, and a sentence on how that was found.
-Witness = Callable[[Start, bool], tuple[dict[str, Any] | None, str]]
+Witness = Callable[[LoggedStart, bool], tuple[dict[str, Any] | None, str]]
 
 _SUMMARY_WIDTH = 79 - len("gpuledger: ")
 _DIAGNOSES = {
@@ -31,7 +31,7 @@ _DIAGNOSES = {
 class Report:
     """The failures in a log, the latest start of each engine that has none, and other remarks."""
 
-    failures: list[Failure]
+    failures: list[FailureReport]
     others: list[Evidence]
     notes: list[str]
 
@@ -78,19 +78,19 @@ class Transcript:
         failures, notes = [], []
         for repeat in repeats:
             record, note = witness(repeat.start, repeat is repeats[-1])
-            failures.append(self._explain(repeat, Audit.of(record or {})))
+            failures.append(self._explain(repeat, LedgerEvidence.of(record or {})))
             notes.append(note)
         latest = {(start.name, start.source): start for start in self._starts.recent}
         rest = [start for start in latest.values() if not start.kind]
-        others = [self._evidence(start, Audit()) for start in rest if not start.gave_up]
+        others = [self._evidence(start, LedgerEvidence()) for start in rest if not start.gave_up]
         others = [case for case in others if case.budget_rows() or _ready(case)]
         notes += self._notes(rest, others, bool(failures))
         return Report(failures, others, list(dict.fromkeys(filter(None, notes))))
 
-    def _evidence(self, start: Start, audit: Audit) -> Evidence:
+    def _evidence(self, start: LoggedStart, audit: LedgerEvidence) -> Evidence:
         return Evidence(start, [*filter(start.overlaps, self._starts.recent)], audit)
 
-    def _explain(self, repeat: Repeat, audit: Audit) -> Failure:
+    def _explain(self, repeat: Repeat, audit: LedgerEvidence) -> FailureReport:
         start, kind = repeat.start, repeat.start.kind or ""
         case = self._evidence(start, audit)
         ran_out = start.error is not None and start.error.message.error == "oom"
@@ -102,9 +102,9 @@ class Transcript:
             figures["processes"] = [
                 {"pid": pid, "used_bytes": size} for pid, size in start.processes.items()
             ]
-        return Failure(kind, start.name, repeat.times, figures, diagnosis)
+        return FailureReport(kind, start.name, repeat.times, figures, diagnosis)
 
-    def _notes(self, rest: list[Start], others: list[Evidence], failed: bool) -> list[str]:
+    def _notes(self, rest: list[LoggedStart], others: list[Evidence], failed: bool) -> list[str]:
         notes = [_unexplained(start) for start in rest if start.gave_up]
         if self._starts.forgot_failures:
             notes.append("The log has too many distinct failures: the oldest are left out.")
@@ -128,7 +128,7 @@ def _ready(case: Evidence) -> bool:
     return case.start.stopped_at >= Stage.SERVING
 
 
-def _unexplained(start: Start) -> str:
+def _unexplained(start: LoggedStart) -> str:
     who = start.name or "The engine"
     if start.stage is Stage.UNKNOWN:
         return (

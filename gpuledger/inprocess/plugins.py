@@ -9,7 +9,7 @@ import logging
 import os
 import sys
 
-from gpuledger.client.notes import FOLDER_VARIABLE, PACKAGE
+from gpuledger.correction.notes import FOLDER_VARIABLE, PACKAGE
 
 
 def vllm() -> None:

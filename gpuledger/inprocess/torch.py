@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gpuledger.client.holding import log
 from gpuledger.client.lease import Lease
-from gpuledger.inprocess.devices import leased_gpu
+from gpuledger.correction.torch_devices import leased_gpu
 
 try:
     import torch

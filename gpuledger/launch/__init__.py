@@ -11,22 +11,22 @@ readiness.py says when the turn is over; tenure.py keeps the lease for as long a
 import importlib
 import sys
 
-from gpuledger.launch import inheritance
-from gpuledger.launch.keeper import Keeper
 from gpuledger.launch.options import Failure, Options
+from gpuledger.launch.process import execution
+from gpuledger.launch.process.subreaper import Subreaper
 
 __all__ = ["Failure", "Options", "bypass", "run"]
 
 
 def run(options: Options) -> int:
     """Run the command under a lease, and return the exit status. Call it before any thread."""
-    inherited = inheritance.take_over()
-    with Keeper.fork(inherited) as keeper:
+    inherited = execution.take_over()
+    with Subreaper.fork(inherited) as keeper:
         # Imported after the fork: the keeper stays small, and asks NVML in the meantime.
         _import_http_without_tls()
-        from gpuledger.launch.supervisor import Supervisor
+        from gpuledger.launch.wrapper import Wrapper
 
-        return Supervisor(options, inherited, keeper).run()
+        return Wrapper(options, inherited, keeper).run()
 
 
 def _import_http_without_tls() -> None:
@@ -41,11 +41,11 @@ def _import_http_without_tls() -> None:
 
 def bypass(argv: list[str]) -> Failure:
     """Become the command. Returns only to say why it could not."""
-    environ = inheritance.original_environ()
+    environ = execution.original_environ()
     while len(argv) > 1 and "=" in argv[0] and argv[0].partition("=")[0].isidentifier():
         name, _, environ[name] = argv[0].partition("=")
         argv = argv[1:]
     try:
-        inheritance.execute(argv, environ)
+        execution.execute(argv, environ)
     except OSError as error:
         return Failure.cannot_execute(argv[0], error.errno or 0)

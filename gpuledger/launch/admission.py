@@ -5,18 +5,11 @@ import os
 import time
 from collections.abc import Callable
 
-from gpuledger.client import (
-    ApiError,
-    Client,
-    DaemonUnavailable,
-    Document,
-    LedgerError,
-    Refused,
-    environment,
-)
-from gpuledger.client.address import private_folder
+from gpuledger.api import environment
+from gpuledger.api.address import private_folder
+from gpuledger.client import ApiError, Client, DaemonUnavailable, Document, LedgerError, Refused
 from gpuledger.client.waiting import ABSENCE_SECONDS, REMINDER_SECONDS
-from gpuledger.launch import report, siblings
+from gpuledger.launch import nested, report
 from gpuledger.launch.console import Console
 from gpuledger.launch.options import (
     MISCONFIGURED,
@@ -26,9 +19,9 @@ from gpuledger.launch.options import (
     Failure,
     Options,
 )
-from gpuledger.launch.plan import Grant, Plan
-from gpuledger.launch.startlock import StartLock
+from gpuledger.launch.plan import Permit, Plan
 from gpuledger.launch.tenure import Tenure
+from gpuledger.linux.folder_lock import FolderLock
 from gpuledger.units import format_duration, format_size
 
 _REGISTERING_SECONDS = 15  # a wrapper that is not stuck registers within a second
@@ -52,12 +45,12 @@ class Admission:
         self._told: set[str] = set()
         self._plan: Plan | None = None
         self._status_seen: Document | None = None
-        self._start_lock: StartLock | None = None
-        self._sibling_locks: siblings.Locks | None = None
+        self._start_lock: FolderLock | None = None
+        self._sibling_locks: nested.Locks | None = None
         self._is_unreadable = False
         self.has_waited = False
 
-    def wait(self, make_plan: Callable[[Document | None], Plan]) -> tuple[Plan, Grant]:
+    def wait(self, make_plan: Callable[[Document | None], Plan]) -> tuple[Plan, Permit]:
         """Return once the command may start. `make_plan` takes the daemon's status, if any."""
         if nested := self._nested(make_plan):
             return nested
@@ -84,7 +77,7 @@ class Admission:
         # The GPUs have changed if somebody started in the meantime, but a hung NVML will not say.
         if self.has_waited and not (self._is_unreadable or plan.placement.unreadable):
             plan = make_plan(self._status_seen)
-        return plan, Grant(self._client.socket)
+        return plan, Permit(self._client.socket)
 
     def share_lock(self) -> None:
         """Let the wrappers that have a daemon go by its word. The others wait as before."""
@@ -96,7 +89,7 @@ class Admission:
             if lock:
                 lock.release()
 
-    def _nested(self, make_plan: Callable[[Document | None], Plan]) -> tuple[Plan, Grant] | None:
+    def _nested(self, make_plan: Callable[[Document | None], Plan]) -> tuple[Plan, Permit] | None:
         """Inside another wrapper, to ask for a second turn would be to wait for oneself."""
         wrapper, lease = environment.wrapper(), None
         if wrapper is None:
@@ -114,10 +107,10 @@ class Admission:
         self._console.say(f"{plan.name} joins the lease of the wrapper around it")
         if lease and not {device.uuid for device in plan.placement.devices} <= set(lease["gpus"]):
             self._console.say("warning: it uses GPUs outside that lease: give the outer --gpus")
-        return plan, Grant(self._client.socket, lease, wrapper.token, joined=True)
+        return plan, Permit(self._client.socket, lease, wrapper.token, joined=True)
 
     def _await_siblings(self) -> None:
-        locks = self._sibling_locks = siblings.locks_above()
+        locks = self._sibling_locks = nested.locks_above()
         if locks is None:
             return
         words = "waiting for another start under the same lease"
@@ -135,7 +128,7 @@ class Admission:
         make_plan: Callable[[Document | None], Plan],
         patience_seconds: float,
         status: Document | None = None,
-    ) -> tuple[Plan, Grant]:
+    ) -> tuple[Plan, Permit]:
         status = status or self._patiently(self._first.status, patience_seconds)
         self._status_seen = status
         plan = self._plan = self._announce(make_plan(status), status)
@@ -157,7 +150,7 @@ class Admission:
         # was queued is starting already, and goes first.
         with contextlib.suppress(OSError):
             self._acquire(self._lock(), TURN_SECONDS if all_registered else 0, shared=True)
-        return plan, Grant(self._client.socket, lease, token)
+        return plan, Permit(self._client.socket, lease, token)
 
     def _await_registrations(self) -> bool:
         """Let a start that began with no daemon get its turn first. False if it is overdue."""
@@ -222,7 +215,7 @@ class Admission:
                 " mount the daemon's folder there"
             )
 
-    def _acquire(self, lock: StartLock, seconds: float, *, shared: bool, words: str = "") -> bool:
+    def _acquire(self, lock: FolderLock, seconds: float, *, shared: bool, words: str = "") -> bool:
         """Wait for the lock, aloud. False if that takes longer than `seconds`."""
         words = words or f"waiting for another start, which has locked {lock.folder}"
         began = time.monotonic()
@@ -240,9 +233,11 @@ class Admission:
             time.sleep(_POLL_SECONDS)
         return True
 
-    def _lock(self) -> StartLock:
+    def _lock(self) -> FolderLock:
         folder = os.path.dirname(self._client.socket)
-        self._start_lock = self._start_lock or StartLock(folder, private=folder == private_folder())
+        self._start_lock = self._start_lock or FolderLock(
+            folder, private=folder == private_folder()
+        )
         return self._start_lock
 
     def _status(self) -> Document | None:

@@ -7,7 +7,7 @@ import select
 import threading
 from collections.abc import Mapping, Sequence
 
-from gpuledger import sdnotify
+from gpuledger.linux import sdnotify
 from gpuledger.text import plain
 
 _PREFIX = "gpuledger: "

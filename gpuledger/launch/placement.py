@@ -6,26 +6,21 @@ from typing import NamedTuple
 
 from gpuledger.client import Document
 from gpuledger.client.gpus import uuids_of
-from gpuledger.engines import (
-    Command,
-    CommandError,
-    Device,
-    Room,
-    read_command,
-    select_devices,
-    visible_devices,
-)
-from gpuledger.engines.devices import VISIBLE
+from gpuledger.engines import Command, read_command
+from gpuledger.gpus.model import CommandError, Device, GpuMemory
+from gpuledger.gpus.nvidia.discovery import Row
+from gpuledger.gpus.selection import VISIBLE, select_devices, visible_devices
 from gpuledger.launch.options import Options
-from gpuledger.launch.survey import Row
 from gpuledger.units import headroom_bytes
+
+LocalGpus = list[Row] | str  # this container's GPUs, or why they cannot be read
 
 
 class Placement(NamedTuple):
     environ: dict[str, str]  # the wrapper's, with what shows the command its GPUs
     command: Command  # as read in that environment
     devices: Sequence[Device] = ()  # under the UUIDs that the ledger knows them by
-    rooms: Sequence[Room] = ()  # of those devices, when they were read
+    rooms: Sequence[GpuMemory] = ()  # of those devices, when they were read
     guess: str | None = None  # what the user is told when the command does not say
     unreadable: str | None = None  # why there are no devices
 
@@ -51,7 +46,7 @@ def place(
         if options.gpus:
             environ |= {VISIBLE: options.gpus, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         return Placement(environ, read_command(options.command, environ), unreadable=rows)
-    known = {Device(*row[:4]): Room(*row[3:6]) for row in rows}
+    known = {Device(*row[:4]): GpuMemory(*row[3:6]) for row in rows}
     if options.gpus:
         visible, variables = select_devices(list(known), options.gpus)
         if _by_uuid(choice) and rows is not local and not _simulated(status):

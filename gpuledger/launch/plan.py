@@ -8,18 +8,19 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuledger.client import Document
-from gpuledger.client.notes import FOLDER_VARIABLE, UNIFIED_UNCORRECTABLE
-from gpuledger.client.rules import least_claim_bytes
-from gpuledger.engines import Engine, Room, Setting
+from gpuledger.correction.notes import FOLDER_VARIABLE, UNIFIED_UNCORRECTABLE
+from gpuledger.engines import Engine, Setting
+from gpuledger.gpus.model import GpuMemory
 from gpuledger.launch.options import MISCONFIGURED, NO_ROOM, Failure, Options
 from gpuledger.launch.placement import Placement
+from gpuledger.sizing import least_claim_bytes
 from gpuledger.units import GIB, Size, format_size
 
 _EXPORTED = ("LEASE", "TOKEN", "GPUS", "BYTES", "FRACTION", "UNLEASED")
 _NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 
-class Grant(NamedTuple):
+class Permit(NamedTuple):
     """The go-ahead. With no daemon it has no lease, and the figures are the wrapper's own."""
 
     socket: str
@@ -98,7 +99,7 @@ class Plan:
             "overlap": self.is_exact and self.options.overlap,
         }
 
-    def launch(self, grant: Grant) -> Launch:
+    def launch(self, grant: Permit) -> Launch:
         """The command as it is to be started."""
         budget_bytes, rooms = self._budget(grant)
         setting, note = self._setting(budget_bytes, rooms) if self.resizes else (None, None)
@@ -115,7 +116,7 @@ class Plan:
         return Launch(argv, environ, budget_bytes, [note] if note else [])
 
     def _exports(
-        self, grant: Grant, budget_bytes: int | None, rooms: Sequence[Room]
+        self, grant: Permit, budget_bytes: int | None, rooms: Sequence[GpuMemory]
     ) -> dict[str, str]:
         fraction = self.size.fraction if budget_bytes == self.wanted_bytes() else None
         if fraction is None and budget_bytes is not None and rooms:
@@ -133,12 +134,12 @@ class Plan:
         }
         return {name: str(value) for name, value in exports.items() if value is not None}
 
-    def _budget(self, grant: Grant) -> tuple[int | None, Sequence[Room]]:
+    def _budget(self, grant: Permit) -> tuple[int | None, Sequence[GpuMemory]]:
         """What the engine may use on each GPU, and the GPUs as they stood at the grant."""
         rooms, budget_bytes = self.placement.rooms, self.wanted_bytes()
         if grant.lease and not grant.joined:
             at_grant = [grant.lease["rooms"][uuid] for uuid in grant.lease["gpus"]]
-            rooms = [Room(room["capacity_bytes"], room["free_bytes"]) for room in at_grant]
+            rooms = [GpuMemory(room["capacity_bytes"], room["free_bytes"]) for room in at_grant]
             budget_bytes = min(grant.lease["claimed_bytes"].values())
             roomy_bytes = min(room["suggested_bytes"] for room in at_grant)
         elif rooms:
@@ -152,7 +153,7 @@ class Plan:
         return budget_bytes, rooms
 
     def _setting(
-        self, budget_bytes: int | None, rooms: Sequence[Room]
+        self, budget_bytes: int | None, rooms: Sequence[GpuMemory]
     ) -> tuple[Setting | None, str]:
         if rooms and budget_bytes is not None:
             setting = self.engine.setting(budget_bytes, rooms)
@@ -178,7 +179,7 @@ class Plan:
         """With no figures for the card, only a share of its capacity can be passed on."""
         if not self.engine.takes_share or self.size.fraction is None:
             return None
-        room = Room(1000 * GIB, 1000 * GIB)
+        room = GpuMemory(1000 * GIB, 1000 * GIB)
         return self.engine.setting(self.size.on(room.capacity_bytes) or 0, [room])
 
     def _uncorrectable(self) -> str | None:

@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from gpuledger.client import Document
-from gpuledger.engines import Device, Engine, Room
+from gpuledger.engines import Engine
+from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.launch.options import MISCONFIGURED, NO_ROOM, Failure
 from gpuledger.launch.plan import Plan
 from gpuledger.units import GIB, MIB, format_duration, format_size
@@ -195,7 +196,9 @@ def _tenant(tenant: Document) -> tuple[str, str]:
 
 def _advice(lease: Document, flag: str | None, engine: Engine | None) -> str:
     """The largest size that fits, in the terms in which the user gave the size."""
-    rooms = [Room(room["capacity_bytes"], room["free_bytes"]) for room in lease["rooms"].values()]
+    rooms = [
+        GpuMemory(room["capacity_bytes"], room["free_bytes"]) for room in lease["rooms"].values()
+    ]
     fits_bytes = min(room["suggested_bytes"] for room in lease["rooms"].values())
     tenths = fits_bytes * 10 // GIB
     if tenths <= 0:

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from gpuledger.client import Document
 from gpuledger.launch import report
 from gpuledger.launch.console import Console
-from gpuledger.launch.excerpt import Excerpt
-from gpuledger.launch.keeper import Keeper
 from gpuledger.launch.plan import Launch, Plan
-from gpuledger.launch.readiness import Readiness
-from gpuledger.launch.relay import Relay
+from gpuledger.launch.process.log_tail import LogTail
+from gpuledger.launch.process.relay import Relay
+from gpuledger.launch.process.subreaper import Subreaper
+from gpuledger.launch.readiness.signs import Readiness
 from gpuledger.launch.tenure import Tenure
 
 if TYPE_CHECKING:
-    from gpuledger.launch.exact import Correction
+    from gpuledger.correction.ranks import Correction
 
 _VERDICT_SECONDS = 15  # covers the daemon's own deadline for NVML
 
@@ -29,19 +29,19 @@ class Restart(Enum):
     UNCORRECTED = auto()
 
 
-class Outcome(NamedTuple):
+class StartResult(NamedTuple):
     status: int
     was_ready: bool
     restart: Restart | None
     output: list[threading.Event]  # set once all of it has been passed on
-    excerpt: Excerpt
+    excerpt: LogTail
 
 
 class Start:
     def __init__(
         self,
         plan: Plan,
-        keeper: Keeper,
+        keeper: Subreaper,
         console: Console,
         tenure: Tenure | None,
         correction: "Correction | None",
@@ -69,7 +69,7 @@ class Start:
         on_ready: Callable[[], None],
         *,
         restart_if_shrunk: bool,
-    ) -> Outcome:
+    ) -> StartResult:
         """`lease` gives the daemon's latest word on the lease that the command runs under."""
         watch = (lease, on_ready, restart_if_shrunk)
         threading.Thread(target=self._watch, args=watch, daemon=True).start()
@@ -88,7 +88,7 @@ class Start:
         if leftovers:
             processes = "1 process" if leftovers == 1 else f"{leftovers} processes"
             self._console.say(f"stopped {processes} that the command left behind")
-        return Outcome(status, was_ready, self._restart, output, self._readiness.excerpt)
+        return StartResult(status, was_ready, self._restart, output, self._readiness.excerpt)
 
     def _watch(
         self,

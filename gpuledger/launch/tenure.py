@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from gpuledger.client import ApiError, Client, DaemonUnavailable, Document, LedgerError
-from gpuledger.client.calls import new_key
+from gpuledger.client.http import new_key
 from gpuledger.client.waiting import OVER
 from gpuledger.launch.console import Console
 

@@ -66,10 +66,10 @@ class OutOfMemory(MemoryError):
         )
 
 
-class Card:
+class SimulatedCard:
     """A card's file, mapped. Get one from `Card.at`, which shares it within the process."""
 
-    _mapped: ClassVar["WeakValueDictionary[tuple[int, int], Card]"] = WeakValueDictionary()
+    _mapped: ClassVar["WeakValueDictionary[tuple[int, int], SimulatedCard]"] = WeakValueDictionary()
     _mapping = threading.Lock()
 
     def __init__(self, path: Path) -> None:
@@ -90,7 +90,7 @@ class Card:
         self._threads = threading.Lock()
 
     @classmethod
-    def at(cls, path: Path) -> "Card":
+    def at(cls, path: Path) -> "SimulatedCard":
         """The process's one mapping of this file: closing a second would drop its locks."""
         with cls._mapping:
             status = path.stat()
@@ -169,7 +169,7 @@ class Context:
     # Garbage collection must not give memory back, as it would by closing the card's file.
     _open: ClassVar[set["Context"]] = set()
 
-    def __init__(self, card: Card, lag_seconds: float = 0) -> None:
+    def __init__(self, card: SimulatedCard, lag_seconds: float = 0) -> None:
         if not 0 <= lag_seconds <= 86400:
             raise ValueError(f"a lag of {lag_seconds} s is not between 0 and a day")
         self._card = card

@@ -17,14 +17,14 @@ from typing import NoReturn
 from gpuledger.sim.executor import STOP_SIGNALS, Executor, WorkerFailed
 from gpuledger.sim.log import log
 from gpuledger.sim.node import SimulatedNode
-from gpuledger.sim.options import Options, parse_options
-from gpuledger.sim.worker import Device, OpenDevice, Worker
+from gpuledger.sim.options import EngineOptions, parse_options
+from gpuledger.sim.worker import OpenDevice, Worker, WorkerDevice
 from gpuledger.units import CONTEXT_BYTES
 
 _log = partial(log, "APIServer")
 
 
-def open_simulated(rank: int, options: Options) -> Device:
+def open_simulated(rank: int, options: EngineOptions) -> WorkerDevice:
     node = SimulatedNode.from_environ()
     visible = _visible([gpu.uuid for gpu in node.gpus()], os.environ.get("CUDA_VISIBLE_DEVICES"))
     if len(visible) < options.gpu_count:
@@ -83,7 +83,7 @@ def main(argv: Sequence[str], open_device: OpenDevice = open_simulated) -> int:
     return 1
 
 
-def _start_up(options: Options, executor: Executor) -> None:
+def _start_up(options: EngineOptions, executor: Executor) -> None:
     executor.call("snapshot")
     _wait_at(options.load_gate, "Snapshot taken", executor)
     executor.call("load")
@@ -114,7 +114,7 @@ class _Server(ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
 
-    def __init__(self, options: Options, executor: Executor) -> None:
+    def __init__(self, options: EngineOptions, executor: Executor) -> None:
         self.address_family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
         super().__init__((options.host, options.port), _Handler, bind_and_activate=False)
         self.server_bind()

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from gpuledger.sim.card import Context, OutOfMemory
 from gpuledger.sim.node import SimulatedNode
-from gpuledger.sim.options import Parser, parse_bytes
+from gpuledger.sim.options import EngineParser, parse_bytes
 from gpuledger.text import plain
 from gpuledger.units import parse_duration
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = Parser(
+    parser = EngineParser(
         "python -m gpuledger.sim hold",
         description="Hold memory on a card of the node in $GPULEDGER_SIM_DIR until killed."
         " Each line on stdin is a new size.",

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from gpuledger.core.readings import Gpu
-from gpuledger.sim.card import Card, Context
+from gpuledger.gpus.model import Gpu
+from gpuledger.sim.card import Context, SimulatedCard
 from gpuledger.units import MAX_BYTES
 
 DIRECTORY_VARIABLE = "GPULEDGER_SIM_DIR"
@@ -19,7 +19,7 @@ class SimulatedNode:
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
         self.directory = Path(directory).absolute()
-        self._cards = [Card.at(path) for path in _card_paths(self.directory)]
+        self._cards = [SimulatedCard.at(path) for path in _card_paths(self.directory)]
         if not self._cards:
             raise FileNotFoundError(
                 f"{self.directory} has no simulated cards: `gpuledger serve --simulate` makes them"
@@ -38,9 +38,9 @@ class SimulatedNode:
             surplus.unlink()
         for index, capacity_bytes in enumerate(capacities_bytes):
             path = _card_path(folder, index)
-            if not path.exists() or Card.at(path).capacity_bytes != capacity_bytes:
+            if not path.exists() or SimulatedCard.at(path).capacity_bytes != capacity_bytes:
                 # Like /dev/nvidia0, a card is open to every user who can reach its folder.
-                _publish(path, Card.blank(capacity_bytes), 0o666)
+                _publish(path, SimulatedCard.blank(capacity_bytes), 0o666)
         install_engine(folder, "gpuledger.sim", "vllm")
         return cls(folder)
 
@@ -74,7 +74,7 @@ class SimulatedNode:
         """A context for the calling process, whose memory outlives it by `lag_seconds`."""
         return Context(self._card(index_or_uuid), lag_seconds)
 
-    def _card(self, index_or_uuid: int | str) -> Card:
+    def _card(self, index_or_uuid: int | str) -> SimulatedCard:
         for index, card in enumerate(self._cards):
             if index_or_uuid in (index, str(index), card.uuid):
                 return card

@@ -10,7 +10,7 @@ from gpuledger.text import plain
 from gpuledger.units import parse_duration, parse_size
 
 
-class Options(NamedTuple):
+class EngineOptions(NamedTuple):
     name: str
     model: Model
     fraction: float
@@ -24,7 +24,7 @@ class Options(NamedTuple):
     ignored_flags: list[str]
 
 
-class Parser(argparse.ArgumentParser):
+class EngineParser(argparse.ArgumentParser):
     """Reports a mistake in one line."""
 
     def error(self, message: str) -> NoReturn:
@@ -53,7 +53,7 @@ def parse_bytes(text: str) -> int:
     return size_bytes
 
 
-def parse_options(argv: Sequence[str]) -> Options:
+def parse_options(argv: Sequence[str]) -> EngineOptions:
     """Read `serve MODEL ...` as vLLM does: underscores, `=`, prefixes, and the last one wins."""
     parser = _parser()
     if argv and argv[0] in ("-h", "--help"):
@@ -75,7 +75,7 @@ def parse_options(argv: Sequence[str]) -> Options:
     if not 0 <= args.port <= 65535:
         parser.error("--port must be from 0 to 65535")
     model = MODELS.get(name, ANY_OTHER_MODEL)
-    return Options(
+    return EngineOptions(
         name=name,
         model=Model(
             model.weights_bytes if args.sim_weights is None else args.sim_weights,
@@ -98,8 +98,8 @@ def _with_dashes(word: str) -> str:
     return flag.replace("_", "-") + equals + value if word.startswith("--") else word
 
 
-def _parser() -> Parser:
-    parser = Parser(
+def _parser() -> EngineParser:
+    parser = EngineParser(
         "vllm",
         "vllm serve MODEL [OPTIONS]",
         "gpuledger's model engine. It sizes a KV cache as vLLM does, and runs no model."

@@ -3,16 +3,16 @@
 import time
 from typing import Protocol
 
-from gpuledger.client.meter import Meter
+from gpuledger.correction.meter import Meter
 from gpuledger.sim.log import gib, log
-from gpuledger.sim.options import Options
+from gpuledger.sim.options import EngineOptions
 
 _SHARDS = 4
 _PROFILE_SECONDS = 0.1
 _TOKEN_BYTES = 112 * 1024
 
 
-class Device(Protocol):
+class WorkerDevice(Protocol):
     """A process's memory on one GPU, simulated or real."""
 
     @property
@@ -25,13 +25,13 @@ class Device(Protocol):
 class OpenDevice(Protocol):
     """Makes a CUDA context on the `rank`-th visible GPU. It is called in the worker's process."""
 
-    def __call__(self, rank: int, options: Options) -> Device: ...
+    def __call__(self, rank: int, options: EngineOptions) -> WorkerDevice: ...
 
 
 class Worker:
     """The front end calls these in the order in which they stand here."""
 
-    def __init__(self, rank: int, options: Options, open_device: OpenDevice) -> None:
+    def __init__(self, rank: int, options: EngineOptions, open_device: OpenDevice) -> None:
         self.title = "EngineCore" if options.gpu_count == 1 else f"Worker_TP{rank}"
         self._rank = rank
         self._options = options

@@ -10,11 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpuledger.cli._demo_acts import Outcome
 from gpuledger.cli.demo import shortfalls
+from gpuledger.cli.demo.acts import EngineResult
 from gpuledger.sim import SimulatedNode
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.sim.driving import eventually
 
 DEMO = (sys.executable, "-m", "gpuledger", "demo")
@@ -127,9 +127,9 @@ def test_an_interrupted_demo_leaves_nothing_behind(scratch, number, marker):
     ],
 )
 def test_each_claim_is_checked_against_the_run(act, name, change, words):
-    solo = {"asr": Outcome(400, True, None, []), "aligner": Outcome(200, True, None, [])}
-    dead = Outcome(-300, False, "No available memory for the cache blocks.", [])
-    race = {"asr": Outcome(100, True, None, []), "aligner": dead}
+    solo = {"asr": EngineResult(400, True, None, []), "aligner": EngineResult(200, True, None, [])}
+    dead = EngineResult(-300, False, "No available memory for the cache blocks.", [])
+    race = {"asr": EngineResult(100, True, None, []), "aligner": dead}
     acts = {"alone": solo, "at_once": race, "with_gpuledger": dict(solo)}
     assert shortfalls(acts, 0) == []
     acts[act][name] = replace(acts[act][name], **change)
@@ -139,7 +139,7 @@ def test_each_claim_is_checked_against_the_run(act, name, change, words):
 
 def test_a_run_in_which_the_race_is_not_cured_fails():
     script = (
-        "import sys, gpuledger.cli._demo_acts as acts\n"
+        "import sys, gpuledger.cli.demo.acts as acts\n"
         "def uncured(stage):\n"
         "    for gate in list(stage.folder.glob('*.gate')): gate.unlink()\n"
         "    return acts.at_once(stage)\n"
@@ -165,7 +165,9 @@ def machine(card, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         f"import os; os.environ['GPULEDGER_SIM_DIR'] = {str(card.directory)!r}"
     )
-    return standin.environ(standin.build(tmp_path / "lib"), card) | {"PYTHONPATH": str(tmp_path)}
+    return fake_nvml.environ(fake_nvml.build(tmp_path / "lib"), card) | {
+        "PYTHONPATH": str(tmp_path)
+    }
 
 
 def test_with_gpu_the_models_shrink_to_what_is_free(scratch, card, machine):
@@ -191,7 +193,7 @@ def test_with_gpu_the_models_shrink_to_what_is_free(scratch, card, machine):
 def test_with_gpu_it_refuses_in_one_line(scratch, card, machine, tmp_path, gpu, without, words):
     card.open(0).allocate(2 * GIB)
     if without == "driver":
-        standin.set_faults(card, init_error=standin.DRIVER_NOT_LOADED)
+        fake_nvml.set_faults(card, init_error=fake_nvml.DRIVER_NOT_LOADED)
     if without == "torch":
         with (tmp_path / "sitecustomize.py").open("a") as file:
             file.write("\nimport sys; sys.modules['torch'] = None")

@@ -13,14 +13,14 @@ from tempfile import TemporaryDirectory
 import pytest
 
 from gpuledger import __version__
-from gpuledger.cli._doctor_daemon import check_daemon
-from gpuledger.cli._doctor_launcher import check_launcher
+from gpuledger.cli.doctor.daemon import check_daemon
+from gpuledger.cli.doctor.launcher import check_launcher
 from gpuledger.sim import SimulatedNode
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
+from tests.fake_nvml import set_faults
 from tests.forked import ForkedCommand
 from tests.harness import GPULEDGER, UNSHARE, needs_namespaces, until
-from tests.standin import set_faults
 
 pytestmark = pytest.mark.skipif(
     os.readlink("/proc/self/ns/pid") != "pid:[4026531836]",
@@ -64,10 +64,10 @@ def status(path):
 
 
 @pytest.fixture
-def doctor(standin_library, node, path, tmp_path_factory):
+def doctor(nvml_library, node, path, tmp_path_factory):
     def run(*arguments, under=()):
         arguments = ["doctor", "--socket", path, *arguments]
-        environ = standin.environ(standin_library, node) | {"COLUMNS": "80"}
+        environ = fake_nvml.environ(nvml_library, node) | {"COLUMNS": "80"}
         if under:
             argv = [*under, GPULEDGER, *arguments]
             done = subprocess.run(argv, env=environ, capture_output=True, text=True)
@@ -102,8 +102,8 @@ def test_a_healthy_node_passes_every_check(doctor, status):
 @pytest.mark.parametrize(
     ("faults", "name", "verdict", "advice"),
     [
-        ({"init_error": standin.VERSION_MISMATCH}, "driver", "broken", "reboot"),
-        ({"init_error": standin.DRIVER_NOT_LOADED}, "driver", "broken", "modprobe"),
+        ({"init_error": fake_nvml.VERSION_MISMATCH}, "driver", "broken", "reboot"),
+        ({"init_error": fake_nvml.DRIVER_NOT_LOADED}, "driver", "broken", "modprobe"),
         ({"lost": True}, "GPU 0", "broken", "fallen off the bus"),
         ({"crash": True}, "GPU 0", "broken", "crashed"),
         ({"driver": "470.82.01"}, "GPU 1", "broken", "upgrade the driver"),
@@ -282,7 +282,7 @@ def test_a_daemon_that_ignores_pids_is_limited(host):
 
 
 def test_a_simulating_daemon_needs_no_driver(host):
-    set_faults(host.node, init_error=standin.DRIVER_NOT_LOADED)
+    set_faults(host.node, init_error=fake_nvml.DRIVER_NOT_LOADED)
     assert flaws(host.cli("doctor", "--json"))["driver"].startswith("broken")
     host.daemon.destroy()
     host.serve("--simulate")

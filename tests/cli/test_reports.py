@@ -11,10 +11,10 @@ from decimal import Decimal
 import pytest
 from rich.console import Console
 
-from gpuledger.cli._screen import screen
 from gpuledger.cli.history import parse_moment
+from gpuledger.cli.views.screen import screen
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.daemon.holders import holder, running
 from tests.harness import GPULEDGER, until
 
@@ -80,7 +80,7 @@ def test_top_follows_changes_on_a_terminal_and_says_when_the_daemon_has_gone(hos
 
 def test_an_unreadable_gpu_shows_claims_and_no_figure_for_use(host):
     running(host, "chat", 4 * GIB, 3 * GIB)
-    standin.set_faults(host.node, lost=True)
+    fake_nvml.set_faults(host.node, lost=True)
     until(lambda: host.gpu()["stale"])
     for command in ("status", "top"):
         text = host.cli(command).stdout

@@ -3,7 +3,7 @@ import signal
 import pytest
 
 import gpuledger
-from gpuledger.client.calls import Client
+from gpuledger.client.http import Client
 from gpuledger.units import GIB
 from tests.client.driving import claim, proceed, program, starting
 from tests.harness import until

@@ -5,8 +5,10 @@ from itertools import count
 from gpuledger.core.admission import available_bytes
 from gpuledger.core.lease import Request, Want
 from gpuledger.core.ledger import Ledger
-from gpuledger.core.readings import Gpu, Process, ProcessId, Reading, Unreadable
+from gpuledger.core.readings import Process, Reading, Unreadable
 from gpuledger.core.rules import Rules
+from gpuledger.gpus.model import Gpu
+from gpuledger.linux.identity import ProcessId
 from gpuledger.units import GIB
 
 STEP_SECONDS = 0.05

@@ -53,11 +53,11 @@ def test_a_refusal_adds_up_and_its_suggestion_fits_with_no_warning():
     assert refused.reason.sentence == (
         "no room for coder on GPU 0: it needs 20.0 GiB and 13.0 GiB is available"
     )
-    room, tenants = refused.rooms["0"], refused.refusal.tenants
-    assert sum(tenant.bytes for tenant in tenants) + room.available_bytes == 32 * GIB
-    assert tenants[1].largest.pid == biggest.id.pid
-    assert room.suggested_bytes == (13 - 1.5 - 0.5) * GIB  # chat's context is yet to come
-    retry = rig.ask("coder", room.suggested_bytes / GIB)
+    room, tenants = refused.rooms["0"], refused.refusal["tenants"]
+    assert sum(tenant["bytes"] for tenant in tenants) + room["available_bytes"] == 32 * GIB
+    assert tenants[1]["largest"]["pid"] == biggest.id.pid
+    assert room["suggested_bytes"] == (13 - 1.5 - 0.5) * GIB  # chat's context is yet to come
+    retry = rig.ask("coder", room["suggested_bytes"] / GIB)
     assert (states(retry), retry.warning) == ("starting", None)
 
 

@@ -185,7 +185,7 @@ def test_a_list_that_fails_for_a_moment_rules_out_clean(rig):
 def test_on_unified_memory_room_is_left_for_the_host_and_no_turn_is_shared():
     rig = Rig(unified=True)
     first, second = (rig.ask(name, 4, exact=True, overlap=True) for name in "ab")
-    assert first.rooms["0"].suggested_bytes == 32 * GIB - HEADROOM_BYTES - HOST_BYTES
+    assert first.rooms["0"]["suggested_bytes"] == 32 * GIB - HEADROOM_BYTES - HOST_BYTES
     assert (first.turn.shared, second.state) == (False, "queued")
     assert "its host memory" in Rig(unified=True).ask("c", 29).warning
     assert Rig().ask("c", 29).warning is None

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.daemon.holders import holder, running
 from tests.harness import UNSHARE, needs_namespaces, until
 
@@ -69,11 +69,15 @@ def test_movers_are_named_with_what_they_took_returned_and_freed(host):
 
 def test_where_sizes_or_lists_are_missing_use_is_estimated_and_counted_once(make_host):
     host = make_host(*[32 * GIB] * 4)
-    faults = [{"unknown_sizes": True}, {"empty_lists": True}, {"list_error": standin.NOT_SUPPORTED}]
+    faults = [
+        {"unknown_sizes": True},
+        {"empty_lists": True},
+        {"list_error": fake_nvml.NOT_SUPPORTED},
+    ]
     for gpu, fault in enumerate(faults):
-        standin.set_faults(host.node, gpu, **fault)
+        fake_nvml.set_faults(host.node, gpu, **fault)
     host.serve()
-    unlisted_bytes = standin.DEFAULT.context_bytes
+    unlisted_bytes = fake_nvml.DEFAULT.context_bytes
     cost_bytes = 8 * GIB + unlisted_bytes
     for gpu, uuid in enumerate(host.gpus):
         running(host, f"on{gpu}", 10 * GIB, 8 * GIB, gpu)
@@ -86,7 +90,7 @@ def test_where_sizes_or_lists_are_missing_use_is_estimated_and_counted_once(make
 
 def test_mig_instances_take_turns_of_their_own(make_host):
     host = make_host(32 * GIB)
-    standin.set_faults(host.node, mig=2)
+    fake_nvml.set_faults(host.node, mig=2)
     host.serve()
     gpus = host.client.status()["gpus"]
     assert [(gpu["index"], gpu["uuid"][:4]) for gpu in gpus] == [(0, "MIG-")] * 2

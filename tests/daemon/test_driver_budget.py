@@ -5,9 +5,9 @@ import time
 import pytest
 
 from gpuledger.units import GIB
-from tests import standin
-from tests.daemon.churn import churner
+from tests import fake_nvml
 from tests.daemon.holders import holder
+from tests.daemon.store.churn import churner
 from tests.harness import until
 from tests.monitoring.test_metrics import scrape_daemon
 
@@ -17,17 +17,17 @@ LIST_SECONDS = 0.005
 @pytest.fixture
 def node(make_host):
     host = make_host(*[32 * GIB] * 8)
-    standin.set_faults(host.node, list_seconds=LIST_SECONDS)
+    fake_nvml.set_faults(host.node, list_seconds=LIST_SECONDS)
     host.serve()
     return host
 
 
 def list_ms_each_second(host):
     """Over 5 s or more, in which some list was read."""
-    began, before = time.monotonic(), standin.usage(host.node)
+    began, before = time.monotonic(), fake_nvml.usage(host.node)
     time.sleep(5)
-    until(lambda: (standin.usage(host.node) - before).lists)
-    return (standin.usage(host.node) - before).list_seconds / (time.monotonic() - began) * 1e3
+    until(lambda: (fake_nvml.usage(host.node) - before).lists)
+    return (fake_nvml.usage(host.node) - before).list_seconds / (time.monotonic() - began) * 1e3
 
 
 def test_with_no_turn_churning_cards_cost_25_ms_a_second_at_most(node):
@@ -53,12 +53,12 @@ def test_a_turn_on_a_churning_card_and_a_queued_request_cost_120_ms_a_second_at_
 
 def test_the_time_in_lists_is_a_metric(make_host):
     host = make_host()
-    standin.set_faults(host.node, list_seconds=0.1)
+    fake_nvml.set_faults(host.node, list_seconds=0.1)
     began = time.monotonic()
     host.serve()
     host.outsider("1GiB")
     until(lambda: host.gpu()["processes"])
-    booked_seconds = standin.usage(host.node).list_seconds
+    booked_seconds = fake_nvml.usage(host.node).list_seconds
 
     def reported_seconds():
         (seconds,) = scrape_daemon(host).values("nvml_seconds_total", call="list")

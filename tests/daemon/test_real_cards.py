@@ -5,13 +5,13 @@ import time
 import pytest
 
 from gpuledger.units import GIB, MIB
-from tests import standin
-from tests.daemon.churn import churner
+from tests import fake_nvml
 from tests.daemon.holders import holder, running
+from tests.daemon.store.churn import churner
+from tests.fake_nvml.fixtures import play, watched
+from tests.fake_nvml.profiles import DESKTOP, GRAPHICS, NVSWITCH, PROFILES, UNIFIED
 from tests.harness import until
 from tests.monitoring.test_metrics import scrape_daemon
-from tests.standin.fixtures import play, watched
-from tests.standin.profiles import DESKTOP, GRAPHICS, NVSWITCH, PROFILES, UNIFIED
 
 __all__ = ["play"]
 
@@ -70,10 +70,10 @@ def test_a_listed_neighbour_is_named_though_it_gives_its_memory_back(served, kin
 @pytest.mark.parametrize("change_bytes", [GIB, -GIB], ids=["takes", "frees"])
 def test_a_strangers_hidden_gigabyte_is_still_reported(served, change_bytes):
     host = served(NVSWITCH)
-    standin.set_resident(host.node, NOBODY, 0, GIB)
+    fake_nvml.set_resident(host.node, NOBODY, 0, GIB)
     engine = starting(host).take(4 * GIB)
     watched(host)
-    standin.set_resident(host.node, NOBODY, 0, GIB + change_bytes)
+    fake_nvml.set_resident(host.node, NOBODY, 0, GIB + change_bytes)
     watched(host)
     lease = engine.call("ready")
     assert lease["verdict"] == "disturbed"
@@ -87,7 +87,7 @@ def test_a_process_that_is_only_in_the_graphics_list_is_named(served):
     assert lists == GRAPHICS
     engine = starting(host).take(4 * GIB)
     for change_bytes in (128 * MIB, 0):
-        standin.set_resident(host.node, pid, lists, used_bytes + change_bytes)
+        fake_nvml.set_resident(host.node, pid, lists, used_bytes + change_bytes)
         watched(host)
     lease = engine.call("ready")
     assert (lease["verdict"], movers(lease)) == ("disturbed", {pid: 128 * MIB})
@@ -96,7 +96,7 @@ def test_a_process_that_is_only_in_the_graphics_list_is_named(served):
 def test_on_unified_memory_a_starters_own_host_memory_disturbs_nothing(served):
     host = served(UNIFIED)
     engine = starting(host)
-    standin.set_host_memory(host.node, pids=[engine.pid])
+    fake_nvml.set_host_memory(host.node, pids=[engine.pid])
     engine.take(4 * GIB)
     engine.eval(f"len(heap := b'x' * {GIB})")
     watched(host)
@@ -108,7 +108,7 @@ def test_on_unified_memory_a_starters_own_host_memory_disturbs_nothing(served):
 def test_on_unified_memory_other_host_memory_makes_the_verdict_unknown(served):
     host = served(UNIFIED)
     engine = starting(host).take(4 * GIB)
-    standin.set_host_memory(host.node, 2 * GIB)
+    fake_nvml.set_host_memory(host.node, 2 * GIB)
     watched(host)
     lease = engine.call("ready")
     assert lease["verdict"] == "unknown", lease["audit"]
@@ -121,7 +121,7 @@ def crowded(make_host):
 
     def make(*flags):
         host = make_host(*[32 * GIB] * 8)
-        standin.set_faults(host.node, list_seconds=0.02)
+        fake_nvml.set_faults(host.node, list_seconds=0.02)
         host.serve(*flags)
         neighbour = host.outsider("1MiB")
         engine = starting(host).take(4 * GIB)
@@ -134,7 +134,7 @@ def crowded(make_host):
 
 def other_cards_are_listed(host, calls):
     def so_far():
-        return sum(standin.list_calls(host.node, gpu) for gpu in range(1, 8))
+        return sum(fake_nvml.list_calls(host.node, gpu) for gpu in range(1, 8))
 
     before = so_far()
     until(lambda: so_far() >= before + calls)
@@ -166,9 +166,9 @@ def test_a_turn_that_was_not_watched_for_longer_than_the_limit_is_unknown(
     host = make_host()
     host.serve("--max-gap", max_gap)
     engine = starting(host).take(4 * GIB)
-    standin.set_faults(host.node, hang=True)
+    fake_nvml.set_faults(host.node, hang=True)
     time.sleep(0.3)
-    standin.set_faults(host.node)
+    fake_nvml.set_faults(host.node)
     assert engine.call("ready")["verdict"] == verdict
 
 
@@ -176,7 +176,7 @@ def test_a_turn_that_was_not_watched_for_longer_than_the_limit_is_unknown(
 def test_a_drain_on_a_churning_card_ends_when_the_memory_has_gone(host, lag_seconds):
     engine = holder(host).ask("engine", host.gpus, bytes=20 * GIB).granted()
     engine.take(19 * GIB, lag_seconds=lag_seconds).call("ready")
-    standin.set_faults(host.node, list_seconds=0.02)
+    fake_nvml.set_faults(host.node, list_seconds=0.02)
     churner(host, [0], 0.02)
     engine.stdin.close()
     until(lambda: "engine" not in host.leases())
@@ -185,15 +185,15 @@ def test_a_drain_on_a_churning_card_ends_when_the_memory_has_gone(host, lag_seco
     assert "orphaned_memory" not in findings(host)
 
 
-@pytest.mark.parametrize("fault", [{"error": standin.UNKNOWN}, {"hang": True}], ids=str)
+@pytest.mark.parametrize("fault", [{"error": fake_nvml.UNKNOWN}, {"hang": True}], ids=str)
 def test_a_gpu_that_is_unreadable_from_the_start_is_reported(make_host, fault):
     host = make_host(32 * GIB, 32 * GIB)
-    standin.set_faults(host.node, 1, **fault)
+    fake_nvml.set_faults(host.node, 1, **fault)
     host.serve()
     running(host, "engine", 4 * GIB, GIB)
     until(lambda: "gpu_unreadable" in findings(host))
     scrape = scrape_daemon(host)
     assert [scrape.values("gpu_readable", gpu=index) for index in "01"] == [[1], [0]]
     assert scrape.values("gpu_used_bytes", gpu="1") == []
-    standin.set_faults(host.node)
+    fake_nvml.set_faults(host.node)
     until(lambda: scrape_daemon(host).values("gpu_readable") == [1, 1])

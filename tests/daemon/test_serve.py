@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpuledger.daemon.documents import without_processes
+from gpuledger.daemon.http.redaction import without_processes
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.daemon.holders import holder
 from tests.harness import GPULEDGER, until
 
@@ -70,12 +70,12 @@ def test_with_no_driver_it_says_what_is_missing_and_points_to_the_demo(make_host
 def test_with_leases_to_keep_it_outlasts_a_driver_mismatch(host):
     host.client.ready(host.client.create("a", host.gpus, bytes=GIB)["id"])
     host.daemon.destroy()
-    standin.set_faults(host.node, init_error=standin.VERSION_MISMATCH)
+    fake_nvml.set_faults(host.node, init_error=fake_nvml.VERSION_MISMATCH)
     host.serve()
     assert (host.gpu()["stale"], host.lease("a")["state"]) == (True, "running")
     (finding,) = until(lambda: host.client.status()["findings"])
     assert "different versions" in finding["message"]
-    standin.set_faults(host.node)
+    fake_nvml.set_faults(host.node)
     until(lambda: not host.gpu()["stale"])
 
 
@@ -83,7 +83,7 @@ def test_with_leases_to_keep_it_outlasts_a_driver_mismatch(host):
 def test_a_failing_card_takes_neither_the_daemon_nor_another_card_with_it(make_host, fault):
     host = make_host(32 * GIB, 32 * GIB)
     host.serve()
-    standin.set_faults(host.node, 0, **{fault: True})
+    fake_nvml.set_faults(host.node, 0, **{fault: True})
     until(lambda: [gpu["stale"] for gpu in host.client.status()["gpus"]] == [True, False])
     assert (host.gpu()["used_bytes"], host.gpu()["available_bytes"]) == (None, None)
     for name, uuid in zip("ab", host.gpus, strict=True):
@@ -95,7 +95,7 @@ def test_a_failing_card_takes_neither_the_daemon_nor_another_card_with_it(make_h
 
 def test_readiness_follows_the_driver_and_health_does_not(host):
     assert fetch(f"{host.url}readyz")[0] == 200
-    standin.set_faults(host.node, error=standin.UNKNOWN)
+    fake_nvml.set_faults(host.node, error=fake_nvml.UNKNOWN)
     until(lambda: fetch(f"{host.url}readyz")[0] == 503)
     assert fetch(f"{host.url}healthz")[0] == 200
 

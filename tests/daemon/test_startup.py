@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.daemon.test_serve import fetch
 from tests.harness import GPULEDGER, until
 
@@ -27,11 +27,11 @@ def systemd(idle_host):
 
 
 def serve_with_a_hung_driver(host, systemd):
-    standin.set_faults(host.node, hang=True)
+    fake_nvml.set_faults(host.node, hang=True)
     flags = "--state-dir", host.state_dir, "--listen", "127.0.0.1:0", "--pids", "trust"
     env = {"NOTIFY_SOCKET": systemd.getsockname()}
     host.daemon = host.spawn(GPULEDGER, "serve", *flags, env=env)
-    until(lambda: standin.inits(host.node))
+    until(lambda: fake_nvml.inits(host.node))
     assert systemd.recv(99) == b"READY=1"
     host.url = until(lambda: host.logged("waiting_for_driver"))[0]["url"]
 
@@ -45,7 +45,7 @@ def test_a_slow_driver_delays_no_boot_and_requests_wait_for_its_answer(idle_host
         assert systemd.recv(99) == b"WATCHDOG=1"
         assert [fetch(host.url + path)[0] for path in ("healthz", "readyz")] == [200, 503]
         assert (status.done(), lease.done()) == (False, False)
-        standin.set_faults(host.node)
+        fake_nvml.set_faults(host.node)
         assert [gpu["uuid"] for gpu in status.result()["gpus"]] == host.gpus
         assert lease.result()["state"] == "starting"
 
@@ -53,13 +53,15 @@ def test_a_slow_driver_delays_no_boot_and_requests_wait_for_its_answer(idle_host
 def test_a_wrapper_that_outwaits_a_hung_driver_starts_and_registers_later(idle_host, systemd):
     host = idle_host
     serve_with_a_hung_driver(host, systemd)
-    standin_works = host.folder / "own-cards"  # the wrapper's own look at NVML does not hang
-    shutil.copytree(host.node.directory, standin_works, symlinks=True)
-    standin.set_faults(type(host.node)(standin_works))
+    fake_nvml_works = host.folder / "own-cards"  # the wrapper's own look at NVML does not hang
+    shutil.copytree(host.node.directory, fake_nvml_works, symlinks=True)
+    fake_nvml.set_faults(type(host.node)(fake_nvml_works))
     run = GPULEDGER, "run", "--name", "job", "--claim", "1GiB", "--connect-timeout", "1s"
-    wrapper = host.spawn(*run, "--", "sleep", "600", env={"GPULEDGER_SIM_DIR": str(standin_works)})
+    wrapper = host.spawn(
+        *run, "--", "sleep", "600", env={"GPULEDGER_SIM_DIR": str(fake_nvml_works)}
+    )
     wrapper.says("WITHOUT a lease")
-    standin.set_faults(host.node)
+    fake_nvml.set_faults(host.node)
     host.lease("job")
     assert wrapper.poll() is None
 
@@ -77,7 +79,7 @@ def test_restored_leases_can_be_renewed_while_the_driver_hangs(idle_host, system
 def test_a_driver_that_fails_late_still_ends_the_daemon_with_its_message(idle_host, systemd):
     host = idle_host
     serve_with_a_hung_driver(host, systemd)
-    standin.set_faults(host.node, init_error=standin.VERSION_MISMATCH, error=standin.UNKNOWN)
+    fake_nvml.set_faults(host.node, init_error=fake_nvml.VERSION_MISMATCH, error=fake_nvml.UNKNOWN)
     assert host.daemon.wait() == 69
     assert "gpuledger demo" in host.daemon.output
     assert "Traceback" not in host.daemon.output

@@ -4,5 +4,5 @@ from tests.deploy.sandbox import Sandbox
 
 
 @pytest.fixture
-def sandbox(make_host, standin_library):
-    return Sandbox(make_host(), standin_library)
+def sandbox(make_host, nvml_library):
+    return Sandbox(make_host(), nvml_library)

@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 
 import gpuledger
-from gpuledger.node.processes import in_host_pid_namespace
-from tests import standin
+from gpuledger.linux.proc import in_host_pid_namespace
+from tests import fake_nvml
 from tests.harness import GPULEDGER, until
 from tests.programs import program
 
@@ -50,7 +50,7 @@ class Sandbox:
         # As in an engine's image, this Python does not have gpuledger.
         (self._brought / "python3").symlink_to(os.path.realpath(sys.executable))
         shutil.copy(library / "libnvidia-ml.so.1", self._brought)
-        standin.set_faults(host.node)
+        fake_nvml.set_faults(host.node)
         for path in host.node.directory.glob("*.faults"):
             path.chmod(0o666)  # or only root would meet them
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests import standin
+from tests import fake_nvml
 from tests.deploy import checks, image
 from tests.deploy.sandbox import DEPLOY, Process, main_process, passes
 from tests.harness import needs_namespaces
@@ -144,7 +144,7 @@ def test_an_engine_that_is_not_root_gets_in_by_the_group(project):
 @needs_namespaces
 def test_the_daemon_stays_healthy_while_the_driver_hangs(project):
     (daemon,) = project.up("gpuledger")
-    standin.set_faults(project.sandbox.host.node, hang=True)
+    fake_nvml.set_faults(project.sandbox.host.node, hang=True)
     network = project.networks["gpuledger"]
     passes(lambda: network.get(10127, "/healthz") and not network.get(10127, "/readyz"), daemon)
     assert project.is_healthy("gpuledger")

@@ -12,7 +12,7 @@ from gpuledger import __version__
 from gpuledger.core.rules import Rules
 from gpuledger.sim.models import ANY_OTHER_MODEL
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.deploy import checks
 from tests.deploy.pods import NAMESPACE, Pod
 from tests.deploy.sandbox import DEPLOY, ROOT, main_process, passes
@@ -208,7 +208,7 @@ def test_with_every_option_it_serves_and_its_probes_pass_while_the_driver_hangs(
     assert (socket.st_uid, socket.st_gid) == (1000540001, 1000540000)
     assert checks.client(daemon.volumes["run"]).status()["gpus"][0]["reserve_bytes"] == GIB
 
-    standin.set_faults(sandbox.host.node, hang=True)
+    fake_nvml.set_faults(sandbox.host.node, hang=True)
     passes(lambda: not daemon.network.get(9400, "/readyz"), daemon.children["gpuledger"])
     assert daemon.probes_pass("gpuledger")
 

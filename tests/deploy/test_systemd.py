@@ -9,7 +9,7 @@ import subprocess
 
 import pytest
 
-from tests import standin
+from tests import fake_nvml
 from tests.deploy import checks
 from tests.deploy.sandbox import DEPLOY, ROOT, Process, main_process, passes
 from tests.harness import GPULEDGER, needs_namespaces
@@ -137,7 +137,7 @@ def test_the_daemon_says_it_is_ready_and_feeds_the_watchdog_while_the_driver_han
     assert (disk["/run/gpuledger"] / "gpuledger.pyz").stat().st_mode & 0o004
     assert network.get(10127, "/readyz")
 
-    standin.set_faults(sandbox.host.node, hang=True)
+    fake_nvml.set_faults(sandbox.host.node, hang=True)
     passes(lambda: not network.get(10127, "/readyz"), daemon.child)
     daemon.forget_notices()
     daemon.notifies("WATCHDOG=1")
@@ -179,7 +179,7 @@ def test_an_engine_that_can_never_fit_is_not_restarted(start):
 def test_the_daemon_is_restarted_for_a_missing_driver_but_not_for_a_bad_setting(sandbox, start):
     daemon = start("gpuledger", GPULEDGER_RESERVE="lots")
     assert daemon.is_final(daemon.child.wait())
-    standin.set_faults(sandbox.host.node, init_error=standin.DRIVER_NOT_LOADED)
+    fake_nvml.set_faults(sandbox.host.node, init_error=fake_nvml.DRIVER_NOT_LOADED)
     daemon = start("gpuledger")
     assert not daemon.is_final(daemon.child.wait())
 

@@ -2,13 +2,15 @@
 
 import shlex
 
-from gpuledger.engines import Device, Room, read_command, visible_devices
+from gpuledger.engines import read_command
+from gpuledger.gpus.model import Device, GpuMemory
+from gpuledger.gpus.selection import visible_devices
 from gpuledger.units import GIB
 
 CAPACITY_BYTES = 80 * GIB
 CARDS = [Device(f"GPU-{n}{n}ab", n, "H100", CAPACITY_BYTES) for n in range(4)]
 MIXED = [Device("GPU-00ab", 0, "T400", 4 * GIB), *CARDS[1:3]]
-EMPTY = [Room(CAPACITY_BYTES, CAPACITY_BYTES)]
+EMPTY = [GpuMemory(CAPACITY_BYTES, CAPACITY_BYTES)]
 
 
 def read(line, **environ):

@@ -7,8 +7,10 @@ import subprocess
 
 import pytest
 
-from gpuledger.engines import CommandError, read_command, visible_devices
-from gpuledger.engines.shell import split_script
+from gpuledger.engines import read_command
+from gpuledger.engines.parsing.shell import split_script
+from gpuledger.gpus.model import CommandError
+from gpuledger.gpus.selection import visible_devices
 from gpuledger.units import GIB
 from tests.engines.cards import CARDS, EMPTY, MIXED
 

@@ -2,11 +2,12 @@
 
 import pytest
 
-from gpuledger.engines import Probe, Room
+from gpuledger.engines import Probe
+from gpuledger.gpus.model import GpuMemory
 from gpuledger.units import GIB
 from tests.engines.cards import CAPACITY_BYTES, EMPTY, picked, read, warned
 
-HALF_FULL = [Room(CAPACITY_BYTES, 40 * GIB)]
+HALF_FULL = [GpuMemory(CAPACITY_BYTES, 40 * GIB)]
 TGI = "text-generation-launcher --model-id M"
 LLAMA = "llama-server -m f.gguf"
 

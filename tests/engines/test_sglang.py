@@ -2,7 +2,8 @@
 
 import pytest
 
-from gpuledger.engines import Probe, Room
+from gpuledger.engines import Probe
+from gpuledger.gpus.model import GpuMemory
 from gpuledger.units import CONTEXT_BYTES, GIB, MARGIN_BYTES, MIB
 from tests.engines.cards import CAPACITY_BYTES, EMPTY, picked, read, warned
 
@@ -40,7 +41,7 @@ def test_it_picks_gpus_as_sglang_does(flags, indices):
 
 @pytest.mark.parametrize("free_bytes", [13 * GIB, 40 * GIB, CAPACITY_BYTES])
 def test_a_setting_follows_the_fullest_card_and_leaves_room_for_activations(free_bytes):
-    setting = read(SERVE).engine.setting(12 * GIB, [*EMPTY, Room(CAPACITY_BYTES, free_bytes)])
+    setting = read(SERVE).engine.setting(12 * GIB, [*EMPTY, GpuMemory(CAPACITY_BYTES, free_bytes)])
     static_bytes = float(setting.args[1]) * (free_bytes - CONTEXT_BYTES)
     assert 0 <= 12 * GIB - MARGIN_BYTES - static_bytes < MIB
 

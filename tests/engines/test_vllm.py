@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuledger.engines import CommandError, Probe, Room
+from gpuledger.engines import Probe
+from gpuledger.gpus.model import CommandError, GpuMemory
 from gpuledger.units import GIB, MIB, Size
 from tests.engines.cards import EMPTY, MIXED, picked, read, warned
 
@@ -76,7 +77,7 @@ def test_what_can_never_work_gets_one_line_with_the_fix(flags, message):
 @given(st.integers(4 * GIB, 288 * GIB), st.floats(0.001, 1))
 def test_a_setting_is_never_over_the_budget_and_within_3_mib_of_it(capacity_bytes, share):
     budget_bytes = int(capacity_bytes * share)
-    _, fraction = engine().setting(budget_bytes, [Room(capacity_bytes, 0)]).args
+    _, fraction = engine().setting(budget_bytes, [GpuMemory(capacity_bytes, 0)]).args
     assert 0 <= budget_bytes - int(capacity_bytes * float(fraction)) < 3 * MIB
 
 
@@ -84,12 +85,12 @@ def test_a_setting_is_never_over_the_budget_and_within_3_mib_of_it(capacity_byte
 @given(st.integers(4 * GIB, 288 * GIB), st.integers(1, 100))
 def test_a_budget_made_from_a_fraction_comes_back_as_that_fraction(capacity_bytes, percent):
     budget_bytes = Size(fraction=percent / 100).on(capacity_bytes)
-    setting = engine().setting(budget_bytes, [Room(capacity_bytes, 0)])
+    setting = engine().setting(budget_bytes, [GpuMemory(capacity_bytes, 0)])
     assert str(setting) == f"--gpu-memory-utilization {percent / 100:.2f}"
 
 
 def test_one_fraction_must_hold_on_the_largest_card():
-    assert engine().setting(12 * GIB, [Room(24 * GIB, 24 * GIB), *EMPTY]).args[1] == "0.15"
+    assert engine().setting(12 * GIB, [GpuMemory(24 * GIB, 24 * GIB), *EMPTY]).args[1] == "0.15"
 
 
 def test_a_suggestion_is_short_and_rounded_down():

@@ -6,7 +6,7 @@ import json
 import textwrap
 
 from gpuledger.explain import Transcript
-from gpuledger.explain.reading import read_log
+from gpuledger.explain.log.reading import read_log
 
 GAVE_UP = "RuntimeError: Engine core initialization failed. See root cause above.\n"
 NO_KV = "ValueError: No available memory for the cache blocks. Try increasing the fraction."

@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpuledger.explain import Transcript
-from gpuledger.explain.reading import BLOCK_BYTES, CutShort, NotText
+from gpuledger.explain.log.reading import BLOCK_BYTES, CutShort, NotText
 from tests.explain import logs
 from tests.explain.logs import COLOURS, ENCODINGS, FAILURES, PREFIXES, gist, read
 

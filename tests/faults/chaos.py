@@ -18,7 +18,7 @@ import psutil
 
 from gpuledger.client import Client, DaemonUnavailable
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.faults import evidence
 from tests.faults.evidence import Broken
 from tests.harness import GPULEDGER, Host, free_port
@@ -231,7 +231,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="(default 0)")
     arguments = parser.parse_args()
     began, folder = time.monotonic(), tempfile.mkdtemp(prefix="gl-")
-    with contextlib.closing(Host(folder, standin.build(folder), CAPACITIES)) as host:
+    with contextlib.closing(Host(folder, fake_nvml.build(folder), CAPACITIES)) as host:
         try:
             tally = Chaos(host, arguments.seed).run(arguments.rounds)
         except Broken as error:

@@ -22,7 +22,7 @@ def test_through_kills_and_stops_no_lease_is_lost_no_starts_overlap_and_no_claim
 
 
 def test_control_a_daemon_that_does_not_store_a_change_loses_it(make_host):
-    serve = serve_with("from gpuledger.daemon import store_file; store_file._put = lambda *_: None")
+    serve = serve_with("from gpuledger.daemon.store import file; file._put = lambda *_: None")
     host = make_host()
     clerk = evidence.Clerk(host.socket, host.gpus[0])
     clerk.start()
@@ -39,7 +39,9 @@ def test_control_a_daemon_that_does_not_store_a_change_loses_it(make_host):
 
 @pytest.mark.longest
 def test_control_a_daemon_that_ignores_turns_lets_starts_overlap(make_host):
-    serve = serve_with("from gpuledger.core import turns; turns._busy = lambda *_, **__: None")
+    serve = serve_with(
+        "from gpuledger.core import scheduler; scheduler._busy = lambda *_, **__: None"
+    )
     chaos = Chaos(make_host(*CAPACITIES), seed=1, serve=serve)
     with pytest.raises(Broken, match=r"^overlap"):
         chaos.run(100)

@@ -13,9 +13,9 @@ import urllib.parse
 import psutil
 import pytest
 
-from gpuledger.daemon.sites import MAX_TCP_CONNECTIONS, MAX_UNIX_CONNECTIONS
+from gpuledger.daemon.http.server import MAX_TCP_CONNECTIONS, MAX_UNIX_CONNECTIONS
 from gpuledger.units import GIB, MIB
-from tests import standin
+from tests import fake_nvml
 from tests.harness import GPULEDGER, until
 
 HEALTH = b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"
@@ -107,9 +107,9 @@ def test_with_few_descriptors_connections_leave_enough_for_leases_and_nvml(make_
         for _ in range(200):
             connect(address, HEALTH).recv(4096)
     (reader,) = psutil.Process(host.daemon.pid).children()
-    inits = standin.inits(host.node)
+    inits = fake_nvml.inits(host.node)
     reader.kill()
-    until(lambda: standin.inits(host.node) > inits, 30)
+    until(lambda: fake_nvml.inits(host.node) > inits, 30)
     start_and_release(host)
     assert host.client.history()["entries"]
 

@@ -2,7 +2,7 @@ import psutil
 import pytest
 
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.daemon.holders import holder
 from tests.harness import GPULEDGER, free_port, until
 
@@ -16,7 +16,7 @@ def test_with_nvml_hung_in_a_turn_every_call_answers_and_engines_still_start(mak
     wrapper = host.spawn(GPULEDGER, "run", "--name", "asr", "--", *engine)
     host.lease("asr", state="queued")
 
-    standin.set_faults(host.node, hang=True)
+    fake_nvml.set_faults(host.node, hang=True)
     assert host.client.release(leaver["id"])["state"] == "ended"
     assert starter.call("ready")["verdict"] == "unknown"
     assert host.client.get(waiter["id"], wait_seconds=60)["reason_code"] == "gpu_unreadable"
@@ -31,7 +31,7 @@ def test_with_nvml_hung_in_a_turn_every_call_answers_and_engines_still_start(mak
     wrapper.says("WITHOUT a lease").says("Starting vLLM server")
     assert "asr" not in {name for name, lease in host.leases().items() if lease["turn"]}
     assert len(psutil.Process(host.daemon.pid).children()) <= 3  # no pile of stuck readers
-    standin.set_faults(host.node)
+    fake_nvml.set_faults(host.node)
     lease = host.lease("asr", state="running", verdict="unknown")
     assert lease["claimed_bytes"][host.gpus[0]] == pytest.approx(0.35 * 32 * GIB)
     until(lambda: host.gpu()["unleased_bytes"] == 0)
@@ -40,8 +40,8 @@ def test_with_nvml_hung_in_a_turn_every_call_answers_and_engines_still_start(mak
 
 def test_a_turn_that_nvml_hung_in_is_not_clean_though_it_came_back(host):
     starter = holder(host).ask("starter", host.gpus, bytes=4 * GIB).granted().take(GIB)
-    standin.set_faults(host.node, hang=True)
+    fake_nvml.set_faults(host.node, hang=True)
     until(lambda: host.gpu()["stale"])
-    standin.set_faults(host.node)
+    fake_nvml.set_faults(host.node)
     until(lambda: not host.gpu()["stale"])
     assert starter.call("ready")["verdict"] == "unknown"

@@ -15,7 +15,7 @@ from schemathesis.core.failures import FailureGroup
 from schemathesis.specs.openapi import checks
 
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.harness import until
 
 POSITIVE, NEGATIVE = schemathesis.GenerationMode.POSITIVE, schemathesis.GenerationMode.NEGATIVE
@@ -114,7 +114,7 @@ def test_no_generated_request_gets_a_5xx_or_a_reply_outside_the_spec(host, call)
 def test_a_daemon_that_can_read_no_gpu_keeps_to_the_spec_too(host, call):
     schema = schemathesis.openapi.from_dict(spec_of(host))
     host.client.create("a", host.gpus, bytes=GIB)
-    standin.set_faults(host.node, error=standin.UNKNOWN)
+    fake_nvml.set_faults(host.node, error=fake_nvml.UNKNOWN)
     until(lambda: call(schema["/readyz"]["GET"].Case(), _CONFORMANCE).status_code == 503)
     assert call(schema["/v1/status"]["GET"].Case()).json()["gpus"][0]["stale"]
 

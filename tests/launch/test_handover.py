@@ -6,7 +6,7 @@ from gpuledger.client import Client, Refused
 from gpuledger.launch.console import Console
 from gpuledger.launch.tenure import Tenure
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.daemon.holders import holder
 from tests.harness import until
 from tests.launch.driving import cache_gib, python, vllm
@@ -88,12 +88,12 @@ def test_an_engine_registers_once_its_gpu_can_be_read_again_and_warns_once(bench
     job.send_signal(signal.SIGSTOP)
     daemon.destroy()
     bench.serve("--unreadable-timeout", "1s", "--state-dir", bench.folder / "empty")
-    standin.set_faults(bench.node, crash=True)
+    fake_nvml.set_faults(bench.node, crash=True)
     probe = until(lambda: bench.gpu()["stale"] and refusal_code(bench))
     assert probe == "gpu_unreadable"
     job.send_signal(signal.SIGCONT)
     job.sees("runs on, with no lease: .* unreadable")
-    standin.set_faults(bench.node)
+    fake_nvml.set_faults(bench.node)
     assert bench.lease("job", state="starting")["id"] != lease_id
     assert job.err.count("runs on, with no lease") == 1
 

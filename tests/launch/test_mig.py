@@ -6,8 +6,8 @@ import pytest
 
 from gpuledger.launch import Options
 from gpuledger.launch.placement import place
+from tests.fake_nvml import set_faults
 from tests.harness import GPULEDGER
-from tests.standin import set_faults
 
 ENGINE = ["sh", "-c", "echo sees $CUDA_VISIBLE_DEVICES; exec cat"]
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.fake_nvml import inits, set_faults
 from tests.harness import GPULEDGER, until
-from tests.standin import inits, set_faults
 
 _, HARD = resource.getrlimit(resource.RLIMIT_NOFILE)
 AT_HARD_LIMIT = ["prlimit", f"--nofile={HARD}:{HARD}"]

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.harness import GPULEDGER, UNSHARE, free_port, needs_namespaces, needs_root, until
 from tests.launch.driving import cache_gib, python, vllm
 
@@ -238,11 +238,11 @@ def test_a_lease_with_a_ttl_is_renewed_and_taken_again_if_it_lapses(bench):
     holder.sees("registered holder")
 
 
-@pytest.mark.parametrize("fault", [{"init_error": standin.VERSION_MISMATCH}, {"crash": True}])
+@pytest.mark.parametrize("fault", [{"init_error": fake_nvml.VERSION_MISMATCH}, {"crash": True}])
 def test_with_no_nvml_of_its_own_it_uses_the_daemons_gpus_only_where_that_is_sure(bench, fault):
     bench.cards(32 * GIB, 32 * GIB).serve()
     broken = type(bench.node).create(bench.folder / "broken", [GIB])
-    standin.set_faults(broken, **fault)
+    fake_nvml.set_faults(broken, **fault)
     env = {"GPULEDGER_SIM_DIR": str(broken.directory)}
     shows = python("print(os.environ['CUDA_VISIBLE_DEVICES'], os.environ.get('GPULEDGER_GPUS'))")
     by_uuid = bench.run("--gpus", bench.gpus[1], "--", *shows, env=env)

@@ -13,7 +13,7 @@ import termios
 import psutil
 import pytest
 
-from gpuledger.launch.excerpt import Excerpt
+from gpuledger.launch.process.log_tail import LogTail
 from tests.harness import GPULEDGER, until
 from tests.launch.driving import is_alive, python
 
@@ -81,7 +81,7 @@ def test_a_slow_reader_gets_everything_after_the_command_has_ended(bench, blocki
 
 
 def test_the_excerpt_keeps_the_start_up_and_the_tail_of_any_flood():
-    excerpt = Excerpt()
+    excerpt = LogTail()
     for started, first, last in ((False, b"launch\n", b"sized\n"), (True, b"serving\n", b"oom\n")):
         for lines in (first, *[b"chatter\n" * 8000] * 200, last):
             excerpt.add(lines, started=started)

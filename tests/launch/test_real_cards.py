@@ -4,11 +4,11 @@ import pytest
 
 from gpuledger.sim import REPORT_CAPACITY_BYTES
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
+from tests.fake_nvml.fixtures import play, watched
+from tests.fake_nvml.profiles import DEFAULT, NVSWITCH, PROFILES, UNIFIED
 from tests.launch.driving import cache_gib, python, vllm
 from tests.launch.test_turns import SOLO_GIB, engine, start_in_turn
-from tests.standin.fixtures import play, watched
-from tests.standin.profiles import DEFAULT, NVSWITCH, PROFILES, UNIFIED
 
 __all__ = ["play"]
 
@@ -73,7 +73,7 @@ def test_a_lone_start_that_fails_for_its_own_reasons_is_run_once(nvswitch):
 
 def test_on_unified_memory_the_rest_leaves_3_gib_more_for_the_engines_host_memory(bench, play):
     play(bench.cards(32 * GIB, 32 * GIB), UNIFIED)
-    standin.set_profile(bench.node, DEFAULT, 1)
+    fake_nvml.set_profile(bench.node, DEFAULT, 1)
     bench.serve()
     budget = python("print(os.environ['GPULEDGER_BYTES'])")
     jobs = [bench.run("--gpus", gpu, "--memory", "rest", "--", *budget) for gpu in "01"]

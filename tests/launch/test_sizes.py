@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from gpuledger.units import GIB, HEADROOM_BYTES
-from tests import standin
+from tests import fake_nvml
 from tests.harness import GPULEDGER
 from tests.launch.driving import cache_gib, python, vllm
 
@@ -53,7 +53,7 @@ def test_no_room_exits_75_with_the_sum_and_the_suggested_fraction_then_works(ser
 
 @pytest.mark.parametrize("sizes", [("--memory", "16GiB"), ("--min-memory", "11GiB")])
 def test_the_suggestion_is_in_the_terms_of_the_request_and_works(served, sizes):
-    standin.set_profile(served.node, standin.IDEAL)
+    fake_nvml.set_profile(served.node, fake_nvml.IDEAL)
     served.outsider("20GiB")
     refused = served.run("--wait", "0", *sizes, "--", *vllm("m"))
     assert refused.wait() == 75
@@ -102,7 +102,7 @@ def test_memory_becomes_the_engines_flag_and_claim_does_not(served):
     ],
 )
 def test_an_elastic_budget_leaves_headroom_but_keeps_its_floor(served, sizes, budget_bytes):
-    standin.set_profile(served.node, standin.IDEAL)
+    fake_nvml.set_profile(served.node, fake_nvml.IDEAL)
     served.outsider("20GiB")
     environ = environ_of(served.run(*sizes, "--", *PRINTS_ENVIRON))
     assert int(environ["GPULEDGER_BYTES"]) == budget_bytes
@@ -174,8 +174,8 @@ def test_a_dry_run_shows_the_claim_and_takes_no_lease(bench):
 
 def test_mig_instances_and_unified_memory_are_named_as_the_daemon_names_them(bench):
     bench.cards(32 * GIB, 32 * GIB)
-    standin.set_faults(bench.node, 0, mig=2)
-    standin.set_faults(bench.node, 1, unified=True)
+    fake_nvml.set_faults(bench.node, 0, mig=2)
+    fake_nvml.set_faults(bench.node, 1, unified=True)
     bench.serve()
     gpus = bench.client.status()["gpus"]
     assert [gpu["uuid"][:3] for gpu in gpus] == ["MIG", "MIG", "GPU"]

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests import standin
+from tests import fake_nvml
 from tests.monitoring import scene
 from tests.monitoring.browser import chromium
 
@@ -48,7 +48,7 @@ def shoot(browser, url, path, scheme, viewport):
 def main(folder=None):
     with (
         tempfile.TemporaryDirectory() as library,
-        scene.node(standin.build(library)) as host,
+        scene.node(fake_nvml.build(library)) as host,
         chromium() as browser,
     ):
         play(host)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gpuledger.core.findings import FindingCode
+from gpuledger.api.codes import FindingCode
 from gpuledger.units import GIB
 from tests.programs import program
 

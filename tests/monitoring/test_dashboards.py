@@ -82,11 +82,11 @@ def contend(host):
 
 
 @pytest.fixture(scope="module")
-def prometheus(standin_library):
+def prometheus(nvml_library):
     binary = program("prometheus")
     with contextlib.ExitStack() as stack:
-        busy = stack.enter_context(scene.node(standin_library, gpus=2))
-        estimating = stack.enter_context(scene.node(standin_library, "--pids", "ignore"))
+        busy = stack.enter_context(scene.node(nvml_library, gpus=2))
+        estimating = stack.enter_context(scene.node(nvml_library, "--pids", "ignore"))
         server = Prometheus(binary, [busy, estimating])
         until(lambda: len(server.query("gpuledger_build_info")) == 2)
         scene.engine(estimating, "chat", 0.5)

@@ -7,10 +7,9 @@ import pytest
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from gpuledger.daemon.documents import Daemon
 from gpuledger.daemon.metrics import Metrics
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.core.rig import Rig
 from tests.harness import until
 from tests.programs import program
@@ -36,7 +35,10 @@ class Scrape:
 
 
 def scrape(rig):
-    daemon, nvml_seconds = Daemon("1.2.3", "580.65", True, None), {"total": 0.25, "list": 1.5}
+    daemon, nvml_seconds = (
+        {"version": "1.2.3", "driver_version": "580.65", "simulated": None},
+        {"total": 0.25, "list": 1.5},
+    )
     metrics = Metrics(rig.ledger, lambda: rig.now, lambda: daemon, nvml_seconds)
     metrics.count(rig.effects)
     lines = generate_latest(metrics.registry).decode().splitlines(keepends=True)
@@ -159,14 +161,14 @@ def test_names_that_come_and_go_leave_no_series_behind():
 
 def test_a_scrape_answers_while_the_driver_hangs(host):
     host.outsider("2GiB")
-    used_bytes = 2 * GIB + standin.DEFAULT.context_bytes
+    used_bytes = 2 * GIB + fake_nvml.DEFAULT.context_bytes
     until(lambda: scrape_daemon(host).values("gpu_used_bytes") == [used_bytes])
-    standin.set_faults(host.node, hang=True)
+    fake_nvml.set_faults(host.node, hang=True)
     until(lambda: scrape_daemon(host).values("gpu_readable") == [0])
     hung = scrape_daemon(host)
     assert [hung.values(name) for name in FROM_A_READING] == [[]] * 4
     (last_read,) = hung.values("last_reading_timestamp_seconds")
-    standin.set_faults(host.node)
+    fake_nvml.set_faults(host.node)
     until(lambda: scrape_daemon(host).values("gpu_used_bytes") == [used_bytes])
     assert scrape_daemon(host).values("last_reading_timestamp_seconds")[0] > last_read + 1
 

@@ -8,9 +8,10 @@ import msgspec
 import pytest
 from playwright.sync_api import expect
 
-from gpuledger.daemon.documents import Entry, without_processes
+from gpuledger.daemon.http.redaction import without_processes
+from gpuledger.daemon.store.records.history import EntryRecord
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.harness import free_port, until
 from tests.monitoring import scene
 from tests.monitoring.browser import chromium
@@ -53,8 +54,8 @@ def sampled(host, used_bytes):
     until(lambda: last() == used_bytes)
 
 
-def test_the_page_follows_a_contended_start_and_keeps_a_tag_as_text(page, standin_library):
-    with scene.node(standin_library) as host:
+def test_the_page_follows_a_contended_start_and_keeps_a_tag_as_text(page, nvml_library):
+    with scene.node(nvml_library) as host:
         asked = set()
         page.on("request", lambda request: asked.add(request.url))
         page.goto(host.url)
@@ -85,7 +86,7 @@ def test_the_page_follows_a_contended_start_and_keeps_a_tag_as_text(page, standi
 
 def test_the_chart_draws_a_still_card_to_scale_up_to_now(page, make_host):
     host = make_host(80 * GIB)
-    standin.set_profile(host.node, standin.IDEAL)
+    fake_nvml.set_profile(host.node, fake_nvml.IDEAL)
     host.outsider("20GiB")
     host.serve()
     page.goto(host.url)
@@ -106,15 +107,15 @@ def test_an_unreadable_gpu_is_marked_and_its_figures_are_unknown(page, make_host
     lease = host.client.create("chat", host.gpus[:1], bytes=8 * GIB)
     host.lease("chat", state="starting")
     host.client.ready(lease["id"])
-    sampled(host, 3 * GIB + standin.DEFAULT.context_bytes)
+    sampled(host, 3 * GIB + fake_nvml.DEFAULT.context_bytes)
     page.goto(host.url)
     expect(page.locator("#state")).to_have_text("live")
-    standin.set_faults(host.node, 0, error=standin.UNKNOWN)
+    fake_nvml.set_faults(host.node, 0, error=fake_nvml.UNKNOWN)
     expect(page.locator(".stale .notice")).to_contain_text("This GPU cannot be read")
     expect(page.locator("dl .used dd")).to_have_text(["unknown", "0.0 GiB"])
     expect(row(page, "chat")).to_contain_text("unknown8.0 GiB")
     expect(page.locator(f".stale {LATER_GAP}")).to_have_count(1)
-    standin.set_faults(host.node)
+    fake_nvml.set_faults(host.node)
     expect(page.locator(".stale")).to_have_count(0)
 
 
@@ -124,7 +125,7 @@ def test_the_page_says_when_the_daemon_is_gone_and_recovers(page, make_host, how
     host.serve("--listen", address)
     page.allowed = ("Failed to load resource",)
     host.outsider("3GiB")
-    sampled(host, 3 * GIB + standin.DEFAULT.context_bytes)
+    sampled(host, 3 * GIB + fake_nvml.DEFAULT.context_bytes)
     page.goto(host.url)
     expect(page.locator("#state")).to_have_text("live")
     host.daemon.send_signal(how)
@@ -148,7 +149,7 @@ def test_it_works_behind_a_path_prefix_with_processes_left_out(page, host):
 
     front = f"{host.url}nodes/a/"
     scene.named_outsider(host, "jupyter", "3GiB")
-    sampled(host, 3 * GIB + standin.DEFAULT.context_bytes)
+    sampled(host, 3 * GIB + fake_nvml.DEFAULT.context_bytes)
     page.route("**/*", proxy)
     page.goto(front)
     expect(row(page, "processes")).to_contain_text("no lease3.0 GiB")
@@ -170,7 +171,9 @@ def test_turns_that_were_rolled_up_are_not_said_to_be_none(page, host):
     def add_summary(route):
         history = route.fetch().json()
         at = history["now"] - 60
-        summary = Entry("summary", at, at, at, 1, None, (), "rolled up to save space: 9 x turn")
+        summary = EntryRecord(
+            "summary", at, at, at, 1, None, (), "rolled up to save space: 9 x turn"
+        )
         route.fulfill(json=history | {"entries": [msgspec.to_builtins(summary)]})
 
     page.route("**/v1/history*", add_summary)

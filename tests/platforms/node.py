@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from gpuledger.sim import REPORT_CAPACITY_BYTES, SimulatedNode
-from tests import standin
+from tests import fake_nvml
 from tests.platforms import supplies
 from tests.platforms.processes import Server, eventually, run
 from tests.platforms.supplies import LOGS, REPOSITORY
@@ -72,9 +72,9 @@ class Disk:
 
     def _add_card(self):
         self.card = SimulatedNode.create(self / CARD_ON_DISK, [REPORT_CAPACITY_BYTES])
-        standin.set_faults(self.card)
+        fake_nvml.set_faults(self.card)
         run("chmod", "--recursive", "a+rwX", self.card.directory)
-        standin.build(self / "/usr/lib")
+        fake_nvml.build(self / "/usr/lib")
         for program in ("nvidia-runtime", "nvidia-smi"):
             self.copy(GUEST / program, f"/usr/bin/{program}")
 

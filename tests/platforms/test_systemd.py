@@ -6,7 +6,7 @@ import re
 import pytest
 
 from gpuledger import __version__
-from tests import standin
+from tests import fake_nvml
 from tests.platforms import race
 from tests.platforms.node import CLONE, Disk, Node
 from tests.platforms.processes import Failed, eventually
@@ -92,7 +92,7 @@ def installed():
 @pytest.fixture
 def systemd(installed):
     """The node with a healthy driver, a fresh daemon and no engines."""
-    standin.set_faults(installed.node.disk.card)
+    fake_nvml.set_faults(installed.node.disk.card)
     installed.configure()
     installed.open_gate()
     installed.stop()
@@ -225,7 +225,7 @@ def test_a_reboot_stops_the_daemon_last_and_brings_the_engines_back(systemd):
 
 def test_docker_starts_with_the_launcher_in_place_while_the_driver_hangs(systemd, report):
     systemd.node.run("systemctl enable docker")
-    standin.set_faults(systemd.node.disk.card, hang_in_init=True)
+    fake_nvml.set_faults(systemd.node.disk.card, hang_in_init=True)
     systemd.reboot()
     systemd.node.run("systemctl disable docker")
     systemd.reaches("docker", ActiveState="active")
@@ -237,6 +237,6 @@ def test_docker_starts_with_the_launcher_in_place_while_the_driver_hangs(systemd
     assert int(systemd.unit("docker")["ExecMainStartTimestampMonotonic"]) >= ready
     report.append(f"Docker waited {(ready - began) / 1e6:.1f} s for the daemon")
 
-    standin.set_faults(systemd.node.disk.card)
+    fake_nvml.set_faults(systemd.node.disk.card)
     eventually(lambda: systemd.get("http://127.0.0.1:10127/readyz"))
     assert systemd.serving("chat")["chat"]["verdict"] == "clean"

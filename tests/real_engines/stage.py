@@ -7,9 +7,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from gpuledger.daemon.launcher import NAME
+from gpuledger.daemon.bundle import NAME
 from gpuledger.units import GIB
-from tests import standin
+from tests import fake_nvml
 from tests.harness import Child, free_port, until
 from tests.launch.driving import Bench
 
@@ -66,7 +66,7 @@ class Stage(Bench):
         super().__init__(folder, library)
         self.release, self._zygote_path = release, zygote_path
         # The engine's view of the card has no unlisted memory, and corrections are checked exactly.
-        standin.set_profile(self.cards(80 * GIB).node, standin.IDEAL)
+        fake_nvml.set_profile(self.cards(80 * GIB).node, fake_nvml.IDEAL)
         self.serve()
 
     def start(self, *flags, name="m", cold=False, prefix=(), env=None, **scene):

@@ -22,8 +22,8 @@ def forks(sglang):
 
 
 @pytest.fixture
-def stage(standin_library, sglang, forks):
-    with staged(standin_library, sglang, forks) as stage:
+def stage(nvml_library, sglang, forks):
+    with staged(nvml_library, sglang, forks) as stage:
         yield stage
 
 

@@ -21,8 +21,8 @@ def forks(vllm):
 
 
 @pytest.fixture
-def stage(standin_library, vllm, forks):
-    with staged(standin_library, vllm, forks) as stage:
+def stage(nvml_library, vllm, forks):
+    with staged(nvml_library, vllm, forks) as stage:
         yield stage
 
 

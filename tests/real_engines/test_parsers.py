@@ -7,15 +7,16 @@ from pathlib import Path
 
 import pytest
 
-from gpuledger.engines import CommandError, Device, Room, read_command
+from gpuledger.engines import read_command
 from gpuledger.engines import sglang as sglang_module
 from gpuledger.engines import vllm as vllm_module
-from gpuledger.engines.flags import Flags
-from gpuledger.engines.installed import installed_version
-from gpuledger.engines.prefixes import unwrap
+from gpuledger.engines.parsing.flags import Flags
+from gpuledger.engines.parsing.installed import installed_version
+from gpuledger.engines.parsing.prefixes import unwrap
+from gpuledger.gpus.model import CommandError, Device, GpuMemory
 from gpuledger.units import GIB
 
-ROOMS = [Room(80 * GIB, 44 * GIB + GIB // 2)]
+ROOMS = [GpuMemory(80 * GIB, 44 * GIB + GIB // 2)]
 BUDGET_BYTES = 12 * GIB  # 0.15 of the card, and to SGLang 11 of the 44 GiB that it finds free
 CARDS = [Device(f"GPU-{n}", n, "H100", 80 * GIB) for n in range(16)]
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from gpuledger import __version__
-from gpuledger.node._nvml import Nvml
-from gpuledger.node.processes import in_host_pid_namespace
+from gpuledger.daemon.reader.nvml import Nvml
+from gpuledger.linux.proc import in_host_pid_namespace
 from gpuledger.units import GIB, format_size
 from tests.real_gpu.machine import ROOT, Machine
 from tests.real_gpu.probe import why_no_gpu

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from gpuledger.client import Client
-from gpuledger.core.rules import STILL_BYTES
 from gpuledger.core.sampling import Call
 from gpuledger.sim.node import engine_environ, install_engine
+from gpuledger.units import STILL_BYTES
 from tests.harness import Child, Host, until
 
 ROOT = Path(__file__).parents[2]
@@ -46,7 +46,7 @@ class Machine(Host):
         self.client = Client(self.socket)
         self.daemon, self._children = None, []
         self._before_bytes = self.used_bytes()
-        install_engine(self.folder, "gpuledger.cli._demo_torch")
+        install_engine(self.folder, "gpuledger.sim.torch_engine")
         inherited = ("GPULEDGER_", "NOTIFY_SOCKET", "PYTORCH_")
         environ = {name: v for name, v in os.environ.items() if not name.startswith(inherited)}
         path = os.pathsep.join(filter(None, [str(ROOT), environ.get("PYTHONPATH")]))

@@ -5,11 +5,11 @@ import time
 
 from gpuledger.core.polling import Ask, Poll
 from gpuledger.core.readings import Reading
-from gpuledger.core.rules import STILL_BYTES, Rules
+from gpuledger.core.rules import Rules
 from gpuledger.core.sampling import ListWhen
-from gpuledger.node.processes import identify
-from gpuledger.node.reader import Reader
-from gpuledger.units import GIB
+from gpuledger.daemon.reader.readings import Reader
+from gpuledger.linux.proc import identify
+from gpuledger.units import GIB, STILL_BYTES
 
 CLAIM_BYTES = 3 * GIB
 # A context, the weights, the activations there and back, and the cache.

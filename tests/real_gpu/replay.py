@@ -1,11 +1,14 @@
 """Feeds a readings file through the production ledger, and checks the verdict and the drain."""
 
-from gpuledger.core.audit import Verdict
-from gpuledger.core.lease import Request, State, Want
+from gpuledger.api.codes import State, Verdict
+from gpuledger.core.lease import Request, Want
 from gpuledger.core.ledger import Ledger
 from gpuledger.core.polling import WATCH_SECONDS
-from gpuledger.core.readings import Gpu, Process, ProcessId, Reading
-from gpuledger.core.rules import STILL_BYTES, Rules
+from gpuledger.core.readings import Process, Reading
+from gpuledger.core.rules import Rules
+from gpuledger.gpus.model import Gpu
+from gpuledger.linux.identity import ProcessId
+from gpuledger.units import STILL_BYTES
 
 FORMAT = 2
 

@@ -10,7 +10,7 @@ import torch
 
 import gpuledger
 from gpuledger.inprocess.torch import hold_to_claim, peak_memory
-from gpuledger.inprocess.torch_card import TorchContext
+from gpuledger.sim.torch_card import TorchContext
 from gpuledger.units import MIB
 
 # torch asks the driver for each tensor of this size separately.

@@ -7,9 +7,9 @@ import time
 import pynvml
 import pytest
 
-from gpuledger.core.rules import STILL_BYTES, UNLISTED_RISE_BYTES, Rules
-from gpuledger.node.processes import in_host_pid_namespace
-from gpuledger.units import GIB, HEADROOM_BYTES
+from gpuledger.core.rules import UNLISTED_RISE_BYTES, Rules
+from gpuledger.linux.proc import in_host_pid_namespace
+from gpuledger.units import GIB, HEADROOM_BYTES, STILL_BYTES
 from tests.harness import until
 from tests.real_gpu.recorder import Recorder, timings
 from tests.real_gpu.replay import shortfalls

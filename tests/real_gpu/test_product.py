@@ -6,8 +6,7 @@ import subprocess
 
 import pytest
 
-from gpuledger.core.rules import STILL_BYTES
-from gpuledger.units import GIB, MIB
+from gpuledger.units import GIB, MIB, STILL_BYTES
 from tests.harness import free_port, until
 from tests.real_gpu.machine import GPULEDGER
 

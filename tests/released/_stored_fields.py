@@ -2,11 +2,11 @@
 
 import json
 
+from gpuledger.core.books import Books
+from gpuledger.core.usual import Usual
 from msgspec import inspect
 
-from gpuledger.core.books import Books
 from gpuledger.core.lease import Lease
-from gpuledger.core.usual import Usual
 
 
 def fields(kind):

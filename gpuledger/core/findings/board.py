@@ -7,29 +7,9 @@ severity only rises.
 
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from enum import Enum
 
-from gpuledger.core.rules import STILL_BYTES
-
-
-class FindingCode(str, Enum):
-    START_DISTURBED = "start_disturbed"
-    KV_CACHE_SHRUNK = "kv_cache_shrunk"
-    OVER_CLAIM = "over_claim"
-    CLAIM_SQUEEZED = "claim_squeezed"
-    UNLEASED_USE = "unleased_use"
-    ORPHANED_MEMORY = "orphaned_memory"
-    LOW_HEADROOM = "low_headroom"
-    TURN_OVERDUE = "turn_overdue"
-    GPU_UNREADABLE = "gpu_unreadable"
-    STORE_FAILING = "store_failing"
-
-
-class Severity(str, Enum):
-    INFO = "info"
-    WARNING = "warning"
-    CRITICAL = "critical"
-
+from gpuledger.api.codes import FindingCode, Severity
+from gpuledger.units import STILL_BYTES
 
 _RANK = {severity: rank for rank, severity in enumerate(Severity)}
 
@@ -46,7 +26,7 @@ _Key = tuple[FindingCode, str | None, str | None, int | None]
 
 
 @dataclass(frozen=True)
-class Finding:
+class Condition:
     code: FindingCode
     severity: Severity
     message: str
@@ -64,8 +44,8 @@ class Finding:
 
 
 @dataclass
-class _Entry:
-    finding: Finding
+class _Tracked:
+    finding: Condition
     since: float
     seen_at: float
     open: bool = False
@@ -73,9 +53,9 @@ class _Entry:
 
 class Board:
     def __init__(self) -> None:
-        self._entries: dict[_Key, _Entry] = {}
+        self._entries: dict[_Key, _Tracked] = {}
 
-    def __iter__(self) -> Iterator[Finding]:
+    def __iter__(self) -> Iterator[Condition]:
         """The open findings, the most severe first."""
         found = [entry.finding for entry in self._entries.values() if entry.open]
         return iter(sorted(found, key=lambda finding: -_RANK[finding.severity]))
@@ -88,15 +68,15 @@ class Board:
         return STILL_BYTES if entry and entry.open else 0
 
     def review(
-        self, holding: Iterable[Finding], blind: Collection[str], now: float
-    ) -> Iterator[tuple[Finding, bool]]:
+        self, holding: Iterable[Condition], blind: Collection[str], now: float
+    ) -> Iterator[tuple[Condition, bool]]:
         """Take the conditions that hold now, and yield what opened, worsened or cleared.
 
         Nothing clears on a `blind` GPU: that nothing is seen there is no news.
         """
         current = {finding.key: finding for finding in holding}
         for key, finding in current.items():
-            entry = self._entries.setdefault(key, _Entry(finding, now, now))
+            entry = self._entries.setdefault(key, _Tracked(finding, now, now))
             worse = _RANK[finding.severity] > _RANK[entry.finding.severity]
             kept = entry.open and not worse
             entry.finding = replace(finding, severity=entry.finding.severity) if kept else finding

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpuledger.core.card import Card, Share
-from gpuledger.core.findings.board import Board, Finding, FindingCode, Severity
-from gpuledger.core.lease import Code, State
-from gpuledger.core.rules import STILL_BYTES, UNLISTED_RISE_BYTES
-from gpuledger.units import CONTEXT_BYTES, GIB, HOST_BYTES, MIB, format_size
+from gpuledger.api.codes import Code, FindingCode, Severity, State
+from gpuledger.core.findings.board import Board, Condition
+from gpuledger.core.memory.tracked_gpu import Share, TrackedGpu
+from gpuledger.core.rules import UNLISTED_RISE_BYTES
+from gpuledger.units import CONTEXT_BYTES, GIB, HOST_BYTES, MIB, STILL_BYTES, format_size
 
 _LOW_BYTES = 512 * MIB
 
 
-def conditions(card: Card, board: Board, now: float) -> Iterator[Finding]:
+def conditions(card: TrackedGpu, board: Board, now: float) -> Iterator[Condition]:
     # An estimate is too rough to accuse anyone with.
     shares = [
         share
@@ -35,17 +35,17 @@ def conditions(card: Card, board: Board, now: float) -> Iterator[Finding]:
         yield replace(finding, severity=Severity.WARNING) if harm and cause else finding
 
 
-def _own_unlisted_bytes(card: Card) -> int:
+def _own_unlisted_bytes(card: TrackedGpu) -> int:
     """As much of the unattributed memory as may be the leases' own."""
     most_bytes = UNLISTED_RISE_BYTES + (HOST_BYTES if card.gpu.unified else 0)
     return min(card.account.unattributed_bytes, most_bytes)
 
 
-def _claim(card: Card, board: Board, share: Share, short_bytes: int) -> Iterator[Finding]:
+def _claim(card: TrackedGpu, board: Board, share: Share, short_bytes: int) -> Iterator[Condition]:
     lease, gpu = share.lease, card.gpu
 
-    def about(code: FindingCode, severity: Severity, message: str, size: int) -> Finding:
-        return Finding(code, severity, message, gpu.uuid, lease.name, lease.id, bytes=size)
+    def about(code: FindingCode, severity: Severity, message: str, size: int) -> Condition:
+        return Condition(code, severity, message, gpu.uuid, lease.name, lease.id, bytes=size)
 
     over = share.used_bytes - share.claimed_bytes
     # NCCL's buffers are outside the budget too.
@@ -67,7 +67,7 @@ def _claim(card: Card, board: Board, share: Share, short_bytes: int) -> Iterator
         yield about(FindingCode.CLAIM_SQUEEZED, severity, message, taken)
 
 
-def _unleased(card: Card, board: Board) -> Iterator[Finding]:
+def _unleased(card: TrackedGpu, board: Board) -> Iterator[Condition]:
     code, gpu = FindingCode.UNLEASED_USE, card.gpu
     for holding in card.account.unleased if card.leases else ():
         pid, size = holding.process.id.pid, holding.listed_bytes
@@ -75,10 +75,10 @@ def _unleased(card: Card, board: Board) -> Iterator[Finding]:
             message = (
                 f"{card.party(holding)} holds {format_size(size)} on {gpu.label} with no lease"
             )
-            yield Finding(code, Severity.INFO, message, gpu.uuid, pid=pid, bytes=size)
+            yield Condition(code, Severity.INFO, message, gpu.uuid, pid=pid, bytes=size)
 
 
-def _orphans(card: Card, board: Board) -> Iterator[Finding]:
+def _orphans(card: TrackedGpu, board: Board) -> Iterator[Condition]:
     code, gpu = FindingCode.ORPHANED_MEMORY, card.gpu
     for pid, holding in card.books.holdings.items():
         if not holding.orphan_of:
@@ -89,18 +89,18 @@ def _orphans(card: Card, board: Board) -> Iterator[Finding]:
             fate = "still holds" if holding.listed else "has gone, but the driver still holds its"
             message = f"{name} has ended, and {card.party(holding)} {fate} {amount} on {gpu.label}"
             severity = Severity.WARNING if (size or 0) > GIB else Severity.INFO
-            yield Finding(code, severity, message, gpu.uuid, name, lease_id, pid, size)
+            yield Condition(code, severity, message, gpu.uuid, name, lease_id, pid, size)
     if left := card.books.leftover:
         message = (
             f"{left.lease} has ended, and the estimated {format_size(left.bytes)} that it used on"
             f" {gpu.label} has not come back"
         )
-        yield Finding(
+        yield Condition(
             code, Severity.INFO, message, gpu.uuid, left.lease, left.lease_id, bytes=left.bytes
         )
 
 
-def _low_headroom(card: Card, board: Board, now: float) -> Iterator[Finding]:
+def _low_headroom(card: TrackedGpu, board: Board, now: float) -> Iterator[Condition]:
     code, account = FindingCode.LOW_HEADROOM, card.account
     easing = board.easing_bytes(code, card.gpu.uuid)
     others_bytes = account.unleased_bytes + account.unattributed_bytes - _own_unlisted_bytes(card)
@@ -114,4 +114,4 @@ def _low_headroom(card: Card, board: Board, now: float) -> Iterator[Finding]:
             message += f"; {card.party(top)} grew most lately, by {format_size(top.growth(now))}"
             pid = top.process.id.pid
         free = account.free_bytes
-        yield Finding(code, Severity.WARNING, message, card.gpu.uuid, pid=pid, bytes=free)
+        yield Condition(code, Severity.WARNING, message, card.gpu.uuid, pid=pid, bytes=free)

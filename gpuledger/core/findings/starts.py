@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpuledger.core.audit import Audit, Outcome, Verdict
-from gpuledger.core.findings.board import Finding, FindingCode, Severity
-from gpuledger.core.lease import Lease
+from gpuledger.api.codes import FindingCode, Outcome, Severity, Verdict
+from gpuledger.core.findings.board import Condition
+from gpuledger.core.lease import LeaseEntry
+from gpuledger.core.memory.audit import Audit
 from gpuledger.core.rules import Rules
 from gpuledger.units import format_duration, format_size
 
 _TOLERANCE = 0.05
 
 
-def conditions(lease: Lease, rules: Rules) -> Iterator[Finding]:
-    def about(code: FindingCode, severity: Severity, message: str, size: int | None) -> Finding:
-        return Finding(code, severity, message, lease.gpus[0], lease.name, lease.id, bytes=size)
+def conditions(lease: LeaseEntry, rules: Rules) -> Iterator[Condition]:
+    def about(code: FindingCode, severity: Severity, message: str, size: int | None) -> Condition:
+        return Condition(code, severity, message, lease.gpus[0], lease.name, lease.id, bytes=size)
 
     cache, usual = lease.kv_cache_bytes, lease.usual_kv_cache_bytes
     if audit := lease.disturbed:
@@ -38,7 +39,7 @@ def conditions(lease: Lease, rules: Rules) -> Iterator[Finding]:
         yield about(FindingCode.TURN_OVERDUE, Severity.WARNING, message, None)
 
 
-def _suffered(lease: Lease, audit: Audit) -> bool:
+def _suffered(lease: LeaseEntry, audit: Audit) -> bool:
     """Whether it failed, or what moved was enough to matter to its cache."""
     if audit.outcome is Outcome.FAILED:
         return True
@@ -49,7 +50,7 @@ def _suffered(lease: Lease, audit: Audit) -> bool:
     return moved > (cache or max(lease.claims.values())) * _TOLERANCE
 
 
-def _cause(lease: Lease) -> str:
+def _cause(lease: LeaseEntry) -> str:
     if lease.disturbed:
         return f"during its turn {lease.disturbed.sentence}"
     if lease.audit and lease.audit.verdict in (Verdict.CLEAN, Verdict.CORRECTED):

@@ -1,9 +1,0 @@
-"""The `vllm` command of `gpuledger demo --gpu`: the model engine on real torch allocations."""
-
-import sys
-
-from gpuledger.inprocess.torch_card import TorchContext
-from gpuledger.sim import engine
-
-if __name__ == "__main__":
-    sys.exit(engine.main(sys.argv[1:], lambda rank, options: TorchContext(rank)))

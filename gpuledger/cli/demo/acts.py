@@ -1,0 +1,205 @@
+"""The demo's three acts: real processes are started, and each figure is read from their logs."""
+
+import re
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+
+import psutil
+
+from gpuledger.cli.demo.stage import DemoError, DemoStage
+from gpuledger.sim.models import MODELS
+from gpuledger.units import GIB
+
+_GPULEDGER = (sys.executable, "-m", "gpuledger")
+_PATIENCE_SECONDS = 120
+_SERVING = "Starting vLLM server on"
+
+
+@dataclass(frozen=True)
+class EngineResult:
+    """What one engine logged. The cache is as it printed it, to a hundredth of a GiB."""
+
+    kv_cache_bytes: int | None
+    serving: bool
+    error: str | None
+    messages: list[str]  # the wrapper's
+
+
+Act = dict[str, EngineResult]
+
+
+def alone(stage: DemoStage) -> Act:
+    act = {}
+    for name in MODELS:
+        with _scene(stage) as start:
+            engine = start(name, *stage.command(name))
+            engine.expect(_SERVING)
+            act[name] = engine.outcome()
+    return act
+
+
+def at_once(stage: DemoStage) -> Act:
+    """The race, held to one order by gates, so that a busy machine shows the same.
+
+    Both take their snapshot, both load, and then each profiles, `asr` first.
+    """
+    load_gate = stage.folder / "load.gate"
+    gates = {name: stage.folder / f"{name}.gate" for name in MODELS}
+    with _scene(stage) as start:
+        engines = {
+            name: start(
+                name, *stage.command(name), f"--sim-gate={load_gate}", f"--sim-profile-gate={gate}"
+            )
+            for name, gate in gates.items()
+        }
+        for engine in engines.values():
+            engine.wait_for("Snapshot taken")
+        load_gate.touch()
+        for engine in engines.values():
+            engine.wait_for("Weights loaded")
+        for name, engine in engines.items():
+            gates[name].touch()
+            engine.wait_for(_SERVING)
+        return {name: engine.outcome() for name, engine in engines.items()}
+
+
+def with_gpuledger(stage: DemoStage) -> Act:
+    """The same two commands at the same moment, each behind `gpuledger run`, with no gates."""
+    path = str(stage.folder / "socket")
+    serve = ["serve", "--socket", path, "--state-dir", str(stage.folder / "state")]
+    if stage.simulated:
+        serve += ["--simulate", "--sim-dir", str(stage.folder)]
+    run = [*_GPULEDGER, "run", "--socket", path, "--require-daemon"]
+    with _reserved_ports(len(MODELS)) as ports, _scene(stage) as start:
+        daemon = start("the daemon", *_GPULEDGER, *serve, "--listen", "off")
+        daemon.wait_until(lambda: _accepts(path))
+        daemon.expect_alive()
+        engines = {
+            name: start(name, *run, "--name", name, "--", *stage.command(name, port))
+            for name, port in zip(MODELS, ports, strict=True)
+        }
+        for engine in engines.values():
+            engine.wait_for(_SERVING)
+            engine.wait_for("gpuledger: ready")
+        return {name: engine.outcome() for name, engine in engines.items()}
+
+
+class _Child:
+    """A process whose output goes to a file."""
+
+    def __init__(self, stage: DemoStage, name: str, command: tuple[str, ...]) -> None:
+        self._name = name
+        self._log = stage.folder / f"{name}.log"
+        with self._log.open("wb") as log:
+            # In a session of its own, Ctrl-C does not reach it: the demo stops things in order.
+            self._process = subprocess.Popen(
+                command,
+                env=stage.environ,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Return when the condition holds or the process has ended."""
+        if not _poll(lambda: condition() or not self._alive(), _PATIENCE_SECONDS):
+            raise DemoError(f"{self._name} is stuck after {_PATIENCE_SECONDS} s: {self._why()}")
+
+    def wait_for(self, text: str) -> None:
+        self.wait_until(lambda: text in self._output())
+
+    def expect(self, text: str) -> None:
+        self.wait_for(text)
+        self.expect_alive()
+
+    def expect_alive(self) -> None:
+        if not self._alive():
+            raise DemoError(f"{self._name} did not start: {self._why()}")
+
+    def outcome(self) -> EngineResult:
+        output = self._output()
+        sizes = re.findall(r"Available KV cache memory: (-?[0-9.]+) GiB", output)
+        return EngineResult(
+            kv_cache_bytes=round(float(sizes[-1]) * GIB) if sizes else None,
+            serving=self._alive(),
+            error=None if self._alive() else self._why(),
+            messages=re.findall(r"^gpuledger: (.*)", output, re.MULTILINE),
+        )
+
+    def stop(self) -> None:
+        self._process.terminate()
+        _poll(lambda: not self._alive(), 10)
+
+    def _alive(self) -> bool:
+        return self._process.poll() is None
+
+    def _output(self) -> str:
+        return self._log.read_text(errors="replace")
+
+    def _why(self) -> str:
+        """The engine's first error, which is the cause; else the last thing that was said."""
+        output = self._output().strip()
+        error = re.search(r" ERROR .*?\] (.*)", output)
+        return error[1] if error else output.rpartition("\n")[2] or "it said nothing"
+
+
+@contextmanager
+def _scene(stage: DemoStage) -> Iterator[Callable[..., _Child]]:
+    """Gives `start(name, *command)`. Afterwards they are stopped, and the card is as it was."""
+    before_bytes = stage.used_bytes()
+    others = _descendants()
+    children: list[_Child] = []
+
+    def start(name: str, *command: str) -> _Child:
+        children.append(_Child(stage, name, command))
+        return children[-1]
+
+    try:
+        yield start
+    finally:
+        # Asking the kernel also finds a child whose start Ctrl-C cut short.
+        started = _descendants() - others
+        try:
+            for child in reversed(children):
+                child.stop()
+        finally:
+            for process in started:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+    # On a real card memory outlives its process, and would be credited to the next engine.
+    _poll(lambda: stage.used_bytes() <= before_bytes + stage.tolerance_bytes, 10)
+
+
+def _descendants() -> set[psutil.Process]:
+    return set(psutil.Process().children(recursive=True))
+
+
+def _poll(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.02)
+    return True
+
+
+def _accepts(path: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as client:
+        return client.connect_ex(path) == 0
+
+
+@contextmanager
+def _reserved_ports(count: int) -> Iterator[list[int]]:
+    """Ports that the kernel gives to nobody else. A server with SO_REUSEADDR can still bind one."""
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for each in sockets:
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            each.bind(("127.0.0.1", 0))
+        yield [each.getsockname()[1] for each in sockets]

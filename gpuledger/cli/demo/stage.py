@@ -1,0 +1,107 @@
+"""The card that the demo runs on, simulated or real, and the two engines' commands for it."""
+
+import importlib.util
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpuledger.gpus.model import Gpu
+from gpuledger.sim import REPORT_CAPACITY_BYTES, SimulatedNode
+from gpuledger.sim.models import MODELS, REPORT_FRACTIONS
+from gpuledger.sim.node import engine_environ, install_engine
+from gpuledger.units import HEADROOM_BYTES, MIB, format_size
+
+# A CUDA context does not shrink with the models. Below this, it alone would kill both engines.
+_SMALLEST_SCALE = 0.25
+
+
+class DemoError(Exception):
+    """The demo cannot go on. The message is one line for the user."""
+
+
+@dataclass(frozen=True)
+class DemoStage:
+    folder: Path
+    gpu: Gpu
+    simulated: bool
+    environ: dict[str, str]
+    used_bytes: Callable[[], int]
+    scale: float = 1  # of the report's models and budgets
+
+    @property
+    def tolerance_bytes(self) -> int:
+        """How far two caches may differ and still count as the same."""
+        return 0 if self.simulated else 64 * MIB
+
+    def fraction(self, name: str) -> float:
+        ratio = REPORT_CAPACITY_BYTES / self.gpu.capacity_bytes
+        return round(REPORT_FRACTIONS[name] * self.scale * ratio, 4)
+
+    def command(self, name: str, port: int = 0) -> list[str]:
+        command = ["vllm", "serve", name, "--gpu-memory-utilization", str(self.fraction(name))]
+        if self.scale != 1:
+            weights, activations = (f"{size * self.scale:.0f}B" for size in MODELS[name])
+            command += ["--sim-weights", weights, "--sim-activations", activations]
+        return [*command, "--port", str(port)]
+
+
+def simulated_stage(folder: Path) -> DemoStage:
+    node = SimulatedNode.create(folder, [REPORT_CAPACITY_BYTES])
+    (gpu,) = node.gpus()
+    return DemoStage(folder, gpu, True, node.environ(_environ()), lambda: node.used_bytes(gpu.uuid))
+
+
+def real_stage(folder: Path, index: int) -> DemoStage:
+    """The GPU with this NVML index, with the models scaled to what is free on it."""
+    gpu, used_bytes = _real_gpu(index)
+    if importlib.util.find_spec("torch") is None:
+        raise DemoError("--gpu needs torch: install it, or leave --gpu out for a simulated card")
+    free_bytes = gpu.capacity_bytes - used_bytes()
+    budgets_bytes = sum(REPORT_FRACTIONS.values()) * REPORT_CAPACITY_BYTES
+    headroom_bytes = len(MODELS) * HEADROOM_BYTES
+    scale = min(1, math.floor(100 * (free_bytes - headroom_bytes) / budgets_bytes) / 100)
+    if scale < _SMALLEST_SCALE:
+        needed = format_size(_SMALLEST_SCALE * budgets_bytes + headroom_bytes)
+        raise DemoError(
+            f"{gpu.label} has {format_size(free_bytes)} free and the demo needs {needed}:"
+            " choose another, or leave --gpu out for a simulated card"
+        )
+    install_engine(folder, "gpuledger.sim.torch_engine")
+    environ = engine_environ(folder, _environ()) | {"CUDA_VISIBLE_DEVICES": gpu.uuid}
+    return DemoStage(folder, gpu, False, environ, used_bytes, scale)
+
+
+def _real_gpu(index: int) -> tuple[Gpu, Callable[[], int]]:
+    import pynvml
+
+    def ask(function: Callable[..., Any], *args: object) -> Any:
+        try:
+            return function(*args)
+        except pynvml.NVMLError as error:
+            raise DemoError(
+                f"cannot read GPU {index} ({error}): leave --gpu out for a simulated card"
+            ) from None
+
+    def memory() -> Any:
+        return ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+
+    ask(pynvml.nvmlInit)
+    count = ask(pynvml.nvmlDeviceGetCount)
+    if index >= count:
+        raise DemoError(f"there is no GPU {index}: this machine has {count}, numbered from 0")
+    handle = ask(pynvml.nvmlDeviceGetHandleByIndex, index)
+    uuid, name = (ask(f, handle) for f in (pynvml.nvmlDeviceGetUUID, pynvml.nvmlDeviceGetName))
+    return Gpu(uuid, index, name, memory().total - memory().reserved), lambda: memory().used
+
+
+def _environ() -> dict[str, str]:
+    """The user's environment, without what would lead to their own daemon, GPUs or systemd."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("GPULEDGER_")
+        and name not in ("CUDA_VISIBLE_DEVICES", "NOTIFY_SOCKET")
+    }

@@ -1,0 +1,51 @@
+"""The lease that `turn` and `release` act on: finding it by name, and the right to change it."""
+
+from gpuledger.api import environment
+from gpuledger.cli.arguments import Parser, duration
+from gpuledger.client import ApiError, Document, LedgerError
+from gpuledger.launch.options import MISCONFIGURED, Failure
+
+_MOST_NAMES = 10
+
+
+def add_target(parser: Parser) -> None:
+    parser.add_argument("lease", metavar="NAME|ID", help="the lease, as `gpuledger status` has it")
+    parser.add_socket()
+    parser.add_argument(
+        "--connect-timeout",
+        type=duration,
+        default=10,
+        dest="connect_seconds",
+        metavar="TIME",
+        help="how long to wait for a daemon (default: 10s)",
+    )
+
+
+def find(leases: list[Document], name: str) -> Document:
+    """The one lease with this id or name."""
+    found = [x for x in leases if x["id"] == name] or [x for x in leases if x["name"] == name]
+    if len(found) == 1:
+        return found[0]
+    if found:
+        ids = ", ".join(f"{lease['id']} ({lease['state']})" for lease in found)
+        raise Failure(MISCONFIGURED, f"{len(found)} leases are called {name}: give one of {ids}")
+    names = sorted({lease["name"] for lease in leases})
+    listed = ", ".join(names[:_MOST_NAMES]) + ", ..." * (len(names) > _MOST_NAMES)
+    fix = f"choose from {listed}" if names else "start one with `gpuledger run`"
+    raise Failure(MISCONFIGURED, f"no live lease is called {name!r}: {fix}")
+
+
+def token_for(lease: Document) -> str | None:
+    """The wrapper's token, if it is this lease's. The daemon rejects another's even from root."""
+    wrapper = environment.wrapper()
+    return wrapper.token if wrapper and wrapper.lease_id == lease["id"] else None
+
+
+def rejection(error: LedgerError) -> Failure:
+    if isinstance(error, ApiError) and error.code == "forbidden":
+        return Failure(
+            MISCONFIGURED,
+            "you may not change that lease: run this as root or the daemon's user, in the daemon's"
+            " PID namespace, or with the lease's own GPULEDGER_LEASE and GPULEDGER_TOKEN",
+        )
+    return Failure(MISCONFIGURED, str(error))

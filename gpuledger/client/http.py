@@ -1,0 +1,186 @@
+"""One method for each call of the lease API, retried through a daemon restart."""
+
+import http.client
+import json
+import os
+import socket as sockets
+import time
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
+from urllib.parse import quote, urlencode
+
+from gpuledger.api.address import denial, socket_path
+from gpuledger.api.documents import History, LeaseState, Neighbours, NewLease, Status
+from gpuledger.api.errors import ApiError, DaemonUnavailable, Refused
+
+Document = Any
+T = TypeVar("T")
+
+_RETRY_SECONDS = 0.05
+
+
+class Client:
+    """Calls the daemon, and returns its JSON as docs/api.md describes it.
+
+    A call is repeated until the daemon answers or `patience_seconds` have passed; every call is
+    safe to repeat. One attempt waits `timeout_seconds` for its reply, which must cover the
+    daemon's own deadline for NVML. Each call has its own connection, so threads may share a client.
+    """
+
+    def __init__(
+        self,
+        socket: str | None = None,
+        *,
+        patience_seconds: float = 10,
+        timeout_seconds: float = 10,
+    ) -> None:
+        self._given = socket
+        self._patience_seconds = patience_seconds
+        self._timeout_seconds = timeout_seconds
+
+    @property
+    def socket(self) -> str:
+        """The socket's path. It is looked up for each attempt: the daemon may yet create it."""
+        return socket_path(self._given)
+
+    def status(self) -> Status:
+        return self._call(Status, "GET", "/v1/status")
+
+    def history(self, **query: str | float | None) -> History:
+        return self._call(History, "GET", f"/v1/history?{urlencode(_given(query))}")
+
+    def create(
+        self, name: str, gpus: Sequence[str], *, key: str | None = None, **fields: Any
+    ) -> NewLease:
+        """Ask for a lease. Pass the same `key` to ask again after DaemonUnavailable."""
+        body = {"name": name, "gpus": list(gpus), **fields}
+        return self._call(NewLease, "POST", "/v1/leases", body=body, key=key or new_key())
+
+    def get(self, lease_id: str, *, wait_seconds: float = 0) -> LeaseState:
+        path = _path(lease_id, f"?wait={wait_seconds:.3f}")
+        return self._call(LeaseState, "GET", path, wait_seconds=wait_seconds)
+
+    def ready(
+        self,
+        lease_id: str,
+        token: str | None = None,
+        *,
+        turn: int | None = None,
+        kv_cache_bytes: int | None = None,
+        bytes: int | None = None,  # noqa: A002
+    ) -> LeaseState:
+        body = {"turn": turn, "kv_cache_bytes": kv_cache_bytes, "bytes": bytes}
+        return self._call(LeaseState, "POST", _path(lease_id, "/ready"), token, body)
+
+    def turn(
+        self,
+        lease_id: str,
+        token: str | None = None,
+        *,
+        bytes: int | None = None,  # noqa: A002
+        wait_seconds: float = 0,
+        bound: bool = False,
+        key: str | None = None,
+    ) -> LeaseState:
+        body = {"bytes": bytes, "wait_seconds": wait_seconds, "bound": bound}
+        return self._call(
+            LeaseState, "POST", _path(lease_id, "/turn"), token, body, key or new_key()
+        )
+
+    def release_turn(self, lease_id: str, token: str | None = None) -> LeaseState:
+        return self._call(LeaseState, "DELETE", _path(lease_id, "/turn"), token)
+
+    def join(self, lease_id: str, token: str | None = None) -> LeaseState:
+        return self._call(LeaseState, "POST", _path(lease_id, "/join"), token)
+
+    def renew(self, lease_id: str, token: str | None = None) -> LeaseState:
+        return self._call(LeaseState, "POST", _path(lease_id, "/renew"), token)
+
+    def release(
+        self, lease_id: str, token: str | None = None, *, freed: bool = False
+    ) -> LeaseState:
+        return self._call(
+            LeaseState, "DELETE", _path(lease_id, "?freed=true" if freed else ""), token
+        )
+
+    def neighbours(self, lease_id: str, token: str | None = None) -> dict[str, Neighbours]:
+        return self._call(dict[str, Neighbours], "GET", _path(lease_id, "/neighbours"), token)
+
+    def allocated(
+        self, lease_id: str, token: str | None = None, *, gpu: str, corrected_bytes: int | None
+    ) -> LeaseState:
+        body = {"gpu": gpu, "corrected_bytes": corrected_bytes}
+        return self._call(LeaseState, "POST", _path(lease_id, "/allocated"), token, body)
+
+    def _call(
+        self,
+        returns: type[T],
+        method: str,
+        path: str,
+        token: str | None = None,
+        body: Document | None = None,
+        key: str | None = None,
+        wait_seconds: float = 0,
+    ) -> T:
+        headers = {"Content-Type": "application/json"}
+        if token:
+            headers["Authorization"] = f"Bearer {token}"
+        if key:
+            headers["Idempotency-Key"] = key
+        payload = None if body is None else json.dumps(_given(body)).encode()
+        deadline = time.monotonic() + self._patience_seconds
+        while True:
+            address = self.socket
+            connection = _Connection(address, timeout=wait_seconds + self._timeout_seconds)
+            try:
+                connection.request(method, path, payload, headers)
+                return cast(T, _read(connection.getresponse()))
+            except PermissionError:
+                raise denial(address) from None
+            except (OSError, http.client.HTTPException) as error:
+                if time.monotonic() >= deadline:
+                    why = getattr(error, "strerror", None) or str(error)
+                    raise DaemonUnavailable(
+                        f"no daemon answers at {address} ({why}): start `gpuledger serve`, or"
+                        " point GPULEDGER_SOCKET at its socket"
+                    ) from None
+            finally:
+                connection.close()
+            time.sleep(_RETRY_SECONDS)
+
+
+def new_key() -> str:
+    """A fresh idempotency key."""
+    return os.urandom(16).hex()
+
+
+class _Connection(http.client.HTTPConnection):
+    def __init__(self, address: str, timeout: float) -> None:
+        super().__init__("localhost", timeout=timeout)
+        self._address = address
+
+    def connect(self) -> None:
+        self.sock = sockets.socket(sockets.AF_UNIX, sockets.SOCK_STREAM)
+        self.sock.settimeout(self.timeout)
+        self.sock.connect(self._address)
+
+
+def _read(response: http.client.HTTPResponse) -> Document:
+    try:
+        document = json.loads(response.read())
+    except ValueError:
+        document = None
+    failed = response.status >= 400
+    if response.status >= 500 or not isinstance(document, dict) or failed != ("code" in document):
+        raise http.client.HTTPException(f"an unusable reply, HTTP {response.status}")
+    if failed:
+        raise (Refused if "lease" in document else ApiError)(document)
+    return document
+
+
+def _path(lease_id: str, rest: str) -> str:
+    return f"/v1/leases/{quote(lease_id, safe='')}{rest}"
+
+
+def _given(fields: Document) -> Document:
+    return {name: value for name, value in fields.items() if value is not None}

@@ -1,0 +1,42 @@
+"""Gathers every condition that holds now, those about the daemon's own health among them."""
+
+from collections.abc import Iterator, Sequence
+
+from gpuledger.api.codes import FindingCode, Severity
+from gpuledger.core.findings import memory, starts
+from gpuledger.core.findings.board import Board, Condition
+from gpuledger.core.readings import UnseenGpu
+from gpuledger.core.table import LeaseTable
+
+
+def current_conditions(
+    register: LeaseTable,
+    board: Board,
+    unseen: Sequence[UnseenGpu],
+    store_problem: str | None,
+    now: float,
+) -> Iterator[Condition]:
+    for card in register.cards.values():
+        if why := card.stale(now):
+            severity = Severity.CRITICAL if card.leases else Severity.WARNING
+            message = _unreadable(card.gpu.label, why)
+            yield Condition(FindingCode.GPU_UNREADABLE, severity, message, card.gpu.uuid)
+        else:
+            yield from memory.conditions(card, board, now)
+    for uuid in {card.uuid for card in unseen}:  # those with no UUID share one finding
+        message = "; ".join(_never_read(card) for card in unseen if card.uuid == uuid)
+        yield Condition(FindingCode.GPU_UNREADABLE, Severity.WARNING, message, uuid)
+    for lease in register.leases.values():
+        if lease.turn_number:
+            yield from starts.conditions(lease, register.rules)
+    if store_problem:
+        message = f"the store cannot be written, so a restart would lose changes: {store_problem}"
+        yield Condition(FindingCode.STORE_FAILING, Severity.WARNING, message)
+
+
+def _never_read(card: UnseenGpu) -> str:
+    return _unreadable("the driver" if card.number is None else f"GPU {card.number}", card.why)
+
+
+def _unreadable(label: str, why: str) -> str:
+    return f"{label} cannot be read, so nothing is granted on it: {why}"

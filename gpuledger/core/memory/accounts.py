@@ -1,0 +1,251 @@
+"""Splits one GPU's memory in use into parts that add up.
+
+    used = listed + lingering + estimated + unassigned
+
+*Listed* is what NVML shows for a process. The other three make up the *unlisted* memory, which is
+known only as a total, so each change in that total is booked to the likeliest owner:
+
+- Memory outlives its process by seconds. A rise that comes as a process's own figure vanishes is
+  *lingering*, and stays that process's until the total falls again.
+- Where NVML does not show a lease's members, a change during its turn is its *estimated* use.
+- The rest is *unassigned*.
+
+If the total moves while the list is read, the unlisted memory is only known to lie in a range. It
+is then left as it was, if that fits the range. Only a vanished process is taken to linger as far as
+the range allows. For example, a 19 GiB engine leaves the list while a neighbour's free takes the
+total from 5 to 4 GiB, and the list shows 4 GiB. Up to 1 GiB of the engine's may linger, so that is
+booked. Each later list cuts it to the most that fits that list.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from gpuledger.core.readings import Process, Reading
+from gpuledger.gpus.model import Gpu
+from gpuledger.linux.identity import ProcessId
+from gpuledger.units import STILL_BYTES
+
+Lineage = Callable[[Process], tuple[ProcessId, ...]]
+
+_LINGER_SECONDS = 150  # longer than any drain, so that what a drain gave up on is still reported
+_LEFTOVER_SECONDS = 600  # an estimate may be wrong, and then nothing would ever come back
+_RECENT_FALL_SECONDS = 30
+_RECENT_GROWTH_SECONDS = 600
+
+
+@dataclass
+class Holding:
+    """One process's memory. Its ancestors are those it had when first seen."""
+
+    process: Process
+    since: float
+    listed: bool = True
+    settled_bytes: int = 0  # its listed size at the last list that was booked
+    lingering_bytes: int = 0
+    lingering_since: float = 0
+    anchor_bytes: int = 0  # its size when it last moved
+    grown_bytes: int = 0
+    grew_at: float = 0
+    orphan_of: tuple[str, str] | None = None  # the id and name of the lease that ended
+    guessed_bytes: int = 0  # of what lingers, the part that no list ever showed
+
+    @property
+    def listed_bytes(self) -> int:
+        return (self.process.used_bytes or 0) if self.listed else 0
+
+    @property
+    def held_bytes(self) -> int:
+        return self.listed_bytes + self.lingering_bytes
+
+    @property
+    def unsized(self) -> bool:
+        return self.listed and self.process.used_bytes is None
+
+    def moved(self, now: float) -> bool:
+        """Whether it has moved since this last said so."""
+        change = self.held_bytes - self.anchor_bytes
+        if abs(change) <= STILL_BYTES:
+            return False
+        self.anchor_bytes = self.held_bytes
+        self.grown_bytes, self.grew_at = max(0, self.growth(now) + change), now
+        return True
+
+    def growth(self, now: float) -> int:
+        return self.grown_bytes if now - self.grew_at < _RECENT_GROWTH_SECONDS else 0
+
+
+@dataclass(frozen=True)
+class Leftover:
+    """The estimated use that an ended lease never gave back."""
+
+    lease_id: str
+    lease: str
+    bytes: int
+    unassigned_bytes: int
+    since: float = 0
+
+
+@dataclass
+class MemoryAccounts:
+    gpu: Gpu
+    holdings: dict[int, Holding] = field(default_factory=dict)  # by PID
+    unlisted_bytes: int | None = None  # at the last list
+    estimates: dict[str, int] = field(default_factory=dict)  # by lease id
+    seen: set[str] = field(default_factory=set)  # leases that NVML has shown a sized member of
+    leftover: Leftover | None = None
+    high_bytes: int = 0  # the most that was unassigned lately
+    high_at: float = 0
+    last_unassigned_bytes: int = 0  # the last change that was booked to nobody
+
+    @property
+    def hidden_bytes(self) -> int:
+        """What belongs to no process, living or dead."""
+        return (self.unlisted_bytes or 0) - self._lingering_bytes()
+
+    def hidden_range(self, reading: Reading) -> tuple[int, int]:
+        """The least and the most that can be hidden, by a reading that has been booked."""
+        least, most = self._unlisted_range(reading)
+        return least - self._lingering_bytes(), most - self._lingering_bytes()
+
+    @property
+    def unassigned_bytes(self) -> int:
+        """Negative when a lease has freed estimated memory, and it is not yet known which."""
+        return self.hidden_bytes - sum(self.estimates.values())
+
+    def estimated_bytes(self, lease_id: str) -> int:
+        """A lease's estimate, scaled down while the estimates exceed what there is."""
+        estimate = self.estimates.get(lease_id, 0)
+        if estimate and self.unassigned_bytes < 0:
+            return estimate * self.hidden_bytes // sum(self.estimates.values())
+        return estimate
+
+    def enter(self, processes: Sequence[Process], lineage: Lineage, now: float) -> None:
+        """Take a new process list."""
+        for holding in self.holdings.values():
+            holding.listed = False
+        for process in processes:
+            known = self.holdings.get(process.id.pid)
+            if known and known.process.id == process.id:
+                known.listed, ancestors = True, known.process.ancestors
+                same = process.ancestors == ancestors
+                known.process = process if same else replace(process, ancestors=ancestors)
+            else:
+                first = replace(process, ancestors=lineage(process))
+                self.holdings[process.id.pid] = Holding(first, now)
+
+    def settle(
+        self, reading: Reading, starter_id: str | None, draining_ids: Sequence[str], now: float
+    ) -> None:
+        """Book the change since the last list. `starter_id` is a lease to estimate."""
+        least, most = self._unlisted_range(reading)
+        likely = (self.unlisted_bytes or 0) + sum(h.settled_bytes for h in self._vanished())
+        unlisted = min(max(least, likely), most)
+        change = 0 if self.unlisted_bytes is None else unlisted - self.unlisted_bytes
+        self.unlisted_bytes = unlisted
+        if change == -self.last_unassigned_bytes and not self._vanished():
+            self.last_unassigned_bytes = 0  # undone, as when an allocation in flight gets listed
+        elif change > 0:
+            self.last_unassigned_bytes = self._rise(change, starter_id, now)
+        elif change < 0:
+            lease_ids = [*draining_ids, *([starter_id] if starter_id else [])]
+            self.last_unassigned_bytes = -self._fall(-change, lease_ids)
+        for holding in self.holdings.values():
+            holding.settled_bytes = holding.listed_bytes
+        left = self.leftover
+        if left and left.unassigned_bytes - self.unassigned_bytes > left.bytes / 2:
+            self.leftover = None
+
+    def note_high(self, now: float) -> None:
+        unassigned = self.unassigned_bytes
+        if unassigned >= self.high_bytes or now - self.high_at > _RECENT_FALL_SECONDS:
+            self.high_bytes, self.high_at = unassigned, now
+
+    def write_off(self, now: float) -> bool:
+        """Stop expecting what has not come back in all this time. True if there was any."""
+        overdue = [
+            holding
+            for holding in self.holdings.values()
+            if holding.lingering_bytes and now - holding.lingering_since > _LINGER_SECONDS
+        ]
+        for holding in overdue:
+            holding.anchor_bytes -= holding.lingering_bytes
+            holding.lingering_bytes = 0
+        if self.leftover and now - self.leftover.since > _LEFTOVER_SECONDS:
+            self.leftover = None
+            return True
+        return bool(overdue)
+
+    def sweep(self) -> None:
+        """Drop the processes that have gone with all their memory."""
+        self.holdings = {
+            pid: holding
+            for pid, holding in self.holdings.items()
+            if holding.listed or holding.lingering_bytes
+        }
+
+    def keep_only(self, lease_ids: set[str]) -> None:
+        """Forget the leases whose rows the store has lost."""
+        self.estimates = {key: n for key, n in self.estimates.items() if key in lease_ids}
+        self.seen &= lease_ids
+
+    def disown(self, lease_id: str) -> None:
+        """NVML shows the lease after all, and what is still unlisted is to be booked afresh."""
+        estimate = self.estimated_bytes(lease_id)
+        if self.estimates.pop(lease_id, 0) and self.unlisted_bytes:
+            self.unlisted_bytes -= estimate
+
+    def begin_drain(self, lease_id: str) -> None:
+        """An engine dies before its lease lets go, so a fall just before that was its own."""
+        if lease_id in self.estimates:
+            fall = max(self.high_bytes, 0) - self.unassigned_bytes
+            self.estimates[lease_id] -= max(0, min(fall, self.estimates[lease_id]))
+
+    def close(self, lease_id: str, name: str, now: float) -> bool:
+        """Forget a lease. True if that leaves its estimate unassigned."""
+        estimate = self.estimated_bytes(lease_id)
+        booked = self.estimates.pop(lease_id, 0)
+        self.seen.discard(lease_id)
+        if estimate > STILL_BYTES:
+            self.leftover = Leftover(lease_id, name, estimate, self.unassigned_bytes, now)
+        return booked != 0
+
+    def _lingering_bytes(self) -> int:
+        return sum(holding.lingering_bytes for holding in self.holdings.values())
+
+    def _unlisted_range(self, reading: Reading) -> tuple[int, int]:
+        most = reading.used_bytes - sum(holding.listed_bytes for holding in self.holdings.values())
+        return max(0, most - reading.torn_bytes), max(0, most)
+
+    def _vanished(self) -> list[Holding]:
+        return [h for h in self.holdings.values() if h.settled_bytes and not h.listed_bytes]
+
+    def _rise(self, rise: int, starter_id: str | None, now: float) -> int:
+        """Book a rise, and return what is left for nobody."""
+        vanished = self._vanished()
+        for holding in vanished:
+            part = min(rise, holding.settled_bytes)
+            holding.lingering_bytes += part
+            holding.lingering_since = now
+            rise -= part
+        if gone := next((holding for holding in vanished if not holding.listed), None):
+            gone.lingering_bytes += rise  # it went on allocating after its last reading
+            gone.guessed_bytes += rise
+        elif starter_id:
+            self.estimates[starter_id] = self.estimates.get(starter_id, 0) + rise
+        else:
+            return rise
+        return 0
+
+    def _fall(self, fall: int, lease_ids: Sequence[str]) -> int:
+        """Book a fall, and return what is left for nobody."""
+        # Several may linger at once. The one whose size is nearest the fall has gone.
+        lingering = [h for h in self.holdings.values() if h.lingering_bytes]
+        for holding in sorted(lingering, key=lambda h: abs(h.lingering_bytes - fall)):
+            part = min(fall, holding.lingering_bytes)
+            holding.lingering_bytes -= part
+            fall -= part
+        for lease_id in lease_ids:
+            if part := min(fall, self.estimates.get(lease_id, 0)):
+                self.estimates[lease_id] -= part
+                fall -= part
+        return fall

@@ -1,0 +1,197 @@
+"""Decides, for one waiting lease, between a grant, a refusal and more waiting.
+
+The ledger asks for each waiter in arrival order. A waiter that fits and cannot go yet holds its
+place on all of its GPUs, so that later requests cannot starve one that needs several. A waiter
+that does not fit holds nothing, and is passed. Nobody holds part of a turn, so nobody deadlocks.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from gpuledger.api.codes import Code
+from gpuledger.api.documents import Refusal
+from gpuledger.core import admission
+from gpuledger.core.admission import Fit
+from gpuledger.core.lease import LeaseEntry, Reason
+from gpuledger.core.memory.tracked_gpu import TrackedGpu
+from gpuledger.core.rules import Rules
+from gpuledger.units import CONTEXT_BYTES, format_duration, format_size
+
+
+@dataclass(frozen=True)
+class Grant:
+    fits: Sequence[Fit]
+    shared: bool
+
+
+@dataclass(frozen=True)
+class Refuse:
+    reason: Reason
+    refusal: Refusal | None = None
+
+
+@dataclass(frozen=True)
+class Wait:
+    reason: Reason
+    holds_place: bool
+
+
+UNREAD = Reason(Code.WAITING_FOR_READING, "waiting for a fresh reading")
+
+
+class SkipUnchanged:
+    """Tells the waiters for which `decide` would only repeat itself, so that a queue is cheap."""
+
+    def __init__(
+        self, cards: Mapping[str, TrackedGpu], served: Mapping[str, int], now: float
+    ) -> None:
+        """`served` has each card's revision when the queue was last served."""
+        self._cards, self._served, self._now = cards, served, now
+        self._shut: dict[tuple[str, ...], Reason | None] = {}
+
+    def holds(self, lease: LeaseEntry) -> bool:
+        gpus, reason = lease.request.gpus, lease.reason
+        if reason.code is Code.WAITING_FOR_ROOM:
+            return self._now - lease.changed_at < lease.want.wait_seconds and all(
+                self._cards[uuid].revision == self._served.get(uuid)
+                and not self._cards[uuid].stale(self._now)
+                for uuid in gpus
+            )
+        if gpus not in self._shut:
+            self._shut[gpus] = self._shut_to_all([self._cards[uuid] for uuid in gpus])
+        return reason == self._shut[gpus]
+
+    def forget(self) -> None:
+        """Call after a grant, which may have shut its GPUs."""
+        self._shut.clear()
+
+    def new_wait(self, lease: LeaseEntry) -> Wait | None:
+        """The wait of a lease for which `holds` is false only because its blocker has changed."""
+        if lease.reason.code in (Code.WAITING_FOR_TURN, Code.WAITING_FOR_DRAIN):
+            reason = self._shut[lease.request.gpus]
+            return Wait(reason, holds_place=False) if reason else None
+        return None
+
+    def _shut_to_all(self, cards: Sequence[TrackedGpu]) -> Reason | None:
+        """Where nobody can be granted any of these GPUs, it does not matter who holds a place."""
+        shut = all(_busy([card], shared=True) and not card.stale(self._now) for card in cards)
+        return _busy(cards, shared=True) if shut else None
+
+
+def decide(
+    lease: LeaseEntry,
+    cards: Sequence[TrackedGpu],
+    ahead: Mapping[str, LeaseEntry],
+    rules: Rules,
+    now: float,
+) -> Grant | Refuse | Wait:
+    """`ahead` has the first lease that holds its place on each GPU."""
+    fits = [admission.fit(card, lease, rules.reserve_bytes) for card in cards]
+    if decision := _never_fits(lease, fits, rules) or _unreadable(cards, rules, now):
+        return decision
+    fresh = all(card.fresh(lease.changed_at, now) for card in cards)
+    if short := next((fit for fit in fits if fit.claim_bytes is None), None):
+        if busy := _busy(cards, shared=False):
+            return Wait(busy, holds_place=False)
+        return _no_room(lease, short, fresh, rules, now)
+
+    # Only a start is corrected: a sleep or a wake measures the whole card.
+    overlap = lease.request.overlap and not lease.turn_number
+    shared = overlap and all(_can_share(fit, lease, rules) for fit in fits)
+    obstacle = _busy(cards, shared=shared) or _behind(cards, ahead)
+    if not obstacle and not shared:
+        obstacle = _unquiet(lease, cards, rules, now)
+    if not obstacle and not fresh:
+        obstacle = UNREAD
+    return Wait(obstacle, holds_place=True) if obstacle else Grant(fits, shared)
+
+
+def _never_fits(lease: LeaseEntry, fits: Sequence[Fit], rules: Rules) -> Refuse | None:
+    for fit in fits:
+        gpu = fit.card.gpu
+        most = gpu.capacity_bytes - rules.reserve_bytes
+        if fit.raises and fit.least_bytes > most and lease.want.free_fraction is None:
+            sentence = (
+                f"{lease.name} can never fit on {gpu.label}: it needs {_sizes(fit, most)} is"
+                f" all there is{' beside the reserve' if rules.reserve_bytes else ''}"
+            )
+            refusal = admission.refusal(fit, lease, rules.reserve_bytes)
+            return Refuse(Reason(Code.NEVER_FITS, sentence), refusal)
+    return None
+
+
+def _unreadable(cards: Sequence[TrackedGpu], rules: Rules, now: float) -> Refuse | Wait | None:
+    stale = [card for card in cards if card.stale(now)]
+    if not stale:
+        return None
+    card = min(stale, key=lambda card: card.read_at)
+    label, why, seconds = card.gpu.label, card.stale(now), now - card.read_at
+    if seconds >= rules.unreadable_seconds:
+        sentence = f"{label} has been unreadable for {format_duration(seconds)}: {why}"
+        return Refuse(Reason(Code.GPU_UNREADABLE, sentence))
+    reason = Reason(Code.WAITING_FOR_READING, f"waiting for a reading of {label}: {why}")
+    return Wait(reason, holds_place=False)
+
+
+def _no_room(lease: LeaseEntry, short: Fit, fresh: bool, rules: Rules, now: float) -> Refuse | Wait:
+    available = max(0, admission.available_bytes(short.card, rules.reserve_bytes, lease))
+    figures = f"on {short.card.gpu.label}: it needs {_sizes(short, available)} is available"
+    outdated = short.card.behind and short.card.list_asked_at < lease.changed_at
+    if now - lease.changed_at < lease.want.wait_seconds and not outdated:
+        return Wait(Reason(Code.WAITING_FOR_ROOM, f"waiting for room {figures}"), holds_place=False)
+    if not fresh:
+        return Wait(UNREAD, holds_place=False)
+    refusal = admission.refusal(short, lease, rules.reserve_bytes)
+    return Refuse(Reason(Code.NO_ROOM, f"no room for {lease.name} {figures}"), refusal)
+
+
+def _busy(cards: Sequence[TrackedGpu], *, shared: bool) -> Reason | None:
+    for card in cards:
+        for other in card.account.starters:
+            if not (shared and other.turn and other.turn.shared):
+                doing = "starting" if other.turn_number == 1 else "its turn"
+                sentence = f"waiting for {other.name} to finish {doing}"
+                return Reason(Code.WAITING_FOR_TURN, sentence, other.id)
+        for other in card.account.drainers:
+            sentence = f"waiting for the memory of {other.name} to leave {card.gpu.label}"
+            return Reason(Code.WAITING_FOR_DRAIN, sentence, other.id)
+    return None
+
+
+def _behind(cards: Sequence[TrackedGpu], ahead: Mapping[str, LeaseEntry]) -> Reason | None:
+    for card in cards:
+        if other := ahead.get(card.gpu.uuid):
+            sentence = f"waiting behind {other.name}, which asked for {card.gpu.label} first"
+            return Reason(Code.WAITING_FOR_TURN, sentence, other.id)
+    return None
+
+
+def _unquiet(
+    lease: LeaseEntry, cards: Sequence[TrackedGpu], rules: Rules, now: float
+) -> Reason | None:
+    since = lease.unquiet_since
+    if since is None or now - since < rules.quiet_limit_seconds:
+        for card in cards:
+            if not card.still(rules.quiet_seconds, now):
+                sentence = f"waiting for the memory on {card.gpu.label} to stop moving"
+                return Reason(Code.WAITING_FOR_QUIET, sentence)
+    return None
+
+
+def _can_share(fit: Fit, lease: LeaseEntry, rules: Rules) -> bool:
+    """Whether it can be corrected, and still fits once the other starters have their contexts."""
+    card = fit.card
+    if card.gpu.unified or any(holding.unsized for holding in card.books.holdings.values()):
+        return False
+    spare = admission.available_bytes(card, rules.reserve_bytes, lease) - fit.least_bytes
+    contexts = (len(card.account.starters) + 1) * CONTEXT_BYTES
+    return spare >= contexts and card.share(lease).attributed
+
+
+def _sizes(fit: Fit, there_bytes: int) -> str:
+    """Both figures, with as many decimals as it takes to tell them apart."""
+    for decimals in (1, 2, 3):
+        needed, there = (format_size(n, decimals) for n in (fit.least_bytes, there_bytes))
+        if needed != there:
+            return f"{needed} and {there}"
+    return f"{fit.least_bytes} bytes and {there_bytes}"

@@ -1,0 +1,51 @@
+"""What the engines' plugins have in common: passing patches, and a meter on torch's device."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gpuledger.correction.meter import CannotCorrect, Meter
+from gpuledger.correction.torch_devices import leased_gpu
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Make `owner.name(...)` call `around(original, ...)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+@contextlib.contextmanager
+def wrapping(meter: Meter, owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """`wrap` for the length of a block, which runs all the same if that cannot be done."""
+    with contextlib.ExitStack() as undo:
+        if meter.is_correcting:
+            with meter.guard():
+                own = vars(owner).get(name)
+                wrap(owner, name, around)
+                if own is None:
+                    undo.callback(delattr, owner, name)
+                else:
+                    undo.callback(setattr, owner, name, own)
+        yield
+
+
+def attach(meter: Meter, ordinal: int) -> None:
+    """Point the meter at this CUDA device."""
+    import torch
+
+    def find(uuids: list[str]) -> str | None:
+        # There the engine's host memory counts against it too, and NVML does not show that.
+        if getattr(torch.cuda.get_device_properties(ordinal), "is_integrated", False):
+            raise CannotCorrect("its GPU shares the host's memory")
+        try:
+            return leased_gpu(ordinal, uuids)
+        except ValueError as error:
+            raise CannotCorrect(str(error)) from None
+
+    meter.attach(find, lambda: int(torch.cuda.memory_allocated(ordinal)))

@@ -1,0 +1,180 @@
+"""Tells one rank of an engine how much of the card's change was someone else's.
+
+CUDA and NVML are never read at the same instant. Two equal figures for the neighbours, one either
+side of the engine's read, would not show that they kept still in between. The engine does keep
+still while it measures, so the bracket is on its own memory, and the neighbours' share at the
+instant of the read is whatever else was missing from the free memory then:
+
+    moved = (free + own) at the baseline - (free + own) now
+"""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from gpuledger.api import environment
+from gpuledger.api.errors import ApiError, LedgerError
+from gpuledger.client.http import Client, Document
+from gpuledger.correction.notes import FOLDER_VARIABLE, UNIFIED_UNCORRECTABLE, Note
+from gpuledger.text import plain
+from gpuledger.units import MIB, format_size
+
+PATIENCE_SECONDS = 10  # for one measurement; it covers a restart of the daemon
+
+_PAUSE_SECONDS = 0.003
+_SLACK_BYTES = 64 * MIB
+
+
+class Measurement(NamedTuple):
+    free_bytes: int  # as the engine read it
+    moved_bytes: int  # taken by others since the baseline; 0 if the measurement is left alone
+
+
+class CannotCorrect(Exception):
+    """The measurement must be left alone. The message says why."""
+
+
+class Meter:
+    """Nothing here raises but the engine's own `read`. After one problem, it corrects no more."""
+
+    def __init__(self, folder: str, lease_id: str, token: str | None) -> None:
+        self._folder, self._lease_id, self._token = folder, lease_id, token
+        self._client = Client(patience_seconds=PATIENCE_SECONDS, timeout_seconds=PATIENCE_SECONDS)
+        self._name = os.urandom(8).hex()
+        self._note = Note()
+        self._lease: Document = {}
+        self._held_bytes: Callable[[], int] = lambda: 0
+        self._origin_bytes: int | None = None  # free + own, at the baseline
+
+    @classmethod
+    def from_environ(cls) -> "Meter | None":
+        """A meter, if a wrapper has asked for one. It opens no socket until `join`."""
+        folder, wrapper = os.environ.get(FOLDER_VARIABLE), environment.wrapper()
+        if not (folder and wrapper and wrapper.lease_id):
+            return None
+        return cls(folder, wrapper.lease_id, wrapper.token)
+
+    @property
+    def is_correcting(self) -> bool:
+        return self._note.problem is None
+
+    def join(self) -> None:
+        """Become a member, as a Ray worker is not by descent. Call it before touching the GPU."""
+        self._note = self._note._replace(began_at=time.monotonic())
+        self._tell()
+        with self.guard():
+            try:
+                self._lease = self._client.join(self._lease_id, self._token)
+            except ApiError as error:
+                if error.code != "too_many_members":
+                    raise
+                self._lease = self._client.get(self._lease_id)
+
+    def attach(
+        self, find: Callable[[list[str]], str | None], held_bytes: Callable[[], int] = lambda: 0
+    ) -> None:
+        """`find` picks this rank's GPU from the lease's. It holds at least `held_bytes()` there."""
+        if self.is_correcting:
+            with self.guard():
+                gpu = find(self._lease["gpus"])
+                if gpu not in self._lease["gpus"]:
+                    raise CannotCorrect("a rank runs on a GPU outside the lease")
+                if self._lease["rooms"][gpu].get("unified"):
+                    raise CannotCorrect(UNIFIED_UNCORRECTABLE)
+                self._note, self._held_bytes = self._note._replace(gpu=gpu), held_bytes
+
+    def take_baseline(self, read: Callable[[], int]) -> int:
+        """Call `read` for the free memory, perhaps more than once, and count from that moment."""
+        free_bytes, own_bytes = self._bracket(read)
+        self._origin_bytes = None if own_bytes is None else free_bytes + own_bytes
+        return free_bytes
+
+    def count_from_grant(self) -> None:
+        """For an engine whose fraction was worked out from what was free at the grant."""
+        if self.is_correcting:
+            with self.guard():
+                self._origin_bytes = self._lease["rooms"][self._note.gpu]["free_bytes"]
+
+    def measure(self, read: Callable[[], int], room_bytes: int | None = None) -> Measurement:
+        """Call `read`. If others have taken over `room_bytes`, the full cache no longer fits."""
+        if self._origin_bytes is None:
+            self.give_up("the engine measured with no baseline, in a way that is not known")
+        free_bytes, own_bytes = self._bracket(read)
+        if own_bytes is None or self._origin_bytes is None:
+            return Measurement(free_bytes, 0)
+        moved_bytes = self._origin_bytes - free_bytes - own_bytes
+        if room_bytes is not None and moved_bytes > max(room_bytes, 0) + _SLACK_BYTES:
+            self.squeezed(moved_bytes)
+            return Measurement(free_bytes, 0)
+        largest_bytes = max(self._note.corrected_bytes, moved_bytes, key=abs)
+        self._note = self._note._replace(corrected_bytes=largest_bytes)
+        return Measurement(free_bytes, moved_bytes)
+
+    def squeezed(self, moved_bytes: int) -> None:
+        self.give_up(f"others took {format_size(moved_bytes)}, so its full cache no longer fits")
+
+    def give_up(self, why: str) -> None:
+        if self.is_correcting:
+            self._note = self._note._replace(problem=why)
+            self._tell()
+
+    def finish(self) -> None:
+        """This rank has made its last measurement, and its last allocation."""
+        self._note = self._note._replace(finished=True, finished_at=time.monotonic())
+        self._tell()
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        """Around the correction's own code, so that no fault in it stops the engine."""
+        try:
+            yield
+        except (CannotCorrect, LedgerError) as error:
+            self.give_up(str(error))
+        except Exception as error:
+            self.give_up(f"this engine's layout is not known ({type(error).__name__}: {error})")
+
+    def _bracket(self, read: Callable[[], int]) -> tuple[int, int | None]:
+        """The free memory, and the lease's own at that moment."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        after = self._own_bytes(deadline)
+        while True:
+            before, free_bytes, after = after, read(), self._own_bytes(deadline)
+            if after is None or after == before:
+                return free_bytes, after
+            if time.monotonic() >= deadline:
+                self.give_up("its own memory kept changing while it measured")
+
+    def _own_bytes(self, deadline: float) -> int | None:
+        while self.is_correcting:
+            with self.guard():
+                if (own_bytes := self._ask()) is not None:
+                    return own_bytes
+                if time.monotonic() >= deadline:
+                    raise CannotCorrect("the daemon had no steady reading that shows its memory")
+                time.sleep(_PAUSE_SECONDS)
+        return None
+
+    def _ask(self) -> int | None:
+        figures = self._client.neighbours(self._lease_id, self._token)[self._note.gpu or ""]
+        if figures["bytes"] is None:
+            if self._client.get(self._lease_id)["attribution"] == "device":
+                raise CannotCorrect("NVML does not show the daemon which memory is its own")
+            return None
+        own_bytes: int = figures["used_bytes"] - figures["bytes"]
+        # With this rank missing from NVML's list, its weights would pass for a neighbour's.
+        if own_bytes + _SLACK_BYTES < self._held_bytes():
+            raise CannotCorrect("NVML shows less of its memory than it has allocated")
+        return own_bytes
+
+    def _tell(self) -> None:
+        try:
+            self._note.write(self._folder, self._name)
+        except OSError as error:
+            if self.is_correcting:
+                why = f"cannot write in {self._folder} ({error.strerror})"
+                self._note = self._note._replace(problem=why)
+                with contextlib.suppress(OSError, ValueError):
+                    print(f"gpuledger: not correcting: {plain(why)}", file=sys.stderr)

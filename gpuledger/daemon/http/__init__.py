@@ -1,0 +1,1 @@
+"""The API and the status page, on the Unix socket and on TCP."""

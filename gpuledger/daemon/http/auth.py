@@ -1,0 +1,78 @@
+"""Who is at the other end of the socket, as the kernel tells it."""
+
+import os
+import select
+import socket
+import struct
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from gpuledger.core.effects import Rejected
+from gpuledger.linux import proc
+from gpuledger.linux.identity import ProcessId
+
+_UCRED = struct.Struct("iII")
+
+
+@dataclass(frozen=True)
+class Peer:
+    pid: int  # 0 if it is in a PID namespace that this one cannot see into
+    uid: int
+
+    @classmethod
+    def of(cls, request: web.Request) -> "Peer":
+        sock = request.get_extra_info("socket")
+        if sock is None or _hung_up(sock.fileno()):
+            # It gave up while the daemon was away. A lease made for it now would never be used.
+            raise Rejected("invalid_holder", "the caller has hung up")
+        credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
+        pid, uid, _ = _UCRED.unpack(credentials)
+        return cls(pid, uid)
+
+    @property
+    def operator(self) -> bool:
+        """Root in a container is not root here. It would be seen with a longer chain of PIDs."""
+        if self.uid not in (0, os.geteuid()) or not self.pid:
+            return False
+        theirs, ours = (proc.pid_in_namespace(pid) for pid in (self.pid, os.getpid()))
+        return theirs is not None and len(theirs) == len(ours or ())
+
+    def process(self) -> ProcessId | None:
+        """The caller, or None if it is alive and cannot be identified."""
+        if not self.pid:
+            return None
+        if identity := proc.identify(self.pid):
+            return identity
+        if proc.hidden(self.pid):
+            return None
+        raise Rejected("invalid_holder", "the caller has exited")
+
+    def holder(self, holder_pid: int | None) -> ProcessId | None:
+        """The caller, or the ancestor that it knows as `holder_pid`."""
+        caller = self.process()
+        if caller is None or holder_pid is None:
+            return caller
+        depth = len(proc.pid_in_namespace(self.pid) or ())
+        for candidate in (caller, *proc.ancestors(self.pid)):
+            pids = proc.pid_in_namespace(candidate.pid) or (0,)
+            if len(pids) != depth or pids[-1] != holder_pid:
+                continue
+            if candidate.pid == 1 and proc.in_host_pid_namespace():
+                raise Rejected("invalid_holder", "the host's PID 1 never ends: name your shell")
+            if proc.uid_of(candidate.pid) != self.uid:
+                raise Rejected("invalid_holder", f"pid {holder_pid} belongs to another user")
+            return candidate
+        raise Rejected(
+            "invalid_holder",
+            f"pid {holder_pid} is not an ancestor of the caller in its PID namespace: in a shell,"
+            " save $BASHPID outside any $(...), and pass that",
+        )
+
+
+def _hung_up(descriptor: int) -> bool:
+    if descriptor < 0:
+        return True
+    poller = select.poll()
+    poller.register(descriptor, select.POLLHUP)
+    return bool(poller.poll(0))

@@ -1,0 +1,221 @@
+"""The calls on leases. They are served on the Unix socket only."""
+
+import hmac
+import secrets
+
+from aiohttp import web
+
+from gpuledger.api.codes import REFUSALS, State
+from gpuledger.api.documents import LeaseState, Neighbours, NewLease
+from gpuledger.core import scheduler
+from gpuledger.core.effects import Rejected
+from gpuledger.core.lease import LeaseEntry, Request, Want
+from gpuledger.daemon import views
+from gpuledger.daemon.http import requests
+from gpuledger.daemon.http.auth import Peer
+from gpuledger.daemon.http.routing import SERVICE, Route, body, problem, query, reply
+
+
+async def create(request: web.Request) -> web.Response:
+    """Ask for a lease."""
+    service, key = request.app[SERVICE], _idempotency_key(request)
+    asked = await body(request, requests.LeaseRequest)
+    peer = Peer.of(request)
+    entry = Request(
+        name=asked.name,
+        gpus=tuple(asked.gpus),
+        uid=peer.uid,
+        holder=peer.holder(asked.holder_pid),
+        key=key,
+        config_key=asked.config_key,
+        labels=asked.labels,
+        adopt=asked.adopt,
+        exact=asked.exact or asked.overlap,
+        overlap=asked.overlap,
+    )
+    with service.change() as now:
+        lease = service.ledger.create(secrets.token_hex(6), entry, asked.want(), now)
+        service.watch(lease)
+    document = await _first_answer(request, lease)
+    if lease.state is State.REFUSED:
+        return problem(document["reason_code"], document["reason"], document)
+    return reply(request, NewLease(**document, token=service.token(lease)), 201)
+
+
+async def get(request: web.Request) -> web.Response:
+    """Read a lease; with `wait`, as soon as it is no longer queued."""
+    lease = _find(request)
+    await request.app[SERVICE].events.dequeued(lease, query(request, requests.WaitQuery).wait)
+    return reply(request, _view(request, lease))
+
+
+async def ready(request: web.Request) -> web.Response:
+    """End the lease's turn, and get its verdict."""
+    service, (lease, _) = request.app[SERVICE], _authorise(request)
+    said = await body(request, requests.ReadyRequest)
+    await _last_look(request, lease)
+    with service.change() as now:
+        cache, claim = said.kv_cache_bytes, said.bytes
+        service.ledger.ready(lease, now, turn=said.turn, kv_cache_bytes=cache, claim_bytes=claim)
+    return reply(request, _view(request, lease))
+
+
+async def ask_turn(request: web.Request) -> web.Response:
+    """Queue a running lease for another turn."""
+    service, (lease, _) = request.app[SERVICE], _authorise(request)
+    asked = await body(request, requests.TurnRequest)
+    want = Want(bytes=asked.bytes, wait_seconds=asked.wait_seconds)
+    with service.change() as now:
+        caller = Peer.of(request).process() if asked.bound else None
+        service.ledger.ask_turn(lease, want, _idempotency_key(request), now, caller)
+        service.watch(lease)
+    document = await _first_answer(request, lease)
+    if lease.reason.code in REFUSALS:
+        return problem(document["reason_code"], document["reason"], document)
+    return reply(request, document)
+
+
+async def release_turn(request: web.Request) -> web.Response:
+    """Withdraw a request for another turn, or pass on the turn in progress."""
+    service, (lease, who) = request.app[SERVICE], _authorise(request)
+    await _last_look(request, lease)
+    with service.change() as now:
+        service.ledger.release_turn(lease, who, now)
+    return reply(request, _view(request, lease))
+
+
+async def join(request: web.Request) -> web.Response:
+    """Make the caller a member of the lease."""
+    service, (lease, _) = request.app[SERVICE], _authorise(request)
+    await body(request, requests.Nothing)
+    with service.change():
+        service.ledger.join(lease, Peer.of(request).process())
+    return reply(request, _view(request, lease))
+
+
+async def renew(request: web.Request) -> web.Response:
+    """Keep a lease whose holder the daemon cannot watch."""
+    service, (lease, _) = request.app[SERVICE], _authorise(request)
+    await body(request, requests.Nothing)
+    with service.change() as now:
+        service.ledger.renew(lease, now)
+    return reply(request, _view(request, lease))
+
+
+async def release(request: web.Request) -> web.Response:
+    """Leave the queue, or start draining."""
+    service, (lease, who) = request.app[SERVICE], _authorise(request)
+    freed = query(request, requests.ReleaseQuery).freed
+    await _last_look(request, lease)
+    with service.change() as now:
+        service.ledger.release(lease, who, now, freed=freed)
+    return reply(request, _view(request, lease))
+
+
+async def neighbours(request: web.Request) -> web.Response:
+    """Read afresh all that is in use on the lease's GPUs and is not its own."""
+    service, (lease, _) = request.app[SERVICE], _authorise(request)
+    since = service.now()
+    await service.read_afresh(lease.gpus)
+    if lease.finished:
+        raise Rejected("wrong_state", f"{lease.name} is {lease.state.value}")
+    cards, now = service.ledger.cards_of(lease), service.now()
+    return reply(request, {c.gpu.uuid: views.neighbours(c, lease, since, now) for c in cards})
+
+
+async def allocated(request: web.Request) -> web.Response:
+    """Report that one rank has finished allocating, and what it corrected for."""
+    service, (lease, _) = request.app[SERVICE], _authorise(request)
+    said = await body(request, requests.AllocatedRequest)
+    await _last_look(request, lease)
+    with service.change() as now:
+        service.ledger.allocated(lease, said.gpu, said.corrected_bytes, now)
+    return reply(request, _view(request, lease))
+
+
+_LEASE = "/v1/leases/{id}"
+ROUTES = (
+    Route(
+        "POST",
+        "/v1/leases",
+        create,
+        NewLease,
+        requests.LeaseRequest,
+        status=201,
+        idempotent=True,
+        needs_gpus=True,
+    ),
+    Route("GET", _LEASE, get, LeaseState, query=requests.WaitQuery),
+    Route("DELETE", _LEASE, release, LeaseState, query=requests.ReleaseQuery, guarded=True),
+    Route("POST", f"{_LEASE}/ready", ready, LeaseState, requests.ReadyRequest, guarded=True),
+    Route(
+        "POST",
+        f"{_LEASE}/turn",
+        ask_turn,
+        LeaseState,
+        requests.TurnRequest,
+        guarded=True,
+        idempotent=True,
+    ),
+    Route("DELETE", f"{_LEASE}/turn", release_turn, LeaseState, guarded=True),
+    Route("POST", f"{_LEASE}/join", join, LeaseState, guarded=True),
+    Route("POST", f"{_LEASE}/renew", renew, LeaseState, guarded=True),
+    Route("GET", f"{_LEASE}/neighbours", neighbours, dict[str, Neighbours], guarded=True),
+    Route(
+        "POST",
+        f"{_LEASE}/allocated",
+        allocated,
+        LeaseState,
+        requests.AllocatedRequest,
+        guarded=True,
+    ),
+)
+
+
+def _find(request: web.Request) -> LeaseEntry:
+    return request.app[SERVICE].ledger.find(request.match_info["id"])
+
+
+def _view(request: web.Request, lease: LeaseEntry) -> LeaseState:
+    service = request.app[SERVICE]
+    return views.lease(service.ledger, lease, service.now())
+
+
+def _authorise(request: web.Request) -> tuple[LeaseEntry, str]:
+    """The lease, and who is changing it. A wrong token is a mistake even from an operator."""
+    lease = _find(request)
+    if header := request.headers.get("Authorization"):
+        scheme, _, token = header.partition(" ")
+        given = token.strip().encode(errors="replace")
+        expected = request.app[SERVICE].token(lease).encode()
+        if scheme.lower() == "bearer" and hmac.compare_digest(given, expected):
+            return lease, "its holder"
+        raise Rejected("forbidden", f"that is not the token of {lease.name}")
+    if (peer := Peer.of(request)).operator:
+        return lease, f"an operator (uid {peer.uid})"
+    raise Rejected(
+        "forbidden",
+        f"changing {lease.name} takes its token (Authorization: Bearer TOKEN), or root or the"
+        " daemon's user in the daemon's PID namespace",
+    )
+
+
+def _idempotency_key(request: web.Request) -> str | None:
+    key = request.headers.get("Idempotency-Key", "")
+    if len(key) > requests.MAX_KEY_CHARACTERS or not key.isascii():
+        limit = requests.MAX_KEY_CHARACTERS
+        raise Rejected("invalid_request", f"an Idempotency-Key is up to {limit} ASCII characters")
+    return key or None
+
+
+async def _first_answer(request: web.Request, lease: LeaseEntry) -> LeaseState:
+    """Where only a reading stands between a request and its answer, wait for that."""
+    if lease.reason == scheduler.UNREAD:
+        await request.app[SERVICE].read_afresh(lease.gpus)
+    return _view(request, lease)
+
+
+async def _last_look(request: web.Request, lease: LeaseEntry) -> None:
+    """A verdict must cover the turn to its end. The same reading serves the next grant."""
+    if lease.state is State.STARTING:
+        await request.app[SERVICE].read_afresh(lease.gpus)

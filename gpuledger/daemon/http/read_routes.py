@@ -1,0 +1,91 @@
+"""The calls that change nothing. They are served on the Unix socket and on TCP."""
+
+import asyncio
+from functools import partial
+
+from aiohttp import web
+from prometheus_client.exposition import choose_encoder
+
+from gpuledger.api.documents import Status
+from gpuledger.daemon import views
+from gpuledger.daemon.http.requests import HistoryQuery
+from gpuledger.daemon.http.routing import (
+    HISTORY,
+    SERVICE,
+    SOCKET_FOLDER,
+    Route,
+    encode,
+    query,
+    reply,
+    send,
+)
+from gpuledger.daemon.store.records.history import HistoryPage
+
+_HEARTBEAT_SECONDS = 15
+
+
+async def status(request: web.Request) -> web.Response:
+    """Read the whole ledger."""
+    service = request.app[SERVICE]
+    return reply(request, views.status(service.ledger, service.about(), service.now()))
+
+
+async def past(request: web.Request) -> web.StreamResponse:
+    """Read past turns, refusals and findings, newest first; with `points`, memory over time."""
+    asked = query(request, HistoryQuery)
+    async with request.app[HISTORY].answer(asked, partial(encode, request)) as payload:
+        return await send(request, payload)
+
+
+async def events(request: web.Request) -> web.StreamResponse:
+    """Follow changes as server-sent events: `lease` and `finding`."""
+    headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
+    with request.app[SERVICE].events.stream() as stream:
+        response = web.StreamResponse(headers=headers)
+        await response.prepare(request)
+        await response.write(b": listening\n\n")
+        while True:
+            try:
+                event = await asyncio.wait_for(stream.get(), _HEARTBEAT_SECONDS)
+            except asyncio.TimeoutError:
+                await response.write(b": still here\n\n")
+                continue
+            if event is None:
+                return response
+            kind, document = event
+            await response.write(
+                b"event: %s\ndata: %s\n\n" % (kind.encode(), encode(request, document))
+            )
+
+
+async def metrics(request: web.Request) -> web.Response:
+    """Read the Prometheus metrics. A scrape never waits for NVML."""
+    encoder, content_type = choose_encoder(request.headers.get("Accept", ""))
+    payload = encoder(request.app[SERVICE].metrics.registry)
+    return web.Response(body=payload, headers={"Content-Type": content_type})
+
+
+async def healthz(request: web.Request) -> web.Response:
+    """Succeeds while the loop runs and the socket is in place, whatever the driver or disk does."""
+    if request.app[SOCKET_FOLDER].is_reachable():
+        return web.Response(text="ok\n")
+    return web.Response(text="the daemon's socket is not in place: see its log\n", status=503)
+
+
+async def readyz(request: web.Request) -> web.Response:
+    """Succeeds while the daemon is healthy and any GPU can be read, and is 503 otherwise."""
+    service = request.app[SERVICE]
+    now = service.now()
+    if any(not card.stale(now) for card in service.ledger.cards.values()):
+        return await healthz(request)
+    return web.Response(text="no GPU can be read: see `gpuledger doctor`\n", status=503)
+
+
+ROUTES = (
+    Route("GET", "/v1/status", status, Status, needs_gpus=True),
+    Route("GET", "/v1/history", past, HistoryPage, query=HistoryQuery),
+    Route("GET", "/v1/events", events, media_type="text/event-stream"),
+    Route("GET", "/metrics", metrics, media_type="text/plain"),
+    Route("GET", "/healthz", healthz, probe=True, media_type="text/plain"),
+    Route("GET", "/readyz", readyz, probe=True, media_type="text/plain"),
+)

@@ -1,0 +1,185 @@
+"""The two HTTP servers: the whole API on the Unix socket, and its read-only part on TCP."""
+
+import asyncio
+import contextlib
+import functools
+import ipaddress
+import resource
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from gpuledger.core.effects import Rejected
+from gpuledger.daemon.http import lease_routes, openapi, page, read_routes
+from gpuledger.daemon.http.requests import MAX_BODY_BYTES
+from gpuledger.daemon.http.routing import (
+    HIDE_PROCESSES,
+    HISTORY,
+    REQUEST_SECONDS,
+    SERVICE,
+    SOCKET_FOLDER,
+    Route,
+    problems,
+)
+from gpuledger.daemon.service import Service
+from gpuledger.daemon.socket_folder import SocketFolder
+from gpuledger.daemon.store.history.reader import HistoryReader
+
+MAX_UNIX_CONNECTIONS = 8192
+MAX_TCP_CONNECTIONS = 256  # so that the network cannot use up the descriptors that leases need
+_IDLE_SECONDS = 75
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What both servers answer from."""
+
+    service: Service
+    history: HistoryReader
+    socket_folder: SocketFolder
+    gpus_known: asyncio.Event
+    expose_processes: bool
+
+
+Listen = Callable[[socket.socket], Awaitable[None]]
+
+
+@contextlib.asynccontextmanager
+async def serving(parts: Parts, sock: socket.socket) -> AsyncIterator[Listen]:
+    """Serve on `sock`. Yields a function that moves to a new socket and keeps the connections."""
+    unix = sock.family == socket.AF_UNIX
+    loopback = not unix and _is_loopback(sock.getsockname()[0])
+    middlewares: list[Middleware] = [_heard, problems, *([_check_host] if loopback else [])]
+    app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
+    app[SERVICE], app[HISTORY] = parts.service, parts.history
+    app[SOCKET_FOLDER] = parts.socket_folder
+    app[HIDE_PROCESSES] = not (unix or loopback or parts.expose_processes)
+    routes: Sequence[Route] = read_routes.ROUTES
+    if unix:
+        routes = [_held(route, parts.gpus_known) for route in (*lease_routes.ROUTES, *routes)]
+    _add_routes(app, routes)
+    app.add_routes(page.routes())
+
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        handler_cancellation=True,
+        keepalive_timeout=_IDLE_SECONDS,
+        shutdown_timeout=0.5,
+    )
+    await runner.setup()
+    handlers, live = runner.server, dict[_LimitedConnection, None]()
+    assert handlers
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)  # a quarter of them is for pidfds
+    most = min(MAX_UNIX_CONNECTIONS, files // 2) if unix else min(MAX_TCP_CONNECTIONS, files // 16)
+    servers: list[asyncio.Server] = []
+
+    async def listen(sock: socket.socket) -> None:
+        if servers:
+            servers.pop().close()
+        server = await asyncio.get_running_loop().create_server(
+            lambda: _LimitedConnection(handlers(), live, most), sock=sock, backlog=1024
+        )
+        servers.append(server)
+
+    try:
+        await listen(sock)
+        yield listen
+    finally:
+        for server in servers:
+            server.close()
+        parts.service.events.close()
+        await runner.cleanup()
+
+
+class _LimitedConnection(asyncio.Protocol):
+    """Passes a connection on to aiohttp, and cuts it off if it stalls or is idle and in the way."""
+
+    def __init__(
+        self, inner: asyncio.Protocol, live: dict["_LimitedConnection", None], most: int
+    ) -> None:
+        self._inner, self._live, self._most = inner, live, most  # `live` is oldest first
+        self.silence: asyncio.TimerHandle | None = None
+        self._unread: asyncio.TimerHandle | None = None
+        self.busy = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._abort = cast(asyncio.Transport, transport).abort
+        self._live[self] = None
+        self.silence = asyncio.get_running_loop().call_later(REQUEST_SECONDS, self._abort)
+        self._inner.connection_made(transport)
+        if len(self._live) > self._most:
+            idlest = next(connection for connection in self._live if not connection.busy)
+            del self._live[idlest]
+            idlest._abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for timer in filter(None, (self.silence, self._unread)):
+            timer.cancel()
+        self._live.pop(self, None)
+        self._inner.connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._inner.data_received(data)
+
+    def pause_writing(self) -> None:
+        self._unread = asyncio.get_running_loop().call_later(REQUEST_SECONDS, self._abort)
+        self._inner.pause_writing()
+
+    def resume_writing(self) -> None:
+        if self._unread:
+            self._unread.cancel()
+        self._inner.resume_writing()
+
+
+def _held(route: Route, gpus_known: asyncio.Event) -> Route:
+    """Make a call wait for the GPUs. A client would take an answer without them as final."""
+
+    @functools.wraps(route.handler)
+    async def handler(request: web.Request) -> web.StreamResponse:
+        await gpus_known.wait()
+        return await route.handler(request)
+
+    return replace(route, handler=handler) if route.needs_gpus else route
+
+
+def _add_routes(app: web.Application, routes: Sequence[Route]) -> None:
+    async def specification(_request: web.Request) -> web.Response:
+        return web.json_response(openapi.spec(routes))
+
+    app.add_routes(web.route(route.method, route.path, route.handler) for route in routes)
+    app.router.add_get("/v1/openapi.json", specification)
+
+
+@web.middleware
+async def _heard(request: web.Request, handler: Handler) -> web.StreamResponse:
+    connection = request.transport and request.transport.get_protocol()
+    if not (isinstance(connection, _LimitedConnection) and connection.silence):
+        return await handler(request)
+    connection.silence.cancel()
+    connection.busy = True
+    try:
+        return await handler(request)
+    finally:
+        connection.busy = False
+
+
+@web.middleware
+async def _check_host(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """A web page can point a name of its own at 127.0.0.1, but cannot send a local Host."""
+    host = request.headers.get("Host", "localhost").lower()
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    if name != "localhost" and not _is_loopback(name):
+        raise Rejected("forbidden", "on loopback, the Host must be localhost or a loopback address")
+    return await handler(request)
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return False

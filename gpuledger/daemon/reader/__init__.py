@@ -1,0 +1,1 @@
+"""The child process that reads the GPUs, and its supervision."""

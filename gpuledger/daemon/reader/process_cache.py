@@ -1,0 +1,42 @@
+"""Turns the driver's PIDs into processes, and remembers them while they are listed."""
+
+from collections.abc import Iterable, Mapping
+
+from gpuledger.core.readings import Process
+from gpuledger.linux.cgroups import container_of
+from gpuledger.linux.proc import ancestors, read_file, stat
+
+
+class ProcessCache:
+    """A known process costs one read of /proc, which shows whether its PID has been reused."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Process] = {}
+
+    def describe(self, sizes: Mapping[int, int | None]) -> tuple[Process, ...]:
+        """A PID that left /proc before it was ever seen there is left out."""
+        found = (self._describe(pid, sizes[pid]) for pid in sorted(sizes))
+        return tuple(process for process in found if process)
+
+    def keep_only(self, processes: Iterable[Process]) -> None:
+        pids = {process.id.pid for process in processes}
+        self._known = {pid: known for pid, known in self._known.items() if pid in pids}
+
+    def _describe(self, pid: int, used_bytes: int | None) -> Process | None:
+        known = self._known.get(pid)
+        try:
+            now = stat(pid)
+            if now and (known is None or known.id != now.id):
+                self._known.pop(pid, None)
+                cgroups = (read_file(pid, "cgroup") or b"").decode(errors="replace")
+                known = Process(now.id, None, now.name, ancestors(pid), container_of(cgroups))
+        except OSError:
+            now, known = None, self._known.get(pid)
+        if known is None:
+            return None
+        # Memory outlives its process, so a PID that has left /proc keeps its identity.
+        name = now.name if now else known.name
+        if (known.used_bytes, known.name) != (used_bytes, name):
+            known = Process(known.id, used_bytes, name, known.ancestors, known.container)
+        self._known[pid] = known
+        return known

@@ -1,0 +1,1 @@
+"""The SQLite file that keeps the ledger and its history."""

@@ -1,0 +1,1 @@
+"""Past turns, refusals, findings and memory samples."""

@@ -1,0 +1,119 @@
+"""Answers questions about past entries and memory, in memory that does not grow with the store."""
+
+import contextlib
+import sqlite3
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gpuledger.daemon.http.requests import HistoryQuery
+from gpuledger.daemon.store import database
+from gpuledger.daemon.store.history import thinning
+from gpuledger.daemon.store.records.history import EntryRecord, HistoryPage, SampleRecord, UseRecord
+from gpuledger.units import MIB
+
+SUMMARY = "summary"  # the kind of entry that stands for those that were rolled up
+MAX_REPLY_ENTRIES_BYTES = 2 * MIB
+MAX_REPLY_SAMPLES_BYTES = 3 * MIB
+
+# SQL for the sizes of the JSON columns.
+BODY_BYTES = "length(CAST(body AS BLOB))"
+TENANTS_BYTES = "length(CAST(tenants AS BLOB))"
+
+_SAMPLE_FIELDS_BYTES = 64  # a sample's JSON, beside its tenants
+_FUTURE_SECONDS = 60  # an entry further ahead was stamped by a clock that has since been set back
+
+
+def read(
+    path: Path, query: HistoryQuery, convert: Callable[[Any], Any] = lambda x: x
+) -> HistoryPage:
+    """Answer from a connection of its own, so that this may run in any thread.
+
+    `convert` is applied to each entry and sample as it is read. Encoded, they take far less memory.
+    """
+    now = time.time()
+    until = now if query.until is None else query.until
+    with contextlib.closing(database.connect_to_read(path)) as db:
+        db.execute("BEGIN")  # one snapshot, or a roll-up could delete a row that has been chosen
+        ids, truncated = _choose_entries(db, query, now)
+        entries = [convert(entry) for row_id in ids if (entry := _entry(db, row_id))]
+        memory = {}
+        gpus = ([query.gpu] if query.gpu else sampled_gpus(db)) if query.points else []
+        for gpu in gpus:
+            most_bytes = MAX_REPLY_SAMPLES_BYTES // len(gpus)
+            points = _choose_samples(db, gpu, query.since, until, query.points, most_bytes)
+            memory[gpu] = [convert(_sample(db, row_id)) for _, _, row_id, _ in points]
+    return HistoryPage(now, entries, truncated, memory)
+
+
+def decode_entry(body: str) -> EntryRecord | None:
+    """None for a row that cannot be read, which must cost that row only."""
+    try:
+        return msgspec.json.decode(body, type=EntryRecord)
+    except msgspec.DecodeError:
+        return None
+
+
+def sampled_gpus(db: sqlite3.Connection) -> list[str]:
+    """One index lookup for each GPU, where SELECT DISTINCT would read the whole index."""
+    gpus, gpu = [], ""
+    while gpu := db.execute("SELECT min(gpu) FROM samples WHERE gpu > ?", (gpu,)).fetchone()[0]:
+        gpus.append(gpu)
+    return gpus
+
+
+def _choose_entries(
+    db: sqlite3.Connection, query: HistoryQuery, now: float
+) -> tuple[list[int], bool]:
+    """The ids of the newest entries that match and fit, and whether more of them match."""
+    rows = db.execute(
+        f"SELECT id, {BODY_BYTES} FROM entries"
+        " WHERE (:until IS NULL OR first_at <= :until)"
+        " AND (ended_at IS NULL OR ended_at >= :since)"
+        " AND (:kind IS NULL OR kind = :kind)"
+        " AND (:lease IS NULL OR lease = :lease OR kind = :summary)"
+        " AND (:gpu IS NULL OR gpus = ',,' OR instr(gpus, ',' || :gpu || ','))"
+        " ORDER BY ended_at > :future, coalesce(ended_at, 1e99) DESC, id DESC LIMIT :limit + 1",
+        msgspec.structs.asdict(query) | {"future": now + _FUTURE_SECONDS, "summary": SUMMARY},
+    ).fetchall()
+    ids, total_bytes = [], 0
+    for row_id, size_bytes in rows[: query.limit]:
+        if (total_bytes := total_bytes + size_bytes) > MAX_REPLY_ENTRIES_BYTES:
+            break
+        ids.append(row_id)
+    return ids, len(ids) < len(rows)
+
+
+def _choose_samples(
+    db: sqlite3.Connection, gpu: str, since: float, until: float, most_points: int, most_bytes: int
+) -> list[thinning.Point]:
+    """The sample in force at `since`, and then those after it, thinned to fit."""
+    select = "SELECT at, used_bytes, id, 0 FROM samples WHERE gpu = ?"
+    before = f"{select} AND at <= ? ORDER BY at DESC, id DESC LIMIT 1"
+    in_force: list[thinning.Point] = db.execute(before, (gpu, since)).fetchall()
+    within = db.execute(f"{select} AND at > ? AND at <= ? ORDER BY at, id", (gpu, since, until))
+    # A size costs a read of the whole row, so it is looked up only for the samples that remain.
+    few = thinning.thin(within, most_points, most_bytes)
+    size = f"SELECT {TENANTS_BYTES} + {_SAMPLE_FIELDS_BYTES} FROM samples WHERE id = ?"
+    sized = [(at, used, n, db.execute(size, (n,)).fetchone()[0]) for at, used, n, _ in few]
+    return in_force + thinning.thin(sized, most_points, most_bytes)
+
+
+def _entry(db: sqlite3.Connection, row_id: int) -> EntryRecord | None:
+    select = "SELECT body, first_at, ended_at, count FROM entries WHERE id = ?"
+    body, first_at, ended_at, count = db.execute(select, (row_id,)).fetchone()
+    if (entry := decode_entry(body)) is None:
+        return None
+    return msgspec.structs.replace(entry, first_at=first_at, ended_at=ended_at, count=count)
+
+
+def _sample(db: sqlite3.Connection, row_id: int) -> SampleRecord:
+    select = "SELECT at, used_bytes, tenants FROM samples WHERE id = ?"
+    at, used_bytes, tenants = db.execute(select, (row_id,)).fetchone()
+    try:
+        return SampleRecord(at, used_bytes, msgspec.json.decode(tenants, type=list[UseRecord]))
+    except msgspec.DecodeError:
+        return SampleRecord(at, None, [])  # a gap

@@ -1,0 +1,61 @@
+"""Runs history queries off the loop, and bounds the memory and the threads that they take."""
+
+import asyncio
+import contextlib
+import sqlite3
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+import msgspec
+
+from gpuledger.core.effects import Rejected
+from gpuledger.daemon.http.requests import HistoryQuery
+from gpuledger.daemon.store.history import queries
+from gpuledger.daemon.store.worker import DiskWorker, Stuck
+from gpuledger.units import format_duration
+
+MAX_REQUESTS = 32
+_MAX_REPLIES = 3  # being built or sent
+_STUCK_SECONDS = 3
+
+
+class HistoryReader:
+    """One query runs at a time, on a thread that the store's writes do not share."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._worker = DiskWorker("history")
+        self._replies = asyncio.Semaphore(_MAX_REPLIES)
+        self._requests = 0
+
+    @contextlib.asynccontextmanager
+    async def answer(
+        self, query: HistoryQuery, encode: Callable[[object], bytes]
+    ) -> AsyncIterator[bytes]:
+        """The reply as JSON. Send it within the block, which counts it against the limits."""
+        if self._requests >= MAX_REQUESTS:
+            raise Rejected("overloaded", f"{MAX_REQUESTS} history queries are waiting: try again")
+        self._requests += 1
+        try:
+            async with self._replies:
+                yield await self._read(query, encode)
+        finally:
+            self._requests -= 1
+
+    def close(self) -> None:
+        self._worker.stop()
+
+    async def _read(self, query: HistoryQuery, encode: Callable[[object], bytes]) -> bytes:
+        def read() -> bytes:
+            document = queries.read(self._path, query, lambda item: msgspec.Raw(encode(item)))
+            return msgspec.json.encode(document)
+
+        if self._worker.backlog > _MAX_REPLIES:  # some were given up on, and are still queued
+            raise Rejected("history_unavailable", "the store is still busy with an earlier query")
+        try:
+            return await self._worker.run(read, _STUCK_SECONDS)
+        except Stuck:
+            why = f"the disk gave no answer in {format_duration(_STUCK_SECONDS)}"
+        except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
+            why = str(error)
+        raise Rejected("history_unavailable", f"the store cannot be read: {why}")

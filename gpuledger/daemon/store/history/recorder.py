@@ -1,0 +1,205 @@
+"""Turns the ledger's effects and readings into history: entries, and samples of memory."""
+
+import sqlite3
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+
+from gpuledger.core.effects import Effect, Found, Measured, TurnEnded, TurnRefused
+from gpuledger.core.ledger import Ledger
+from gpuledger.daemon import views
+from gpuledger.daemon.store.history import queries
+from gpuledger.daemon.store.records.history import EntryRecord, UseRecord
+from gpuledger.units import STILL_BYTES
+
+MAX_PENDING = 4096  # entries, and as many samples
+
+_REPEAT_SECONDS = 900  # three times Kubernetes' longest restart back-off
+_SAMPLE_SECONDS = 2
+_STILL_SAMPLE_SECONDS = 300
+
+_CLOSE = "UPDATE entries SET ended_at = max(?, first_at), open_key = NULL"
+
+_SampleRow = tuple[str, float, int | None, str]  # the GPU, the time, used bytes, tenants as JSON
+
+
+@dataclass
+class Records:
+    """History that has yet to be written. If there is too much, the oldest is dropped."""
+
+    resumed_from: float | None = None  # when the last daemon last wrote
+    entries: deque[Callable[[sqlite3.Connection], object]] = field(
+        default_factory=lambda: deque(maxlen=MAX_PENDING)
+    )
+    samples: deque[_SampleRow] = field(default_factory=deque)
+    dropped_from: dict[str, float] = field(default_factory=dict)  # by GPU; written as gaps
+
+    def add_sample(self, row: _SampleRow) -> None:
+        self.samples.append(row)
+        if len(self.samples) > MAX_PENDING:
+            gpu, at, _, _ = self.samples.popleft()
+            self.dropped_from.setdefault(gpu, at)
+
+    def write(self, db: sqlite3.Connection) -> None:
+        if self.resumed_from is not None:
+            _mark_gap(db, self.resumed_from)
+        for operation in self.entries:
+            operation(db)
+        _add_samples(db, [_gap(gpu, at) for gpu, at in self.dropped_from.items()])
+        _add_samples(db, self.samples)
+
+
+class Recorder:
+    """Collects records for the store's next transaction, and takes them back if that fails."""
+
+    def __init__(self) -> None:
+        self._pending = Records()
+        self._sampled: dict[str, tuple[float, list[UseRecord] | None]] = {}
+        self._looked_at = float("-inf")
+
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._pending.entries or self._pending.samples)
+
+    def resume(self, saved_at: float | None) -> None:
+        """Nothing is known of the time since the last daemon last wrote."""
+        self._pending.resumed_from = saved_at
+
+    def take(self) -> Records:
+        taken, self._pending = self._pending, Records()
+        return taken
+
+    def put_back(self, records: Records) -> None:
+        """Keep records that could not be written, ahead of those collected since."""
+        newer, self._pending = self._pending, records
+        records.entries.extend(newer.entries)
+        for row in newer.samples:
+            records.add_sample(row)
+        records.dropped_from = newer.dropped_from | records.dropped_from
+
+    def record(self, ledger: Ledger, effects: Iterable[Effect], now: float) -> None:
+        at, entries = time.time(), self._pending.entries
+        for effect in effects:
+            match effect:
+                case TurnEnded():
+                    entries.append(partial(_add, entry=_turn(effect, at)))
+                    self._looked_at = float("-inf")  # so that its memory steps up within it
+                case Measured(lease=lease):
+                    series = _series("turn", lease.name, None, lease.gpus)
+                    entries.append(partial(_measure, series=series, kv=lease.kv_cache_bytes))
+                case TurnRefused(lease=lease, reason=reason):
+                    entry = EntryRecord(
+                        "refusal", at, at, at, 1, lease.name, lease.gpus, reason.sentence
+                    )
+                    entry.code = reason.code.value
+                    entries.append(partial(_add, entry=entry))
+                case Found():
+                    key = repr((effect.finding.code.value, *effect.finding.key[1:]))
+                    entries.append(partial(_note, entry=_finding(effect, at), open_key=key))
+        if now - self._looked_at >= _SAMPLE_SECONDS:
+            self._looked_at = now
+            self._sample(ledger, at, now)
+
+    def _sample(self, ledger: Ledger, at: float, now: float) -> None:
+        for uuid in self._sampled.keys() - ledger.cards.keys():  # or its last sample would hold
+            del self._sampled[uuid]
+            self._pending.add_sample(_gap(uuid, at))
+        for uuid, card in ledger.cards.items():
+            tenants = None if card.stale(now) else views.tenants(card)
+            then, before = self._sampled.get(uuid, (float("-inf"), None))
+            if now - then >= _STILL_SAMPLE_SECONDS or _differ(before, tenants):
+                self._sampled[uuid] = now, tenants
+                used = None if tenants is None else card.account.used_bytes
+                row = uuid, at, used, msgspec.json.encode(tenants or []).decode()
+                self._pending.add_sample(row)
+
+
+def _turn(effect: TurnEnded, at: float) -> EntryRecord:
+    lease, audit, began = effect.lease, effect.audit, at - effect.seconds
+    entry = EntryRecord("turn", began, at, began, 1, lease.name, lease.gpus, audit.sentence)
+    entry.turn, entry.kv_cache_bytes = effect.number, lease.kv_cache_bytes
+    entry.outcome, entry.verdict = audit.outcome.value, audit.verdict.value
+    entry.disturbances, entry.claimed_bytes = views.disturbances(audit), effect.claims
+    return entry
+
+
+def _finding(effect: Found, at: float) -> EntryRecord:
+    finding = effect.finding
+    gpus = (finding.gpu,) if finding.gpu else ()
+    ended_at = None if effect.open else at
+    entry = EntryRecord("finding", at, ended_at, at, 1, finding.lease, gpus, finding.message)
+    entry.code, entry.severity = finding.code.value, finding.severity.value
+    return entry
+
+
+def _note(db: sqlite3.Connection, entry: EntryRecord, open_key: str) -> None:
+    """A finding has opened or cleared. One that grows more severe gets a new entry."""
+    db.execute(f"{_CLOSE} WHERE open_key = ?", (entry.started_at, open_key))
+    if entry.ended_at is None:
+        _add(db, entry, open_key)
+
+
+def _measure(db: sqlite3.Connection, series: str, kv: int | None) -> None:
+    latest = "SELECT id, body FROM entries WHERE series = ? ORDER BY id DESC LIMIT 1"
+    row = db.execute(latest, (series,)).fetchone()
+    if row and (entry := queries.decode_entry(row[1])):
+        body = msgspec.json.encode(msgspec.structs.replace(entry, kv_cache_bytes=kv)).decode()
+        db.execute("UPDATE entries SET body = ? WHERE id = ?", (body, row[0]))
+
+
+def _series(kind: str, lease: str | None, code: str | None, gpus: Iterable[str]) -> str:
+    return f"{kind} {lease} {code} ,{','.join(gpus)},"
+
+
+def _add(db: sqlite3.Connection, entry: EntryRecord, open_key: str | None = None) -> None:
+    gpus = f",{','.join(entry.gpus)},"
+    series = _series(entry.kind, entry.lease, entry.code, entry.gpus)
+    movers = sorted({mover["lease"] or mover["name"] or "" for mover in entry.disturbances or ()})
+    cache = entry.kv_cache_bytes and entry.kv_cache_bytes // STILL_BYTES
+    signature = repr((entry.outcome, entry.verdict, entry.severity, entry.turn == 1, movers, cache))
+    if entry.lease is None:  # then only its words tell one process's finding from another's
+        signature += entry.message
+    body = msgspec.json.encode(entry).decode()
+    lately = entry.started_at - _REPEAT_SECONDS, entry.ended_at or entry.started_at
+    repeated = db.execute(
+        "UPDATE entries SET count = count + 1, ended_at = ?, open_key = ?, body = ?"
+        " WHERE id = (SELECT max(id) FROM entries WHERE series = ?)"
+        " AND signature = ? AND ended_at BETWEEN ? AND ?",
+        (entry.ended_at, open_key, body, series, signature, *lately),
+    )
+    if not repeated.rowcount:
+        about = entry.kind, entry.lease, gpus, series, signature, open_key
+        db.execute(
+            "INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, 1, ?)",
+            (*about, entry.started_at, entry.ended_at, body),
+        )
+
+
+def _gap(gpu: str, at: float) -> _SampleRow:
+    return gpu, at, None, "[]"
+
+
+def _add_samples(db: sqlite3.Connection, rows: Iterable[_SampleRow]) -> None:
+    for row in rows:
+        db.execute("INSERT INTO samples VALUES (NULL, ?, ?, ?, ?)", row)
+
+
+def _mark_gap(db: sqlite3.Connection, at: float) -> None:
+    # With no signature, so that a finding that is found again does not count as a repeat.
+    db.execute(f"{_CLOSE}, signature = '' WHERE open_key NOT NULL", (at,))
+    _add_samples(db, [_gap(gpu, at) for gpu in queries.sampled_gpus(db)])
+
+
+def _differ(before: list[UseRecord] | None, after: list[UseRecord] | None) -> bool:
+    if before is None or after is None:
+        return before is not after
+    old, new = ({(t.kind, t.name, t.claimed_bytes): t.bytes for t in ts} for ts in (before, after))
+    return any(
+        abs(old.get(key, 0) - new.get(key, 0)) > STILL_BYTES // 4
+        or (key[0] == "lease" and (key in old) != (key in new))
+        for key in old.keys() | new.keys()
+    )

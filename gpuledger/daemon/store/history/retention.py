@@ -1,0 +1,227 @@
+"""Keeps 14 days of history in a bounded file: deletes older days, and rolls up the busy hours.
+
+A small file keeps everything. In a larger one, each hour has an allowance of bytes that shrinks
+with its age. An hour within its allowance is left as it is. Otherwise its samples are thinned. Its
+commonest entries are replaced by one summary, but only if entries are many: samples cost none.
+
+The work is done in short transactions, so that the ledger's own writes can go between them.
+"""
+
+import heapq
+import sqlite3
+import time
+from array import array
+from collections import Counter
+from collections.abc import Generator, Iterator
+
+import msgspec
+
+from gpuledger.daemon.store.history import queries, thinning
+from gpuledger.daemon.store.records.history import EntryRecord
+from gpuledger.units import MIB
+
+KEEP_DAYS = 14  # before today
+ROLL_UP_FROM_BYTES = 64 * MIB
+SUMMARISE_FROM_BYTES = 32 * MIB  # of entries
+SAMPLES_BYTES = 96 * MIB
+ENTRIES_BYTES = 32 * MIB
+
+_HOUR_SECONDS = 3600
+_DAY_SECONDS = 86400
+# The hours younger than this age, and not in an earlier tier, share this part of each budget.
+_TIERS = ((2, 0.25), (24, 0.25), ((KEEP_DAYS + 1) * 24, 0.5))
+_OPEN_HOURS = 2  # this hour and the last may have gained rows since the last pass
+# What SQLite spends on a row and its indexes, beside the JSON.
+_SAMPLE_OVERHEAD_BYTES = 150
+_ENTRY_OVERHEAD_BYTES = 350
+_ENTRY_COST = f"{queries.BODY_BYTES} + {_ENTRY_OVERHEAD_BYTES}"
+_ROWS_PER_STEP = 500
+
+
+class Retention:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        self._thinned: dict[int, float] = {}  # by hour: the share that it was last held to
+
+    def steps(self) -> Iterator[None]:
+        """One pass over the history. It yields after each piece of work, with all committed."""
+        now = time.time()
+        yield from self._delete_old_days(int(now // _DAY_SECONDS))
+        if self._used_bytes() < ROLL_UP_FROM_BYTES:
+            return
+        this_hour, hours = int(now // _HOUR_SECONDS), self._hours()
+        self._thinned = {hour: self._thinned.get(hour, 1) for hour in hours}
+        summarise = (yield from self._entries_bytes()) >= SUMMARISE_FROM_BYTES
+        for hour in hours:
+            share = _share(this_hour - hour)
+            span = hour * _HOUR_SECONDS, (hour + 1) * _HOUR_SECONDS
+            if share < self._thinned[hour] or 0 <= this_hour - hour < _OPEN_HOURS:
+                yield from self._thin_samples(span, int(share * SAMPLES_BYTES))
+                self._thinned[hour] = share
+            if summarise:
+                yield from self._summarise_entries(span, int(share * ENTRIES_BYTES))
+            yield
+
+    def _delete_old_days(self, today: int) -> Iterator[None]:
+        """Age is counted in days on which a daemon has run, so a clock that jumps costs one."""
+        db = self._db
+        row = db.execute("SELECT value FROM meta WHERE key = 'days'").fetchone()
+        days: list[int] = msgspec.json.decode(row[0]) if row else []
+        if today not in days[-1:]:
+            days = [*[day for day in days if day != today][-KEEP_DAYS:], today]
+            with db:
+                text = msgspec.json.encode(days).decode()
+                db.execute("REPLACE INTO meta VALUES ('days', ?)", (text,))
+        if len(days) <= KEEP_DAYS:
+            return
+        kept = min(days) * _DAY_SECONDS, (max(days) + 1) * _DAY_SECONDS
+        old = "SELECT id FROM entries WHERE ended_at < ? OR ended_at > ?"
+        yield from self._delete("entries", array("q", (n for (n,) in db.execute(old, kept))))
+        for gpu in queries.sampled_gpus(db):
+            old = (
+                "SELECT id FROM samples WHERE gpu = :gpu AND at < :start"
+                " UNION ALL SELECT id FROM samples WHERE gpu = :gpu AND at > :end"
+            )
+            rows = db.execute(old, {"gpu": gpu, "start": kept[0], "end": kept[1]})
+            yield from self._delete("samples", array("q", (n for (n,) in rows)))
+
+    def _used_bytes(self) -> int:
+        pages, free, size = (
+            self._db.execute(f"PRAGMA store.{name}").fetchone()[0]
+            for name in ("page_count", "freelist_count", "page_size")
+        )
+        return int((pages - free) * size)
+
+    def _entries_bytes(self) -> Generator[None, None, int]:
+        rows, total_bytes = self._db.execute(f"SELECT {_ENTRY_COST} FROM entries"), 0
+        while some := rows.fetchmany(_ROWS_PER_STEP):
+            total_bytes += sum(cost_bytes for (cost_bytes,) in some)
+            yield
+        return total_bytes
+
+    def _hours(self) -> list[int]:
+        """The hours that have any history, oldest first. It costs an index lookup for each."""
+        hours = set()
+        lookups = [("SELECT min(ended_at) FROM entries WHERE ended_at >= :at", "")]
+        first_sample = "SELECT min(at) FROM samples WHERE gpu = :gpu AND at >= :at"
+        lookups += [(first_sample, gpu) for gpu in queries.sampled_gpus(self._db)]
+        for lookup, gpu in lookups:
+            asked = {"gpu": gpu, "at": float("-inf")}
+            while (at := self._db.execute(lookup, asked).fetchone()[0]) is not None:
+                hours.add(hour := int(at // _HOUR_SECONDS))
+                asked["at"] = (hour + 1) * _HOUR_SECONDS
+        return sorted(hours)
+
+    def _thin_samples(self, span: tuple[int, int], allowance_bytes: int) -> Iterator[None]:
+        """The GPUs share the allowance equally, and the busy ones get what the quiet leave."""
+        db, where = self._db, "FROM samples WHERE gpu = ? AND at >= ? AND at < ?"
+        cost = f"{queries.TENANTS_BYTES} + {_SAMPLE_OVERHEAD_BYTES}"
+        sizes = []
+        for gpu in queries.sampled_gpus(db):
+            if size_bytes := db.execute(f"SELECT sum({cost}) {where}", (gpu, *span)).fetchone()[0]:
+                sizes.append((size_bytes, gpu))
+                yield
+        for done, (size_bytes, gpu) in enumerate(sorted(sizes)):
+            most_bytes = max(allowance_bytes, 0) // (len(sizes) - done)
+            if size_bytes > most_bytes:
+                select = f"SELECT at, used_bytes, id, {cost} {where} ORDER BY at, id"
+                points = db.execute(select, (gpu, *span))
+                kept = thinning.thin(points, most_bytes // _SAMPLE_OVERHEAD_BYTES, most_bytes)
+                costs = {row_id: cost_bytes for _, _, row_id, cost_bytes in kept}
+                size_bytes = sum(costs.values())
+                # Oldest first: a reading within a widened gap goes before the gap that ends it.
+                rows = db.execute(f"SELECT id {where} ORDER BY at, id", (gpu, *span))
+                yield from self._delete(
+                    "samples", array("q", (n for (n,) in rows if n not in costs))
+                )
+            allowance_bytes -= size_bytes
+
+    def _summarise_entries(self, span: tuple[int, int], allowance_bytes: int) -> Iterator[None]:
+        """Keep the rarest entries that fit, and count the others in the hour's summary.
+
+        Entries of each sort take turns, newest first, so that a flood of one sort cannot push out
+        another. A lease's latest entry of a sort goes before any lease's earlier ones.
+        """
+        where = f"FROM entries WHERE ended_at >= ? AND ended_at < ? AND kind != '{queries.SUMMARY}'"
+        (size_bytes,) = self._db.execute(f"SELECT total({_ENTRY_COST}) {where}", span).fetchone()
+        if size_bytes <= allowance_bytes:
+            return
+        sorts: Counter[str] = Counter()
+        seen: set[int] = set()
+        kept: list[tuple[int, int, int]] = []  # a heap, whose first is the next to go
+        dropped, kept_bytes = array("q"), 0
+        select = f"SELECT id, series, body, {_ENTRY_COST} {where} ORDER BY ended_at DESC"
+        for row_id, series, body, cost_bytes in self._db.execute(select, span):
+            yield
+            sort = _sort(queries.decode_entry(body))
+            sorts[sort] += 1
+            is_repeat = (key := hash((series, sort))) in seen
+            seen.add(key)
+            heapq.heappush(kept, (-(sorts[sort] + (is_repeat << 32)), row_id, cost_bytes))
+            kept_bytes += cost_bytes
+            while kept_bytes > allowance_bytes:
+                _, dropped_id, dropped_bytes = heapq.heappop(kept)
+                dropped.append(dropped_id)
+                kept_bytes -= dropped_bytes
+        for start in range(0, len(dropped), _ROWS_PER_STEP):
+            with self._db:
+                _fold(self._db, span, dropped[start : start + _ROWS_PER_STEP].tolist())
+            yield
+
+    def _delete(self, table: str, ids: "array[int]") -> Iterator[None]:
+        for start in range(0, len(ids), _ROWS_PER_STEP):
+            with self._db:
+                some = zip(ids[start : start + _ROWS_PER_STEP])
+                self._db.executemany(f"DELETE FROM {table} WHERE id = ?", some)
+            yield
+
+
+def _share(age_hours: int) -> float:
+    """The part of a budget that one hour of this age may use."""
+    start = 0
+    for end, part in _TIERS:
+        share, start = part / (end - start), end
+        if age_hours < end:
+            break
+    return share
+
+
+def _sort(entry: EntryRecord | None) -> str:
+    """What a summary counts the entry as, such as `turn (failed, disturbed)`."""
+    if entry is None:
+        return "entry that could not be read"
+    details = filter(None, (entry.outcome, entry.verdict, entry.code, entry.severity))
+    return f"{entry.kind} ({', '.join(details)})"
+
+
+def _fold(db: sqlite3.Connection, span: tuple[int, int], ids: list[int]) -> None:
+    """Delete these entries, and add them to their hour's summary. Its signature has the counts."""
+    series = f"{queries.SUMMARY} {span[0]}"
+    rows = db.execute(
+        "SELECT id, signature, body, first_at, ended_at, count FROM entries WHERE series = ?"
+        f" OR (id IN ({', '.join('?' * len(ids))}) AND ended_at < ?)",  # a repeat moves its entry
+        (series, *ids, span[1]),
+    ).fetchall()
+    if not rows:
+        return
+    counts: Counter[str] = Counter()
+    gpus: set[str] = set()
+    node_wide = False
+    for _, signature, body, _, _, count in rows:
+        entry = queries.decode_entry(body)
+        is_summary = entry is not None and entry.kind == queries.SUMMARY
+        counts.update(msgspec.json.decode(signature) if is_summary else {_sort(entry): count})
+        gpus.update(entry.gpus if entry else ())
+        node_wide |= not (entry and entry.gpus)
+    first_at, ended_at = min(row[3] for row in rows), max(row[4] for row in rows)
+    message = "rolled up to save space: " + ", ".join(
+        f"{count} x {sort}" for sort, count in counts.most_common()
+    )
+    uuids = () if node_wide else tuple(sorted(gpus))
+    summary = EntryRecord(queries.SUMMARY, first_at, ended_at, first_at, 1, None, uuids, message)
+    signature, body = (msgspec.json.encode(value).decode() for value in (counts, summary))
+    db.executemany("DELETE FROM entries WHERE id = ?", [row[:1] for row in rows])
+    db.execute(
+        "INSERT INTO entries VALUES (NULL, ?, NULL, ?, ?, ?, NULL, ?, ?, 1, ?)",
+        (summary.kind, f",{','.join(uuids)},", series, signature, first_at, ended_at, body),
+    )

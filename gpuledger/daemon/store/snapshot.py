@@ -1,0 +1,227 @@
+"""Saves the ledger before its changes are acknowledged, and loads it after a restart.
+
+A disk that fails or hangs never stops the ledger. Changes are encoded on the loop and written on a
+worker thread, and the loop waits for that thread for a short time only. After an error or a
+timeout, `problem` says why, and the loop no longer waits at all. The whole ledger is then written
+in the background every few seconds, until one such write is quick enough to wait for again.
+"""
+
+import sqlite3
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from gpuledger.core.baselines import MAX_CONFIGS, StartBaseline
+from gpuledger.core.effects import Amended, Effect, Forgotten, Learned, Moved
+from gpuledger.core.lease import LeaseEntry
+from gpuledger.core.ledger import Ledger
+from gpuledger.daemon.listeners import CannotServe
+from gpuledger.daemon.store.database import NewerStore
+from gpuledger.daemon.store.file import Batch, FileDeleted, Saved, StoreFile
+from gpuledger.daemon.store.history.recorder import Recorder, Records
+from gpuledger.daemon.store.records import BooksRecord, LeaseRecord, UsualRecord
+from gpuledger.daemon.store.worker import DiskWorker
+from gpuledger.units import format_duration
+
+WRITE_TIMEOUT_SECONDS = 1
+LOAD_TIMEOUT_SECONDS = 5  # with no progress; a wrapper waits 10 s for its daemon
+
+_CHECKPOINT_SECONDS = 1
+_RETRY_SECONDS = 2
+_TIDY_SECONDS = 60
+_TIDY_PAUSE_SECONDS = 0.2  # between the slices of one pass
+
+_T = TypeVar("_T")
+_FAILURES = (OSError, sqlite3.Error, NewerStore, CannotServe)
+
+
+class Store:
+    def __init__(self, path: Path, boot_id: str) -> None:
+        self.path = path
+        self.problem: str | None = None
+        self.recorder = Recorder()
+        self._boot_id = boot_id
+        self._secret = b""
+        self._file, self._worker = StoreFile(path, boot_id), DiskWorker("store")
+        self._loading: Future[tuple[Saved, Exception | None]] | None = None
+        self._writing: tuple[Future[float], Records] | None = None
+        self._tidying: Future[bool] | None = None
+        self._in_step = False  # whether the file holds all but the latest changes
+        self._revisions: dict[str, int] = {}
+        self._tried_at = self._tidied_at = float("-inf")
+        self._closed = False
+
+    def load(self) -> Saved:
+        """What was saved, or nothing if the disk hangs. Raises NewerStore or CannotServe."""
+        loading = self._worker.submit(self._file.load)
+        if self._worker.wait(loading, LOAD_TIMEOUT_SECONDS, while_working=True):
+            saved, error = loading.result()
+            self.problem = self._why(error) if error else None
+        else:
+            saved, self._loading = Saved(), loading
+            self.problem = self._timed_out(LOAD_TIMEOUT_SECONDS)
+        self._secret = saved.secret
+        self.recorder.resume(saved.saved_at)
+        return saved
+
+    def save(self, ledger: Ledger, effects: Iterable[Effect], now: float) -> None:
+        """Write what the effects changed, and once a second what only readings did."""
+        if self.problem:
+            self._recover(ledger, now)
+        if self.problem:
+            return
+        leases, usual = _changes(effects)
+        urgent = leases or usual or self.recorder.has_pending or not self._in_step
+        if urgent or (now - self._tried_at >= _CHECKPOINT_SECONDS and self._behind(ledger)):
+            self._write_and_wait(ledger, leases, usual, now)
+            if not (self._in_step or self.problem):  # the file had been deleted
+                self._write_and_wait(ledger, {}, {}, now)
+        self._tidy(now)
+
+    def close(self) -> None:
+        """A disk that hangs is left behind. The file is sound without a clean close."""
+        if not self._closed:
+            self._closed = True
+            closing = self._worker.submit(self._file.close)
+            self._worker.wait(closing, WRITE_TIMEOUT_SECONDS, while_working=True)
+            self._worker.stop()
+
+    def _write_and_wait(
+        self,
+        ledger: Ledger,
+        leases: Mapping[str, LeaseEntry | None],
+        usual: Mapping[str, StartBaseline | None],
+        now: float,
+    ) -> None:
+        writing = self._begin_write(self._encode(ledger, leases, usual, now), now)
+        if self._worker.wait(writing, WRITE_TIMEOUT_SECONDS):
+            self._in_step = self._end_write() is not None
+        else:
+            self.problem, self._in_step = self._timed_out(WRITE_TIMEOUT_SECONDS), False
+
+    def _recover(self, ledger: Ledger, now: float) -> None:
+        """Take the next step back to a working store. Never waits."""
+        if self._loading:
+            if not self._loading.done():
+                return
+            self._finish_late_load(self._loading, ledger)
+        if self._writing:
+            if not self._writing[0].done():
+                return
+            seconds = self._end_write()
+            if seconds is not None and seconds < WRITE_TIMEOUT_SECONDS:
+                self.problem = None
+                return
+        if now - self._tried_at >= _RETRY_SECONDS:
+            self._begin_write(self._encode(ledger, {}, {}, now), now)
+
+    def _finish_late_load(
+        self, loading: Future[tuple[Saved, Exception | None]], ledger: Ledger
+    ) -> None:
+        """Keep the stored baselines. The stored leases are void: others have been granted since."""
+        self._loading = None
+        try:
+            saved, _ = loading.result()
+        except _FAILURES as error:
+            self.problem = self._why(error)
+            return
+        older = [item for item in saved.usual.items() if item[0] not in ledger.usual]
+        ledger.usual = dict([*older, *ledger.usual.items()][-MAX_CONFIGS:])
+        self.recorder.resume(saved.saved_at)
+
+    def _begin_write(self, batch: Batch, now: float) -> Future[float]:
+        future = self._worker.submit(partial(self._file.write, batch))
+        self._writing, self._tried_at = (future, batch.records), now
+        return future
+
+    def _end_write(self) -> float | None:
+        """The seconds that the finished write took, or None if it failed."""
+        assert self._writing
+        (future, records), self._writing = self._writing, None
+        try:
+            return future.result()
+        except FileDeleted:
+            pass
+        except _FAILURES as error:
+            self.problem = self._why(error)
+        self.recorder.put_back(records)
+        return None
+
+    def _tidy(self, now: float) -> None:
+        """Give the history's upkeep a slice of the worker's time, just after a write at best."""
+        if self.problem or (self._tidying and not self._tidying.done()):
+            return
+        unfinished = self._tidying and self._tidying.result()
+        if now - self._tidied_at >= (_TIDY_PAUSE_SECONDS if unfinished else _TIDY_SECONDS):
+            self._tidying, self._tidied_at = self._worker.submit(self._file.tidy), now
+
+    def _behind(self, ledger: Ledger) -> bool:
+        """Whether a timer is running, or a lease's GPU has changed."""
+        return bool(ledger.queue) or any(
+            card.account.starters
+            or card.account.drainers
+            or (card.leases and card.revision != self._revisions.get(uuid))
+            for uuid, card in ledger.cards.items()
+        )
+
+    def _encode(
+        self,
+        ledger: Ledger,
+        leases: Mapping[str, LeaseEntry | None],
+        usual: Mapping[str, StartBaseline | None],
+        now: float,
+    ) -> Batch:
+        if not self._in_step:
+            leases, usual, self._revisions = ledger.leases | ledger.finished, ledger.usual, {}
+        changed = [c for uuid, c in ledger.cards.items() if c.revision != self._revisions.get(uuid)]
+        # A turn's watch goes with the books that it was read from.
+        starters = {lease.id: lease for card in changed for lease in card.account.starters}
+        retired = dict.fromkeys(self._revisions.keys() - ledger.cards.keys())
+        self._revisions = {uuid: card.revision for uuid, card in ledger.cards.items()}
+        meta = {"boot_id": self._boot_id, "secret": self._secret, "clock": now}
+        return Batch(
+            whole=not self._in_step,
+            leases=_as_json({**leases, **starters}, LeaseRecord.of),
+            books=_as_json(
+                {card.gpu.uuid: card.books for card in changed} | retired, BooksRecord.of
+            ),
+            usual=_as_json(usual, UsualRecord.of),
+            meta=meta | {"saved_at": time.time()},
+            records=self.recorder.take(),
+        )
+
+    def _why(self, error: Exception) -> str:
+        return f"{self.path}: {getattr(error, 'strerror', None) or error}"
+
+    def _timed_out(self, seconds: float) -> str:
+        return f"{self.path}: the disk gave no answer in {format_duration(seconds)}"
+
+
+def _changes(
+    effects: Iterable[Effect],
+) -> tuple[dict[str, LeaseEntry | None], dict[str, StartBaseline | None]]:
+    leases: dict[str, LeaseEntry | None] = {}
+    usual: dict[str, StartBaseline | None] = {}
+    for effect in effects:
+        match effect:
+            case Moved(lease=lease) | Amended(lease=lease):
+                leases[lease.id] = lease
+            case Forgotten(lease_id=lease_id):
+                leases[lease_id] = None
+            case Learned(config_key=config_key):
+                usual[config_key] = effect.usual
+    return leases, usual
+
+
+def _as_json(
+    rows: Mapping[str, _T | None], record: Callable[[_T], msgspec.Struct]
+) -> dict[str, str | None]:
+    return {
+        key: None if value is None else msgspec.json.encode(record(value)).decode()
+        for key, value in rows.items()
+    }

@@ -1,0 +1,1 @@
+"""Reads command lines and config files as the engines' own parsers do."""

@@ -1,0 +1,168 @@
+"""Reads an engine's flags the way its own parser does, knowing only the few that matter here."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from gpuledger.engines.interface import Probe
+from gpuledger.gpus.model import CommandError
+
+_NEGATIVE = re.compile(r"-[0-9]+|-[0-9]*\.[0-9]+")
+# Flags and variables that say who may connect and where, which has no bearing on memory.
+_INCIDENTAL = re.compile(
+    r"(^|[-_.])((api)?keys?|(auth)?token|secret|password|ports?|host(name)?|ip|addr(ess)?|uds)$"
+    r"|^--ssl|^--served.model.name$",
+    re.IGNORECASE,
+)
+_MOST_RANKS = 1 << 16
+
+
+class Syntax(NamedTuple):
+    """One engine's flags. Each entry is a flag and then its aliases, with spaces between."""
+
+    single: Sequence[str] = ()  # take one value
+    several: Sequence[str] = ()
+    switches: Sequence[str] = ()
+    abbreviates: bool = False
+    underscores: bool = False  # they count as dashes
+
+
+class Flags:
+    """The last value of each flag, under its main name. Flags that are not known are kept too."""
+
+    def __init__(self, words: Sequence[str], syntax: Syntax) -> None:
+        self._syntax = syntax
+        self._names = {
+            alias: entry.split()[0]
+            for entry in (*syntax.single, *syntax.several, *syntax.switches)
+            for alias in entry.split()
+        }
+        self._values: dict[str, list[str]] = {}
+        self.operands: list[str] = []
+        self._read(words)
+
+    def _read(self, words: Sequence[str]) -> None:
+        single = {entry.split()[0] for entry in self._syntax.single}
+        switches = {entry.split()[0] for entry in self._syntax.switches}
+        name = None  # the flag that the next plain word belongs to
+        for word in words:
+            if self._is_flag(word):
+                name, value = self._split(word)
+                if name in self._names or name not in self._values:
+                    self._values[name] = []
+                if name.replace("--no-", "--", 1) in switches - {name}:
+                    self._values.pop(name.replace("--no-", "--", 1), None)
+                if value is not None:
+                    self._values[name].append(value)
+                if value is not None or name in switches:
+                    name = None
+            elif name is None:
+                self.operands.append(word)
+            else:
+                self._values[name].append(word)
+                if name in single:
+                    name = None
+
+    @staticmethod
+    def _is_flag(word: str) -> bool:
+        spaced = " " in word.partition("=")[0]
+        return word.startswith("-") and word != "-" and not spaced and not _NEGATIVE.fullmatch(word)
+
+    def _split(self, word: str) -> tuple[str, str | None]:
+        """A flag's main name, and the value that is joined to it."""
+        name, equals, value = word.partition("=")
+        if self._syntax.underscores and name.startswith("--"):
+            stem, dot, keys = name.partition(".")
+            name = stem.replace("_", "-") + dot + keys
+        if name not in self._names and self._syntax.abbreviates and name != "--":
+            # The engine refuses a prefix that fits several flags, unless it is a version that has
+            # only the oldest of them, which is listed first.
+            if fitting := [alias for alias in self._names if alias.startswith(name)]:
+                name = fitting[0]
+            elif word[:2] in self._names:
+                return self._names[word[:2]], word[2:]
+        return self._names.get(name, name), value if equals else None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def names(self) -> list[str]:
+        return list(self._values)
+
+    def default(self, name: str, value: str | None) -> None:
+        """Give a flag the value of its environment variable, unless the command line has one."""
+        if value:
+            self._values.setdefault(name, [value])
+
+    def text(self, name: str) -> str | None:
+        if name not in self._values:
+            return None
+        if not self._values[name]:
+            raise CommandError(f"{name} has no value: give it one, or leave it out")
+        value = self._values[name][0]
+        return None if value in ("", "None") else value
+
+    def integer(self, name: str, least: int = 1, most: int = _MOST_RANKS) -> int | None:
+        text = self.text(name)
+        if text is None:
+            return None
+        try:
+            if least <= int(text) <= most:
+                return int(text)
+        except ValueError:
+            pass
+        raise bad_value(name, text, f"a whole number from {least} to {most}")
+
+    def fraction(self, name: str) -> float | None:
+        text = self.text(name)
+        if text is None:
+            return None
+        try:
+            if 0 < float(text) <= 1:
+                return float(text)
+        except ValueError:
+            pass
+        raise bad_value(name, text, "a fraction above 0 and up to 1, such as 0.35")
+
+    def probe(self, path: str, host: str | None, port: int, *, tls: bool = False) -> Probe | None:
+        """Where to ask a server that takes `--port`. On port 0 only it knows where it listens."""
+        given = self.integer("--port", 0, 65535)
+        return None if given == 0 else Probe(path, given or port, dialled(host), tls=tls)
+
+    def configuration(self) -> object:
+        flags = [item for item in self._values.items() if not _INCIDENTAL.search(item[0])]
+        operands = [word for word in self.operands if not _INCIDENTAL.search(word.split("=")[0])]
+        return sorted(flags), operands
+
+
+def bad_value(name: str, text: str, wanted: str) -> CommandError:
+    # A value in the wrong place may be a key, so only what looks like a figure is repeated.
+    figure = re.fullmatch(r"-?[0-9.,]{1,12} ?([kKmMgGtT]i?[bB]?|%)?", text)
+    return CommandError(f"{name}{f' {text}' if figure else ''} is not valid: write {wanted}")
+
+
+def dialled(host: str | None) -> str:
+    """The address at which to reach a server that listens on this one."""
+    host = (host or "").strip("[]")
+    return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def variables(environ: Mapping[str, str], *prefixes: str) -> list[tuple[str, str]]:
+    """An engine's own variables, without those that hold secrets and addresses."""
+    return sorted(
+        (name, value)
+        for name, value in environ.items()
+        if name.startswith(prefixes) and not _INCIDENTAL.search(name)
+    )
+
+
+def model_name(model: str | None) -> str | None:
+    """A lease's name for a model: its hub name, or the end of its path or URL."""
+    if not model:
+        return None
+    if "://" in model:
+        # What comes before the path and after it may hold credentials.
+        model = "/" + re.split(r"[?#]", model.split("://", 1)[1])[0].rpartition("@")[2]
+    if model.startswith(("/", ".")) or model.endswith(".gguf"):
+        model = model.rstrip("/").rpartition("/")[2].removesuffix(".gguf")
+    return re.sub(r"[^A-Za-z0-9._:/@-]+", "-", model).strip("-.")[-128:] or None

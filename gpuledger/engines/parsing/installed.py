@@ -1,0 +1,49 @@
+"""Finds the version of an engine's package from file names, since an import takes seconds."""
+
+import os
+import re
+
+from gpuledger.engines.parsing.prefixes import Invocation
+
+
+def installed_version(package: str, found: Invocation) -> tuple[int, ...] | None:
+    """The version that this command will import, or None if that cannot be told."""
+    pattern = re.compile(rf"{package}-([0-9]+)\.([0-9]+)(?:\.([0-9]+))?.*\.dist-info")
+    extra = filter(None, found.environ.get("PYTHONPATH", "").split(os.pathsep))
+    for folders in ([*map(found.path, extra)], *map(_site_folders, _roots(found))):
+        matches = (pattern.fullmatch(name) for folder in folders for name in _names(folder))
+        versions = [tuple(map(int, match.groups("0"))) for match in matches if match]
+        if versions:
+            return versions[0] if len(set(versions)) == 1 else None
+    return None
+
+
+def _roots(found: Invocation) -> list[str]:
+    """The installation prefixes that the program may belong to, likeliest first."""
+    program = found.python or found.words[0]
+    if os.sep in program:
+        places = [found.path(program)]
+    elif found.on_path:
+        folders = found.environ.get("PATH", os.defpath).split(os.pathsep)
+        places = [found.path(os.path.join(folder, program)) for folder in folders]
+    else:
+        return []
+    for path in filter(os.path.isfile, places):
+        # A script is often linked into a bin folder, but a venv's Python links out of the venv.
+        real = os.path.abspath(path) if found.python else os.path.realpath(path)
+        root = os.path.dirname(os.path.dirname(real))
+        return ["/usr/local", root] if root == "/usr" else [root]
+    return []
+
+
+def _site_folders(root: str) -> list[str]:
+    lib = os.path.join(root, "lib")
+    pythons = [name for name in _names(lib) if name.startswith("python3")]
+    return [f"{lib}/{python}/{kind}-packages" for python in pythons for kind in ("site", "dist")]
+
+
+def _names(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []

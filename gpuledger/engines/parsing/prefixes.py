@@ -1,0 +1,228 @@
+"""Finds the program at the end of a command's prefixes: env, nice, uv run, python -m, sh -c."""
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpuledger.engines.parsing.shell import Word, is_assignment, split_script
+
+_PYTHON = re.compile(r"python(3(\.[0-9]+)?t?)?")
+_SHELLS = ("sh", "bash", "dash", "ash", "ksh", "zsh")
+_SHELL_OPTION = re.compile(r"-[celuxv]+|--(login|noprofile|norc|posix)")
+_SET_OPTIONS = re.compile(r"set( [-+][euxv]*o (pipefail|errexit|nounset|xtrace)| [-+][euxv]+)+")
+_MOST_PREFIXES = 32
+
+
+@dataclass
+class Invocation:
+    """The program that a command line comes down to, and what it will find around it."""
+
+    words: list[str]
+    environ: dict[str, str]
+    # Gives the whole argv back, with these words in place of the program's last one.
+    rewrite: Callable[[Sequence[str]], list[str]]
+    sets: set[str] = field(default_factory=set)  # variables that the prefixes set or unset
+    inherits: bool = True  # false after `env -i`
+    folder: str = ""  # its working directory, relative to ours
+    python: str | None = None  # the interpreter, where one is named
+    on_path: bool = True  # false under uv or conda, which choose an environment themselves
+    opaque: bool = False  # the words are a shell string's, and only roughly split
+
+    @property
+    def program(self) -> str:
+        return os.path.basename(self.words[0]) if self.words else ""
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def assign(self, word: str) -> None:
+        name, _, value = word.partition("=")
+        self.environ[name] = value
+        self.sets.add(name)
+
+    def unset(self, name: str) -> None:
+        self.environ.pop(name, None)
+        self.sets.add(name)
+
+
+class _Prefix(NamedTuple):
+    """A program that runs the rest of its arguments. An option not listed makes it unreadable."""
+
+    switches: str = ""
+    valued: str = ""
+    operands: int = 0
+    on_path: bool = True
+
+
+_Options = list[tuple[str, str]]
+
+_UV = _Prefix(
+    "-q -v -n -U --quiet --verbose --no-sync --frozen --locked --active --no-project --isolated"
+    " --offline --no-cache --no-dev --all-extras --all-groups --exact --no-progress --no-env-file",
+    "-p -w --python --with --with-requirements --from --extra --group --project --package"
+    " --directory --index --index-url --extra-index-url --torch-backend --prerelease",
+    on_path=False,
+)
+_CONDA = _Prefix("--no-capture-output --live-stream", "-n -p --name --prefix --cwd", on_path=False)
+_PREFIXES = {
+    "chrt": _Prefix("-b -f -i -o -r --batch --fifo --idle --other --rr", operands=1),
+    "conda run": _CONDA,
+    "dumb-init": _Prefix("-c -v --single-child --verbose", "-r --rewrite"),
+    "env": _Prefix("- -i --ignore-environment", "-u --unset -C --chdir"),
+    "exec": _Prefix(),
+    "ionice": _Prefix("-t --ignore", "-c -n --class --classdata"),
+    "mamba run": _CONDA,
+    "micromamba run": _CONDA,
+    "nice": _Prefix(" ".join(f"-{n}" for n in range(20)), "-n --adjustment"),
+    "nohup": _Prefix(),
+    "numactl": _Prefix(
+        "-a -b -l --all --balancing --localalloc",
+        "-C -N -i -m -p --physcpubind --cpunodebind --interleave --membind --preferred",
+    ),
+    "poetry run": _Prefix(on_path=False),
+    "stdbuf": _Prefix(valued="-i -o -e --input --output --error"),
+    "taskset": _Prefix("-a -c --all-tasks --cpu-list", operands=1),
+    "time": _Prefix("-p -v --verbose"),
+    "timeout": _Prefix("--foreground --preserve-status", "-k -s --kill-after --signal", 1),
+    "tini": _Prefix("-g -s -v -w", "-e -p"),
+    "uv run": _UV,
+    "uv tool run": _UV,
+    "uvx": _UV,
+}
+
+
+def unwrap(argv: Sequence[str], environ: Mapping[str, str]) -> Invocation:
+    """Look through every prefix that is understood, and stop at the first word that is not."""
+    found = Invocation(list(argv), dict(environ), lambda words: [*argv[:-1], *words])
+    for _ in range(_MOST_PREFIXES):
+        if found.opaque or not (_enter_shell(found) or _skip_prefix(found)):
+            break
+    if _PYTHON.fullmatch(found.program):
+        _skip_python(found)
+    return found
+
+
+def _skip_prefix(found: Invocation) -> bool:
+    for length in (1, 2, 3):
+        prefix = _PREFIXES.get(" ".join([found.program, *found.words[1:length]]))
+        if prefix:
+            break
+    else:
+        return False
+    parsed = _options(found.words[length:], prefix)
+    if parsed is None:
+        return False
+    options, rest = parsed
+    if found.program == "env":
+        rest = _apply_env(found, options, rest)
+    for name, value in options:
+        if name in ("--chdir", "--cwd", "--directory") or (found.program, name) == ("env", "-C"):
+            found.folder = found.path(value)
+    found.on_path &= prefix.on_path
+    found.words = rest[prefix.operands :]
+    return True
+
+
+def _options(words: list[str], prefix: _Prefix) -> tuple[_Options, list[str]] | None:
+    """A prefix's options and the words after them, or None if one of them is strange."""
+    options: _Options = []
+    rest = list(words)
+    while rest and rest[0].startswith("-"):
+        word = rest.pop(0)
+        if word == "--":
+            break
+        name, _, value = word.partition("=") if word[:2] == "--" else (word[:2], "", word[2:])
+        if word in prefix.switches.split():
+            options.append((word, ""))
+        elif name in prefix.valued.split() and rest and not (name == word and rest[0][:2] == "--"):
+            options.append((name, rest.pop(0) if name == word else value))
+        else:
+            return None
+    return options, rest
+
+
+def _apply_env(found: Invocation, options: _Options, rest: list[str]) -> list[str]:
+    for name, value in options:
+        if name in ("-u", "--unset"):
+            found.unset(value)
+        elif name in ("-", "-i", "--ignore-environment"):
+            found.environ.clear()
+            found.inherits = False
+    while rest and "=" in rest[0]:
+        found.assign(rest.pop(0))
+    return rest
+
+
+def _skip_python(found: Invocation) -> None:
+    """Leave the script or the module as the program."""
+    rest = found.words[1:]
+    while rest and rest[0].startswith("-"):
+        match = re.fullmatch(r"-[bBdEIOPqsSuv]*(?:([mWX])(.*))?", rest.pop(0))
+        if not match:
+            return
+        if match[2]:
+            rest.insert(0, match[2])
+        if match[1] == "m":
+            break
+        if match[1]:
+            rest = rest[1:]
+    found.python, found.words = found.words[0], rest
+
+
+def _enter_shell(found: Invocation) -> bool:
+    """Step into `sh -c SCRIPT`, where the script is the command's last word."""
+    if found.program not in _SHELLS or len(found.words) < 3:
+        return False
+    options = re.sub(r"o pipefail\b", "e", " ".join(found.words[1:-1])).split()
+    if not all(map(_SHELL_OPTION.fullmatch, options)):
+        return False
+    if not any("c" in option and option[1] != "-" for option in options):
+        return False
+    script = found.words[-1]
+    commands = split_script(script)
+    if not commands or not all(map(_is_preamble, commands[:-1])):
+        found.words, found.opaque = script.split(), True
+        found.sets.update(re.findall(r"\b([A-Z_][A-Z0-9_]*)=", script))
+        return True
+    for command in commands[:-1]:
+        _apply_preamble(found, [word.text for word in command])
+    _enter_command(found, script, commands[-1])
+    return True
+
+
+def _is_preamble(command: list[Word]) -> bool:
+    """Whether all that this command does to the ones after it can be followed."""
+    words = [word.text for word in command]
+    match words:
+        case ["export", *assignments]:
+            return all(map(is_assignment, assignments))
+        case ["unset", *names]:
+            return all(name.isidentifier() for name in names)
+        case ["cd", folder]:
+            return not folder.startswith("-")
+        case ["echo" | "mkdir" | "sleep" | "ulimit" | "umask", *_]:
+            return True
+    return _SET_OPTIONS.fullmatch(" ".join(words)) is not None
+
+
+def _apply_preamble(found: Invocation, words: list[str]) -> None:
+    for word in words[1:]:
+        if words[0] == "export":
+            found.assign(word)
+        elif words[0] == "unset":
+            found.unset(word)
+        elif words[0] == "cd":
+            found.folder = found.path(word)
+
+
+def _enter_command(found: Invocation, script: str, command: list[Word]) -> None:
+    outer, last = found.rewrite, command[-1]
+    while command and command[0].assigns:
+        found.assign(command.pop(0).text)
+    found.words = [word.text for word in command]
+    found.rewrite = lambda words: outer(
+        [script[: last.start] + shlex.join(words) + script[last.end :]]
+    )

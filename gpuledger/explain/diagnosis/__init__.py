@@ -1,0 +1,1 @@
+"""Works out the cause of a failed start, and what to change."""

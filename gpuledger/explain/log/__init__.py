@@ -1,0 +1,1 @@
+"""Reads a log, and sorts its messages into starts."""

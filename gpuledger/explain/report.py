@@ -1,0 +1,82 @@
+"""What an explanation consists of, and how it reads on a terminal."""
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpuledger.text import plain
+from gpuledger.units import GIB, format_size
+
+Row = tuple[str, float]
+
+
+def gib(size_bytes: float) -> str:
+    """A size to the two decimals that the engines print, so that it can be found in the log."""
+    if 0 < abs(size_bytes) < GIB / 10:
+        return format_size(size_bytes)
+    return f"{size_bytes / GIB:.2f} GiB"
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Why a start failed. `memory` is which memory was short, and `advice` is cheapest first."""
+
+    memory: str
+    observed: bool
+    cause: Sequence[str]
+    advice: Sequence[str]
+    rows: Sequence[Row] = ()
+
+
+@dataclass(frozen=True)
+class FailureReport:
+    """One distinct failure in a log."""
+
+    kind: str
+    source: str
+    count: int
+    figures: dict[str, Any]
+    diagnosis: Diagnosis
+
+    @property
+    def confidence(self) -> str:
+        return "observed" if self.diagnosis.observed else "likely"
+
+    def document(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "confidence": self.confidence,
+            "cause": " ".join(filter(None, self.diagnosis.cause)),
+            "figures": self.figures,
+            "advice": list(filter(None, self.diagnosis.advice)),
+            "count": self.count,
+            "memory": self.diagnosis.memory,
+            "source": self.source or None,
+        }
+
+    def lines(self, width: int) -> list[str]:
+        document = self.document()
+        times = f", {self.count:,} times" if self.count > 1 else ""
+        title = f"{self.source or 'The engine'} failed{times}: {self.kind}"
+        lines = wrap(title, width)
+        lines += wrap(f"Memory at fault ({self.confidence}): {self.diagnosis.memory}", width)
+        lines += wrap(document["cause"], width, "  ")
+        lines += table(self.diagnosis.rows)
+        lines.append("What to do, cheapest first:")
+        for number, step in enumerate(document["advice"], 1):
+            lines += wrap(step, width, f"  {number}. ")
+        return lines
+
+
+def wrap(text: str, width: int, lead: str = "") -> list[str]:
+    """Plain text in lines, with no flag split at a hyphen and no size parted from its unit."""
+    glued = plain(text).replace(" GiB", "\0GiB").replace(" MiB", "\0MiB")
+    lines = textwrap.wrap(
+        glued, width, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
+    )
+    return [line.replace("\0", " ") for line in lines]
+
+
+def table(rows: Sequence[Row]) -> list[str]:
+    return [f"  {size_bytes / GIB:9.2f} GiB  {label}" for label, size_bytes in rows]

@@ -1,0 +1,42 @@
+"""What a GPU is, to the daemon and to its clients."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """A card or a MIG instance. An instance has its card's index, and a slot on it."""
+
+    uuid: str
+    index: int
+    name: str
+    capacity_bytes: int
+    unified: bool = False
+    mig_slot: int | None = None
+    aliases: tuple[str, ...] = ()  # the UUIDs of a MIG instance's other compute instances
+
+    @property
+    def label(self) -> str:
+        return f"GPU {self.index}" + ("" if self.mig_slot is None else f":{self.mig_slot}")
+
+
+class Device(NamedTuple):
+    """A GPU as NVML shows it in this container. A MIG instance has its card's index."""
+
+    uuid: str
+    index: int  # type: ignore[assignment]
+    name: str
+    capacity_bytes: int
+
+
+class GpuMemory(NamedTuple):
+    """One of a lease's GPUs at the grant."""
+
+    capacity_bytes: int
+    free_bytes: int
+    unified: bool = False
+
+
+class CommandError(Exception):
+    """The command can never work as it stands. One line, with the fix."""

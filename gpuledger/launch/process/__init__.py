@@ -1,0 +1,1 @@
+"""Runs the command: its parent process, its signals and its output."""

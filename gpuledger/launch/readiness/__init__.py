@@ -1,0 +1,1 @@
+"""Decides when the command has finished allocating."""

@@ -1,0 +1,120 @@
+"""Asks a server whether it is up, and makes sure that the answer is not a neighbour's."""
+
+import contextlib
+import http.client
+import os
+import socket
+import struct
+from collections.abc import Callable, Iterable
+
+from gpuledger.engines import Probe
+from gpuledger.launch.process.tree import Relative
+
+_TIMEOUT_SECONDS = 5
+_LISTEN = "0A"
+# On a port that is shared through SO_REUSEPORT, each connection goes to any one of the listeners.
+_SHARED_PORT_ASKS = 24
+
+
+class Prober:
+    """With no path in the probe, a port that accepts is enough."""
+
+    def __init__(self, probe: Probe, family: Callable[[], list[Relative]]) -> None:
+        """A server whose owner cannot be seen counts once it has been seen to be down."""
+        self._probe, self._family = probe, family
+        self._was_down = False
+        self._ours: set[str] = set()
+        self.is_foreign = False  # the latest connection reached a server that does not count
+
+    def answers(self) -> bool:
+        self.is_foreign = False
+        try:
+            with self._connect() as connection:
+                ours, others = self._owners(connection)
+                if not ours and others:
+                    self.is_foreign = True
+                    return False
+                up = self._ask(connection)
+            for _ in range(_SHARED_PORT_ASKS if ours and others else 0):
+                with self._connect() as connection:
+                    up = up and self._ask(connection)
+        except (OSError, UnicodeError, http.client.HTTPException):
+            up = False
+        if not up:
+            self._was_down = True
+            return False
+        self.is_foreign = not (ours or self._was_down)
+        return not self.is_foreign
+
+    def _connect(self) -> socket.socket:
+        if self._probe.unix_path is None:
+            return socket.create_connection((self._probe.host, self._probe.port), _TIMEOUT_SECONDS)
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.settimeout(_TIMEOUT_SECONDS)
+            connection.connect(self._probe.unix_path)
+        except OSError:
+            connection.close()
+            raise
+        return connection
+
+    def _ask(self, connection: socket.socket) -> bool:
+        if not self._probe.path:
+            return True
+        exchange = http.client.HTTPConnection(self._probe.host, self._probe.port)
+        with contextlib.closing(exchange):
+            exchange.sock = _encrypted(connection) if self._probe.tls else connection
+            exchange.request("GET", self._probe.path, headers={"Connection": "close"})
+            with exchange.getresponse() as response:
+                return 200 <= response.status < 300
+
+    def _owners(self, connection: socket.socket) -> tuple[bool, bool]:
+        """Whether the command listens there, and whether others do. Neither, if that is hidden."""
+        if connection.family == socket.AF_UNIX:
+            credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            ours = struct.unpack("3i", credentials)[0] in {p.pid for p in self._family()}
+            return ours, not ours
+        host, port = connection.getpeername()[:2]
+        if not host.startswith("127.") and host != connection.getsockname()[0]:
+            return False, False  # another machine's
+        listeners = _listeners(port)
+        if listeners and not listeners <= self._ours:
+            self._ours, hidden = _sockets(self._family())
+            if hidden and not listeners & self._ours:
+                return False, False
+        return bool(listeners & self._ours), bool(listeners - self._ours)
+
+
+def _listeners(port: int) -> set[str]:
+    """The sockets that listen on this port, as /proc/PID/fd names them."""
+    found = set()
+    for table in ("/proc/self/net/tcp", "/proc/self/net/tcp6"):
+        with contextlib.suppress(OSError), open(table) as rows:
+            for fields in map(str.split, rows):
+                if fields[3] == _LISTEN and fields[1].endswith(f":{port:04X}"):
+                    found.add(f"socket:[{fields[9]}]")
+    return found
+
+
+def _sockets(family: Iterable[Relative]) -> tuple[set[str], bool]:
+    """What these processes have open, and whether any of them keeps that from us."""
+    found, hidden = set(), False
+    for process in family:
+        try:
+            for fd in os.listdir(f"/proc/{process.pid}/fd"):
+                with contextlib.suppress(FileNotFoundError):
+                    found.add(os.readlink(f"/proc/{process.pid}/fd/{fd}"))
+        except OSError as error:
+            hidden |= isinstance(error, PermissionError)
+    return found, hidden
+
+
+def _encrypted(connection: socket.socket) -> socket.socket:
+    try:
+        import ssl
+    except ImportError as error:
+        raise OSError("this Python has no TLS") from error
+    # The certificate names the service, not the address probed, and only a status is read.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context.wrap_socket(connection)

@@ -1,0 +1,137 @@
+"""Decides when the command has finished allocating, from its output, its server or its memory."""
+
+import threading
+import time
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from gpuledger.engines import Engine, Probe, Progress
+from gpuledger.launch.console import Console
+from gpuledger.launch.nested import Siblings
+from gpuledger.launch.options import Options
+from gpuledger.launch.process.log_tail import LogTail, split
+from gpuledger.launch.process.tree import Relative
+from gpuledger.launch.readiness.plateau import Plateau, written_bytes
+from gpuledger.launch.readiness.probes import Prober
+from gpuledger.units import format_duration
+
+_POLL_SECONDS = 0.2
+_SERVING_SECONDS = 120
+
+
+class Readiness:
+    """The user's sign if there is one, else the engine's own, else a guess."""
+
+    def __init__(
+        self, options: Options, engine: Engine, family: Callable[[], list[Relative]]
+    ) -> None:
+        self._options, self._engine, self._family = options, engine, family
+        given = _given_probe(options)
+        self._automatic = given is None and options.ready_log is None
+        self._is_script = self._automatic and engine.kind == Engine.kind
+        self._probe = engine.probe() if self._automatic else given
+        self._prober = self._probe and Prober(self._probe, family)
+        self._progress = Progress()
+        self._reading = threading.Lock()
+        self._matched = self._is_ready = self._is_over = False
+        self._has_warned = False
+        self._news = threading.Event()
+        self.excerpt = LogTail()
+
+    @property
+    def kv_cache_bytes(self) -> int | None:
+        return self._progress.kv_cache_bytes
+
+    @property
+    def _guesses(self) -> bool:
+        """An unknown command's output may yet show which engine it runs."""
+        return self._automatic and not self._engine.known
+
+    @property
+    def _logged(self) -> bool:
+        return self._matched or (self._automatic and self._progress.allocated)
+
+    def hear(self, lines: bytes, unfinished: bytes) -> None:
+        """Take the command's output. Once it is ready, that costs one copy and no more."""
+        self.excerpt.add(lines, started=self._is_ready)
+        if self._is_ready:
+            return
+        pattern = self._options.ready_log
+        with self._reading:
+            for line in split(lines):
+                self._progress = self._engine.read(line)
+                self._matched |= bool(pattern and pattern.search(line))
+            self._matched |= bool(pattern and any(map(pattern.search, split(unfinished))))
+        if self._logged:
+            self._news.set()
+
+    def wait(
+        self,
+        console: Console,
+        used_bytes: Callable[[], int | None],
+        allocated: Callable[[], bool],
+        settle: Callable[[], None],
+    ) -> bool:
+        """True once the command is ready; False if it ends first. Its ranks say `allocated`."""
+        plateau = Plateau(self._options.plateau_seconds, time.monotonic())
+        if self._guesses:
+            console.say(
+                "guessing: it counts as ready once its memory has been still for"
+                f" {format_duration(self._options.plateau_seconds)}. --ready-url, --ready-port or"
+                " --ready-log would make that certain"
+            )
+        siblings = Siblings(self._family) if self._is_script else None
+        guessed = self._guesses
+        while not self._is_over:
+            if guessed and not self._guesses:
+                guessed = False
+                console.say("its output shows a known engine, so its log says when it is ready")
+            has_sign = self._logged or (self._automatic and allocated()) or self._answers(console)
+            is_still = self._guesses and plateau.reached(
+                time.monotonic(), used_bytes(), written_bytes(self._family())
+            )
+            if siblings and siblings.are_starting():
+                time.sleep(_POLL_SECONDS)
+            elif has_sign or (is_still and self._guesses):
+                break
+            elif self._news.wait(_POLL_SECONDS * (2 if self._guesses else 1)):
+                self._news.clear()
+        if self._is_over and not self._logged:
+            return False
+        settle()  # the cache's size is in lines that may still be on their way
+        self._is_ready = True
+        return True
+
+    def _answers(self, console: Console) -> bool:
+        if self._prober and self._prober.answers():
+            self._prober = None
+            return True
+        if self._prober and self._prober.is_foreign and not self._has_warned:
+            self._has_warned = True
+            console.say("warning: another process answers on its port, which does not count")
+        return False
+
+    def wait_until_serving(self) -> None:
+        """An engine has finished allocating a little before it takes requests."""
+        deadline = time.monotonic() + _SERVING_SECONDS
+        while self._prober and not self._is_over and time.monotonic() < deadline:
+            if self._prober.answers():
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def end(self) -> bool:
+        """Call once the command has gone. Returns whether it had become ready."""
+        self._is_over = True
+        self._news.set()
+        return self._is_ready or self._logged
+
+
+def _given_probe(options: Options) -> Probe | None:
+    if options.ready_port is not None:
+        return Probe("", options.ready_port, "localhost")
+    if options.ready_url is None:
+        return None
+    url = urlsplit(options.ready_url)
+    tls = url.scheme == "https"
+    path = (url.path or "/") + (f"?{url.query}" if url.query else "")
+    return Probe(path, url.port or (443 if tls else 80), url.hostname or "", tls=tls)

@@ -1,1 +1,0 @@
-"""What is true on this machine: NVML readings, processes and cgroups."""

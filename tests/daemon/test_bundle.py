@@ -1,0 +1,121 @@
+"""gpuledger.pyz, on a Python that has no packages."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from gpuledger.daemon.bundle import NAME, publish
+from gpuledger.units import GIB
+from tests.harness import needs_namespaces
+from tests.launch.driving import python, vllm
+
+
+def find_python(version):
+    pyenv = Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser()
+    for path in (*pyenv.glob(f"versions/{version}.*/bin/python"), shutil.which(f"python{version}")):
+        if path and subprocess.run([path, "-c", ""], capture_output=True).returncode == 0:
+            return path
+    pytest.skip(f"Python {version} is not installed")
+
+
+def launcher(bench, interpreter=sys.executable):
+    return interpreter, "-S", "-I", bench.run_folder / NAME
+
+
+@pytest.fixture
+def published(bench):
+    bench.run_folder.mkdir()
+    publish(bench.run_folder)
+    return bench
+
+
+def read_only(folder):
+    script = 'mount --bind -o ro "$0" "$0" && ! touch "$0/x" 2>/dev/null && exec "$@"'
+    return "unshare", "--mount", "sh", "-c", script, folder
+
+
+@needs_namespaces
+@pytest.mark.parametrize("version", ["3.10", "3.13"])
+def test_it_wraps_an_engine_from_a_read_only_mount_with_and_without_the_daemon(bench, version):
+    run = (*read_only(bench.run_folder), *launcher(bench, find_python(version)), "run")
+    daemon = bench.serve()
+    config = bench.folder / "engine.yaml"
+    config.write_bytes(b'\xef\xbb\xbf# a quarter\r\ngpu_memory_utilization: "0.25"\r\n')
+    command = vllm("m", "--config", config, "--sim-gate", bench.gate("m"))
+    job = bench.job(*run, "--memory", "8GiB", "--", *command)
+    job.sees("Snapshot taken")
+    dry = bench.job(*run, "--dry-run", "--json", "--", *command)
+    assert dry.wait() == 0
+    assert json.loads(dry.out)["claimed_bytes"] == {bench.gpus[0]: 8 * GIB}
+    daemon.destroy()
+    waiter = bench.job(*run, "--connect-timeout", "0", "--memory", "8GiB", "--", *vllm("n"))
+    waiter.sees("waiting for another start")
+    bench.open("m")
+    waiter.sees("ready after .* KV cache 6.50 GiB")
+
+
+def test_it_is_world_readable_leaves_no_draft_and_holds_no_daemon(bench):
+    bench.run_folder.mkdir()
+    umask = os.umask(0o077)
+    try:
+        publish(bench.run_folder)
+    finally:
+        os.umask(umask)
+    (path,) = bench.run_folder.iterdir()
+    assert path.stat().st_mode & 0o777 == 0o755
+    with zipfile.ZipFile(path) as archive:
+        packages = {name.split("/")[1] for name in archive.namelist() if name.count("/") > 1}
+    assert {"client", "launch"} <= packages
+    assert not {"core", "daemon", "sim"} & packages
+
+
+def test_a_running_wrapper_survives_the_file_being_replaced(published):
+    code = """
+    while not os.path.exists(sys.argv[1]):
+        print("up"); time.sleep(0.05)
+    sys.exit("ValueError: No available memory for the cache blocks.")
+    """
+    command = python(code, published.gate("end"))
+    job = published.job(*launcher(published), "run", "--connect-timeout", "0", "--", *command)
+    job.sees("^up")
+    (published.folder / "newer").write_bytes(b"another archive altogether")
+    (published.folder / "newer").replace(published.run_folder / NAME)
+    published.open("end")
+    assert job.wait() == 1
+    assert "no_kv_memory" in job.err  # the code that explains is imported only now
+
+
+def test_it_leaks_nothing_into_the_command(published):
+    code = """
+    names = {name for name in os.environ if not name.startswith("GPULEDGER_")}
+    print(sys.path, os.listdir("/proc/self/fd"), sorted(names - {"PYTHONUNBUFFERED"}))
+    """
+    command = python(code)
+    bare = published.job(*command)
+    wrapped = published.job(*launcher(published), "run", "--connect-timeout", "0", "--", *command)
+    assert bare.wait() == wrapped.wait() == 0
+    assert wrapped.out == bare.out
+
+
+@pytest.mark.parametrize("command", ["run", "turn", "release", "status", "explain"])
+def test_its_commands_need_no_package(published, command):
+    job = published.job(*launcher(published), command, "--help")
+    assert (job.wait(), job.err) == (0, "")
+
+
+def test_other_commands_say_that_they_need_the_package(published):
+    job = published.job(*launcher(published), "serve")
+    assert job.wait() == 2
+    assert "needs the installed package" in job.err
+
+
+def test_an_old_python_is_told_so(published):
+    job = published.job(*launcher(published, find_python("3.8")), "run", "--", "true")
+    assert job.wait() == 78
+    assert "needs Python 3.10" in job.err

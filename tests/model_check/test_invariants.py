@@ -1,0 +1,131 @@
+"""The core keeps its invariants under faults, and the simulation notices when a rule is broken."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from gpuledger.api.codes import Code, State
+from gpuledger.core import admission, drains, lifecycle, scheduler
+from gpuledger.core.lease import Reason
+from gpuledger.core.memory import membership
+from gpuledger.core.memory.accounts import MemoryAccounts
+from gpuledger.core.memory.tracked_gpu import TrackedGpu
+from gpuledger.core.polling import Poller
+from gpuledger.core.table import LeaseTable
+from tests.model_check import chaos
+from tests.model_check.invariants import Broken
+
+SEEDS = range(2, 14)
+_FOR_ROOM = Reason(Code.WAITING_FOR_ROOM, "waiting for room")
+
+
+def test_every_invariant_holds_through_everything_that_can_happen():
+    tally = sum(map(chaos.run, SEEDS), Counter())
+    rare = {"ttl_expired", "gpu_unreadable", "never_fits", "no_room", "turn_released", "passed"}
+    assert rare | {"overlapped", "corrected", "disturbed", "exact sums"} <= tally.keys()
+
+
+def test_a_seed_replays_exactly():
+    assert chaos.run(2) == chaos.run(2)
+
+
+# Each mutation stands in for one function of the core, and is given the real one first.
+
+
+def _not_blocked_by(code):
+    def busy(real, cards, *, shared):
+        reason = real(cards, shared=shared)
+        return None if reason and reason.code is code else reason
+
+    return busy
+
+
+def _takes_what_gpus_it_can(real, card, lease, reserve_bytes):
+    fit = real(card, lease, reserve_bytes)
+    short = fit.claim_bytes is None and card.gpu.uuid != lease.gpus[0]
+    return replace(fit, claim_bytes=0) if short else fit
+
+
+def _keeps_dead_waiters(real, register, lease, reason, now, *, gone):
+    if lease.turn_number or reason.code is not Code.HOLDER_GONE:
+        real(register, lease, reason, now, gone=gone)
+
+
+def _overlap_jumps_the_queue(real, lease, cards, ahead, rules, now):
+    decision = real(lease, cards, {}, rules, now)
+    shared = isinstance(decision, scheduler.Grant) and decision.shared
+    return decision if shared else real(lease, cards, ahead, rules, now)
+
+
+def _impatient(real, lease, *rest):
+    return real(replace(lease, want=replace(lease.want, wait_seconds=0)), *rest)
+
+
+def _forgets_the_queue(real, register, books, leases, *rest):
+    real(register, books, [x for x in leases if x.state is not State.QUEUED], *rest)
+
+
+def _returns(value):
+    return lambda *_, **__: value
+
+
+MUTATIONS = {
+    "a turn does not exclude another": (
+        scheduler, "_busy", _not_blocked_by(Code.WAITING_FOR_TURN), "two turns"
+    ),
+    "a shared turn joins an ordinary one": (
+        scheduler, "_busy",
+        lambda real, cards, shared: None if shared else real(cards, shared=False),
+        "shared turn",
+    ),
+    "a drain is not waited for": (
+        scheduler, "_busy", _not_blocked_by(Code.WAITING_FOR_DRAIN), "grant while draining"
+    ),
+    "a lease gets some of its GPUs": (admission, "fit", _takes_what_gpus_it_can, "partial grant"),
+    "the reserve is granted": (
+        admission, "fit", lambda real, card, lease, _: real(card, lease, 0), "beyond available"
+    ),
+    "a dead waiter stays queued": (lifecycle, "let_go", _keeps_dead_waiters, "dead holder"),
+    "an old list will do": (TrackedGpu, "fresh", _returns(True), "stale reading"),
+    "members count as unleased too": (membership, "owners", _returns({}), "every byte once"),
+    "a known process is taken for a newcomer": (
+        MemoryAccounts, "enter",
+        lambda real, books, *rest: books.holdings.clear() or real(books, *rest),
+        "every byte once",
+    ),
+    "nobody holds a place": (scheduler, "_behind", _returns(None), "overtaken"),
+    "shared turns jump the queue": (
+        scheduler, "decide", _overlap_jumps_the_queue, "starved by shared turns"
+    ),
+    "wait_seconds is ignored": (scheduler, "_no_room", _impatient, "wrong refusal"),
+    "nobody is refused": (
+        scheduler, "_no_room", _returns(scheduler.Wait(_FOR_ROOM, False)), "never answered"
+    ),
+    "a drain never ends": (drains, "ending", _returns(None), "endless wait"),
+    "a restart forgets the queue": (LeaseTable, "restore", _forgets_the_queue, "lost lease"),
+    "a restart is not a gap": (TrackedGpu, "miss", _returns(None), "gap"),
+    "a poll is always due": (Poller, "due_at", _returns(0), "busy loop"),
+    "ended leases are kept": (LeaseTable, "forget_finished", _returns(None), "growth"),
+}  # fmt: skip
+
+
+# Rare enough that the search begins where it was last found.
+FIRST_SEEDS = {"beyond available": 2, "never answered": 15, "gap": 8}
+
+
+@pytest.mark.parametrize("mutation", MUTATIONS)
+def test_a_broken_rule_is_caught_with_the_seed_that_replays_it(monkeypatch, mutation):
+    owner, name, stand_in, invariant = MUTATIONS[mutation]
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: stand_in(real, *args, **kwargs))
+    for seed in range(FIRST_SEEDS.get(invariant, 0), 200):
+        try:
+            chaos.run(seed)
+        except Broken as broken:
+            failure = broken
+            if failure.invariant == invariant:
+                break
+    else:
+        pytest.fail(f"no seed broke {invariant!r}")
+    assert str(failure).endswith(f"replay: python -m tests.model_check --seed {seed}")
