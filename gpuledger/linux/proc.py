@@ -68,21 +68,41 @@ def hidden(pid: int) -> bool:
 
 
 def ancestors(pid: int) -> tuple[ProcessId, ...]:
-    """The parent first, then its parent, as far as can be seen."""
-    chain: list[ProcessId] = []
+    """The parent, then its parent, and so on, as far as /proc shows them."""
+    return tuple(parent.id for parent in _walk_up(pid))
+
+
+def own_pid() -> int:
+    """This process's PID in /proc.
+
+    It differs from `os.getpid()` in a PID namespace that has no /proc mount of its own.
+    """
+    return int(os.readlink("/proc/self"))
+
+
+def own_ancestors() -> list[Stat]:
+    """This process's ancestors, nearest first. Empty if /proc cannot be read."""
+    try:
+        return _walk_up(own_pid())
+    except OSError:
+        return []
+
+
+def _walk_up(pid: int) -> list[Stat]:
+    chain: list[Stat] = []
     child = stat(pid)
     while child and child.parent_pid and len(chain) < _MOST_ANCESTORS:
         parent = stat(child.parent_pid)
         if parent is None or parent.id.start_ticks > child.id.start_ticks:
-            # The parent ended during the walk: carry on from whoever adopted the child.
+            # The parent ended during the walk. Continue from the process that adopted the child.
             again = stat(child.id.pid)
             if again is None or again.id != child.id or again.parent_pid == child.parent_pid:
                 break
             child = again
             continue
-        chain.append(parent.id)
+        chain.append(parent)
         child = parent
-    return tuple(chain)
+    return chain
 
 
 def uid_of(pid: int) -> int | None:

@@ -112,11 +112,19 @@ def test_a_nested_namespace_is_told_from_the_hosts(spawn):
     assert pid_in_namespace(inner.pid)[-2:] == (inner.pid, 1)
 
 
+def test_own_ancestors_are_found_in_a_namespace_without_its_own_proc(spawn):
+    needs_unshare()
+    code = "from gpuledger.linux.proc import own_ancestors"
+    code += "; print(os.getppid(), *(p.id.pid for p in own_ancestors()), flush=True); input()"
+    outer = spawn(*UNSHARE[:-1], *python(code))
+    assert list(map(int, outer.line.split()))[:3] == [0, outer.pid, os.getpid()]
+
+
 def test_a_reused_pid_is_another_process():
     needs_unshare()
     code = """
 import subprocess
-from gpuledger.daemon.reader.process_cache import Roster
+from gpuledger.daemon.reader.process_cache import ProcessCache
 from gpuledger.linux.proc import identify
 from gpuledger.linux.pidfd import ExitWatch
 
@@ -125,14 +133,14 @@ def start_as_pid_100():
         file.write("99")
     return subprocess.Popen(["sleep", "600"])
 
-roster, watch, process = Roster(), ExitWatch(), start_as_pid_100()
-(old,) = roster.describe({100: 1})
+cache, watch, process = ProcessCache(), ExitWatch(), start_as_pid_100()
+(old,) = cache.describe({100: 1})
 assert watch.add(old.id)
 while identify(100) == old.id:  # a start time is only as fine as a clock tick
     process.kill()
     process.wait()
     process = start_as_pid_100()
-(new,) = roster.describe({100: 1})
+(new,) = cache.describe({100: 1})
 assert new.id == identify(100) != old.id
 assert watch.exited() == [old.id]
 assert not watch.add(old.id) and watch.add(new.id)
@@ -141,15 +149,15 @@ assert not watch.add(old.id) and watch.add(new.id)
 
 
 def test_a_listed_pid_keeps_its_identity_after_it_leaves_proc_until_it_is_unlisted(spawn):
-    process, roster = spawn(*IDLE), ProcessCache()
-    (alive,) = roster.describe({process.pid: 5, NOBODYS_PID: 7})
+    process, cache = spawn(*IDLE), ProcessCache()
+    (alive,) = cache.describe({process.pid: 5, NOBODYS_PID: 7})
     process.kill()
     process.wait()
-    roster.keep_only([alive])
-    (dead,) = roster.describe({process.pid: 3})
+    cache.keep_only([alive])
+    (dead,) = cache.describe({process.pid: 3})
     assert (dead.id, dead.name, dead.used_bytes) == (alive.id, "sh", 3)
-    roster.keep_only([])
-    assert roster.describe({process.pid: 3}) == ()
+    cache.keep_only([])
+    assert cache.describe({process.pid: 3}) == ()
 
 
 def test_an_exit_makes_the_watch_readable_and_is_reported_once(spawn, watch):
@@ -188,11 +196,11 @@ def test_exits_are_found_in_proc_on_a_kernel_without_pidfds(spawn, watch, monkey
 
 
 def test_running_out_of_descriptors_is_not_taken_for_a_death(spawn, watch):
-    process, roster = spawn(*IDLE), ProcessCache()
-    (known,) = roster.describe({process.pid: 1})
+    process, cache = spawn(*IDLE), ProcessCache()
+    (known,) = cache.describe({process.pid: 1})
     with no_descriptors():
         assert (watch.add(known.id), watch.exited()) == (True, [])
-        assert roster.describe({process.pid: 1}) == (known,)
+        assert cache.describe({process.pid: 1}) == (known,)
         process.kill()
         process.wait()
         assert watch.exited() == [known.id]
