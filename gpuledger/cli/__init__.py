@@ -1,6 +1,7 @@
-"""The command line. Each command is a module with `main(argv) -> int`, imported on use."""
+"""The command line. Each command is a module with `main(argv) -> int`, imported when it runs."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -27,6 +28,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = list(sys.argv[1:] if argv is None else argv)
     if os.getpid() == 1:
         _exit_on_stop_signals(wraps_command=args[:1] in (["run"], ["turn"]))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # it is None if descriptor 1 is closed
+        sys.stdout.reconfigure(errors="backslashreplace")
+    if args[:1] == ["help"] and args[1:] and args[1] != "help":
+        args = [args[1], "--help"]
     if args[:1] == ["--version"]:
         print(f"gpuledger {__version__}")
         return 0
@@ -43,22 +48,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # The reader has gone (`| head`), and Python would fail again flushing at exit.
+        # The reader has gone, as in `| head`. Python would fail again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 128 + signal.SIGPIPE
     return status
 
 
 def complain(message: str) -> None:
-    """One line on stderr."""
+    """Print an error as one line on stderr."""
     print(f"gpuledger: {plain(message)}", file=sys.stderr, flush=True)
 
 
 def _exit_on_stop_signals(*, wraps_command: bool) -> None:
-    """Give PID 1 the default that the kernel denies it: there, an unhandled signal is dropped.
+    """Exit on a stop signal. The kernel drops a signal for which PID 1 has no handler.
 
-    This comes before the command's imports, and covers the time until it takes signals itself.
-    Python already handles SIGINT. A handler, unlike a blocked signal, does not survive an exec.
+    These handlers cover the time until the command has been imported and installs its own.
+    Python already handles SIGINT. The signals are not blocked, as a mask would survive an exec.
     """
     others = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
     for number in (signal.SIGTERM, *(others if wraps_command else ())):

@@ -177,10 +177,10 @@ def _default_state_dir() -> Path:
 
 
 def _switch(text: str) -> bool:
-    words = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-    if text.lower() not in words:
+    is_on = text.lower() in ("1", "true", "yes", "on")
+    if not is_on and text.lower() not in ("0", "false", "no", "off"):
         raise ValueError(f"{text!r} is neither on nor off: write 1 or 0")
-    return words[text.lower()]
+    return is_on
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:
@@ -215,10 +215,10 @@ def _address(text: str) -> tuple[str, int] | tuple[()]:
 
 
 def _bytes(text: str) -> int:
-    size = 0 if text == "0" else parse_size(text).bytes
-    if size is None:
-        raise ValueError(f"{text!r} needs a unit, as in 2GiB")
-    return size
+    """Read a size with a unit. `parse_size` also takes shares, and its errors would offer them."""
+    if text != "0" and not re.fullmatch(r"\s*([0-9]+\.?[0-9]*|\.[0-9]+)\s*[A-Za-z]+\s*", text):
+        raise ValueError(f"{text!r} is not a number with a unit: write 2GiB or 512MiB")
+    return 0 if text == "0" else parse_size(text).bytes or 0
 
 
 def _sizes(text: str) -> list[int]:

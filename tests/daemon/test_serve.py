@@ -132,7 +132,7 @@ def test_leaving_processes_out_does_not_touch_a_leases_labels():
 @pytest.mark.parametrize(
     ("flags", "env", "words"),
     [
-        (["--reserve", "10%"], {}, "--reserve: '10%' needs a unit"),
+        (["--reserve", "10%"], {}, "--reserve: '10%' is not a number with a unit"),
         (
             [],
             {"GPULEDGER_TURN_TIMEOUT": "soon"},

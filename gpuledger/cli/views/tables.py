@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -39,9 +38,7 @@ def reporting(socket: str | None, report: Callable[[Client], None]) -> int:
 
 
 def show(lines: Iterable[str]) -> None:
-    text = "".join(f"{plain(line).rstrip()}\n" for line in lines)
-    encoding = sys.stdout.encoding
-    sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    print("\n".join(plain(line).rstrip() for line in lines))
 
 
 def show_json(document: Document) -> None:
