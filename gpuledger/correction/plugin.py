@@ -1,52 +1,51 @@
-"""Writes the engines' plugins into a folder that an engine can have on its import path.
+"""Writes the engines' plugins into a folder that goes on the engine's import path.
 
-The folder holds one package, under a name of its own, and its entry points. So it shadows nothing
-in the engine's environment, not even another version of gpuledger.
+    _gpuledger_exact/
+        __init__.py           private_imports.py
+        gpuledger/            a copy of this whole package
+        inprocess/ENGINE.py   `register`, where every installed release looks for it
+    gpuledger_exact-VERSION.dist-info/    the entry points
+
+No other package has these names, so the folder shadows nothing, not even an installed gpuledger.
 """
 
-import os
-import pkgutil
-import re
+from collections.abc import Iterator
+from importlib import resources
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpuledger import __version__
 from gpuledger.correction.notes import PACKAGE
 
+if TYPE_CHECKING:
+    from importlib.resources.abc import Traversable
+
 NAME = "gpuledger_exact"
 
-_MODULES = (
-    "text",
-    "units",
-    "client/http",
-    *(f"api/{name}" for name in ("address", "codes", "documents", "environment", "errors")),
-    *(f"correction/{name}" for name in ("meter", "notes", "torch_devices", "hooking")),
-    *(f"correction/{name}" for name in ("sglang", "vllm")),
-)
-_IMPORT = re.compile(rb"^( *from )gpuledger\b", re.MULTILINE)
+_ENTRY_POINT_GROUPS = {"vllm": "vllm.general_plugins", "sglang": "sglang.srt.plugins"}
 _METADATA = f"Metadata-Version: 2.1\nName: {NAME}\nVersion: {__version__}\n"
-_ENTRY_POINTS = f"""\
-[vllm.general_plugins]
-{NAME} = {PACKAGE}.inprocess.vllm:register
-
-[sglang.srt.plugins]
-{NAME} = {PACKAGE}.inprocess.sglang:register
-"""
 
 
 def unpack(folder: str) -> None:
-    parts = ("", "api/", "client/", "correction/", "inprocess/")
-    files = {f"{PACKAGE}/{part}__init__.py": b"" for part in parts}
-    for engine in ("vllm", "sglang"):  # an installed 0.1.0 imports these names
-        alias = f"from {PACKAGE}.correction.{engine} import register\n"
+    """Fill `folder`, from the installed package or from the launcher. Raises OSError."""
+    files = dict(_sources(resources.files("gpuledger"), f"{PACKAGE}/gpuledger"))
+    files[f"{PACKAGE}/__init__.py"] = files[f"{PACKAGE}/gpuledger/correction/private_imports.py"]
+    entry_points = ""
+    for engine, group in _ENTRY_POINT_GROUPS.items():
+        alias = f"from gpuledger.correction.{engine} import register\n"
         files[f"{PACKAGE}/inprocess/{engine}.py"] = alias.encode()
-    for module in _MODULES:
-        source = pkgutil.get_data("gpuledger", f"{module}.py")  # which reads the launcher too
-        if source is None:
-            raise FileNotFoundError(f"gpuledger/{module}.py cannot be read")
-        files[f"{PACKAGE}/{module}.py"] = _IMPORT.sub(rb"\1" + PACKAGE.encode(), source)
+        entry_points += f"[{group}]\n{NAME} = {PACKAGE}.inprocess.{engine}:register\n"
     files[f"{NAME}-{__version__}.dist-info/METADATA"] = _METADATA.encode()
-    files[f"{NAME}-{__version__}.dist-info/entry_points.txt"] = _ENTRY_POINTS.encode()
+    files[f"{NAME}-{__version__}.dist-info/entry_points.txt"] = entry_points.encode()
     for name, content in files.items():
-        path = os.path.join(folder, name)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        with open(path, "wb") as file:
-            file.write(content)
+        path = Path(folder, name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+
+
+def _sources(package: "Traversable", prefix: str) -> Iterator[tuple[str, bytes]]:
+    for entry in package.iterdir():
+        if entry.is_dir():
+            yield from _sources(entry, f"{prefix}/{entry.name}")
+        elif entry.name.endswith(".py"):
+            yield f"{prefix}/{entry.name}", entry.read_bytes()

@@ -1,31 +1,26 @@
-"""Publishes gpuledger.pyz: the wrapper as one file, for images that do not have the package."""
+"""Publishes the launcher, gpuledger.pyz: the wrapper as one file, for images without the package.
 
+The launcher holds all of gpuledger except the daemon and the simulator, and the pure-Python
+libraries that the wrapper needs. A new module or import needs no change here. A new library does.
+"""
+
+import compileall
 import importlib.metadata
 import importlib.util
 import io
-import marshal
 import os
 import tempfile
-import zipfile
+import zipapp
 from collections.abc import Iterator
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from py_compile import PycInvalidationMode
 
 NAME = "gpuledger.pyz"
 
-_PACKAGE = Path(__file__).resolve().parent.parent
-_BUNDLED = (
-    "*.py",
-    *(
-        f"cli/{name}.py"
-        for name in ("__init__", "arguments", "target", "views/__init__", "views/tables")
-    ),
-    *(f"cli/{command}.py" for command in ("run", "turn", "release", "status", "explain")),
-    *(f"{name}/**/*.py" for name in ("api", "linux", "gpus", "client", "correction")),
-    *(f"{name}/**/*.py" for name in ("engines", "explain", "inprocess", "launch")),
-)
-# A .pyc header after the magic number: hash-based, and not to be checked against its source.
-_UNCHECKED = (1).to_bytes(4, "little") + bytes(8)
+_PACKAGES = ("gpuledger", "pynvml", "yaml")
+_LEFT_OUT = ("gpuledger/daemon/", "gpuledger/sim/")
+_LICENSED = ("PyYAML",)  # pynvml.py has its licence at the top
+_FILE_TIME = 1e9  # a zip file cannot hold a date before 1980, and the clock may not be set yet
 
 # An old Python must be able to parse this, to say that it is too old.
 _MAIN = """\
@@ -40,14 +35,14 @@ if sys.version_info < (3, 10):
 
 class Importer(zipimport.zipimporter):
     def get_filename(self, fullname):
-        # zipimport's own compiles the whole module to answer, and then again to import it.
+        # zipimport compiles the whole module to answer this, and then again to import it.
         ending = "/__init__.py" if self.is_package(fullname) else ".py"
         return self.archive + "/" + self.prefix + fullname.rpartition(".")[2] + ending
 
 
 sys.path_hooks.insert(0, Importer)
 
-# zipimport opens the archive anew for each module, and a newer daemon may have replaced it.
+# zipimport reopens the archive for each module, and a newer daemon may have replaced the file.
 pinned = "/proc/self/fd/%d" % os.open(os.path.dirname(__file__), os.O_RDONLY)
 if os.path.exists(pinned):
     sys.path[0] = pinned
@@ -56,62 +51,56 @@ from gpuledger.cli import complain, main
 
 try:
     sys.exit(main())
-except ModuleNotFoundError as error:
-    if error.name != "gpuledger.cli." + sys.argv[1]:
-        raise
+except ModuleNotFoundError:
     complain("`%s` needs the installed package: run it where the daemon runs" % sys.argv[1])
     sys.exit(2)
 """
 
 
 def publish(folder: Path) -> None:
-    """Write the launcher into `folder`, for everyone to read. Nobody sees half of it."""
+    """Write the launcher into `folder` atomically, for everyone to read."""
+    try:
+        content = build()
+    except OSError:  # a container with a read-only root may have no temporary folder
+        content = build(scratch=folder)
     descriptor, draft = tempfile.mkstemp(dir=folder, prefix=f".{NAME}.")
     try:
         with open(descriptor, "wb") as file:
             os.fchmod(descriptor, 0o755)
-            file.write(build())
+            file.write(content)
         os.replace(draft, folder / NAME)
     finally:
         Path(draft).unlink(missing_ok=True)
 
 
-def build() -> bytes:
-    """Return the launcher's content."""
-    file = io.BytesIO()
-    file.write(b"#!/usr/bin/env python3\n")
-    # Stored, not deflated: a minimal Python may have no zlib.
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, content in _entries():
-            archive.writestr(zipfile.ZipInfo(name), content)
-    return file.getvalue()
+def build(scratch: Path | None = None) -> bytes:
+    """Return the launcher's content. It is assembled in a temporary folder under `scratch`."""
+    with tempfile.TemporaryDirectory(dir=scratch, prefix=f".{NAME}.") as root:
+        for name, content in _files():
+            Path(root, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(root, name).write_bytes(content)
+        # Bytecode halves the wrapper's start. Another version of Python falls back on the source.
+        unchecked = PycInvalidationMode.UNCHECKED_HASH
+        compileall.compile_dir(root, ddir=NAME, quiet=2, legacy=True, invalidation_mode=unchecked)
+        for path in Path(root).rglob("*"):
+            os.utime(path, (_FILE_TIME, _FILE_TIME))
+        archive = io.BytesIO()
+        # Not compressed: a minimal Python may have no zlib.
+        zipapp.create_archive(root, archive, interpreter="/usr/bin/env python3")
+    return archive.getvalue()
 
 
-def _entries() -> Iterator[tuple[str, bytes]]:
+def _files() -> Iterator[tuple[str, bytes]]:
     yield "__main__.py", _MAIN.encode()
-    for name, path in _modules():
-        yield name, path.read_bytes()
-        # Saves compiling at each start. Another version of Python passes over it to the source.
-        code = SourceFileLoader(name, str(path)).get_code(name)
-        yield name + "c", importlib.util.MAGIC_NUMBER + _UNCHECKED + marshal.dumps(code)
-    # pynvml.py carries its licence at its head.
-    for file in importlib.metadata.files("PyYAML") or ():
-        if file.name == "LICENSE" and Path(file.locate()).is_file():
-            yield "yaml/LICENSE", file.read_binary()
-
-
-def _modules() -> Iterator[tuple[str, Path]]:
-    paths = [path for pattern in _BUNDLED for path in sorted(_PACKAGE.glob(pattern))]
-    for path in paths:
-        yield path.relative_to(_PACKAGE.parent).as_posix(), path
-    yield "pynvml.py", _source("pynvml")
-    for path in sorted(_source("yaml").parent.glob("*.py")):
-        if path.name != "cyaml.py":
-            yield f"yaml/{path.name}", path
-
-
-def _source(module: str) -> Path:
-    spec = importlib.util.find_spec(module)
-    if spec is None or spec.origin is None:
-        raise FileNotFoundError(f"the launcher needs the module {module}: reinstall gpuledger")
-    return Path(spec.origin)
+    for package in _PACKAGES:
+        spec = importlib.util.find_spec(package)
+        if spec is None or spec.origin is None:
+            raise FileNotFoundError(f"the launcher needs the module {package}: reinstall gpuledger")
+        top = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
+        for path in top.rglob("*.py") if top.is_dir() else [top]:
+            if not (name := path.relative_to(top.parent).as_posix()).startswith(_LEFT_OUT):
+                yield name, path.read_bytes()
+    for library in _LICENSED:
+        for file in importlib.metadata.files(library) or ():
+            if file.name == "LICENSE" and Path(file.locate()).is_file():
+                yield f"licenses/{library}", file.read_binary()

@@ -8,9 +8,6 @@ plan.py decides what to ask for and what the command is given; admission.py wait
 readiness.py says when the turn is over; tenure.py keeps the lease for as long as the command runs.
 """
 
-import importlib
-import sys
-
 from gpuledger.launch.options import Failure, Options
 from gpuledger.launch.process import execution
 from gpuledger.launch.process.subreaper import Subreaper
@@ -23,20 +20,9 @@ def run(options: Options) -> int:
     inherited = execution.take_over()
     with Subreaper.fork(inherited) as keeper:
         # Imported after the fork: the keeper stays small, and asks NVML in the meantime.
-        _import_http_without_tls()
         from gpuledger.launch.wrapper import Wrapper
 
         return Wrapper(options, inherited, keeper).run()
-
-
-def _import_http_without_tls() -> None:
-    """http.client loads OpenSSL's TLS if it can. Only a probe needs that, and imports it itself."""
-    if "ssl" not in sys.modules:
-        sys.modules["ssl"] = None  # type: ignore[assignment]
-        try:
-            importlib.import_module("http.client")
-        finally:
-            del sys.modules["ssl"]
 
 
 def bypass(argv: list[str]) -> Failure:

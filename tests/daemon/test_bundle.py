@@ -1,15 +1,19 @@
 """gpuledger.pyz, on a Python that has no packages."""
 
+import inspect
 import json
 import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 
 import pytest
 
+import gpuledger
+from gpuledger.daemon import bundle
 from gpuledger.daemon.bundle import NAME, publish
 from gpuledger.units import GIB
 from tests.harness import needs_namespaces
@@ -72,7 +76,7 @@ def test_it_is_world_readable_leaves_no_draft_and_holds_no_daemon(bench):
     with zipfile.ZipFile(path) as archive:
         packages = {name.split("/")[1] for name in archive.namelist() if name.count("/") > 1}
     assert {"client", "launch"} <= packages
-    assert not {"core", "daemon", "sim"} & packages
+    assert not {"daemon", "sim"} & packages
 
 
 def test_a_running_wrapper_survives_the_file_being_replaced(published):
@@ -109,10 +113,58 @@ def test_its_commands_need_no_package(published, command):
     assert (job.wait(), job.err) == (0, "")
 
 
-def test_other_commands_say_that_they_need_the_package(published):
-    job = published.job(*launcher(published), "serve")
+@pytest.mark.parametrize("command", ["serve", "doctor", "demo", "top"])
+def test_other_commands_say_that_they_need_the_package(published, command):
+    job = published.job(*launcher(published), command)
     assert job.wait() == 2
-    assert "needs the installed package" in job.err
+    assert f"`{command}` needs the installed package" in job.err
+
+
+def test_it_is_not_compressed_and_its_bytecode_is_used(published):
+    with zipfile.ZipFile(published.run_folder / NAME) as archive:
+        assert {entry.compress_type for entry in archive.infolist()} == {zipfile.ZIP_STORED}
+    code = "import gpuledger.text; print(gpuledger.text.plain.__code__.co_filename)"
+    env = {"PYTHONPATH": str(published.run_folder / NAME), "TZ": "NZST-12"}
+    job = published.job(sys.executable, "-S", "-c", f"import sys; del sys.path[0]; {code}", env=env)
+    assert (job.wait(), job.out) == (0, f"{NAME}/gpuledger/text.py\n")
+
+
+def test_it_is_published_without_a_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    monkeypatch.setattr(bundle, "build", inspect.unwrap(bundle.build))
+    publish(tmp_path)
+    assert os.listdir(tmp_path) == [NAME]
+    assert zipfile.is_zipfile(tmp_path / NAME)
+
+
+NEW_IMPORTS = """
+import gpuledger.novel.first
+from gpuledger.novel import first
+
+def register():
+    from gpuledger.novel.second import WORD
+    print(WORD, first is gpuledger.novel.first, first.__name__)
+"""
+
+
+def test_a_new_package_and_new_imports_reach_the_launcher_and_the_plugin(bench):
+    """The copy is changed as a contributor would change it, and neither bundler is told."""
+    source = bench.folder / "source" / "gpuledger"
+    shutil.copytree(Path(gpuledger.__file__).parent, source)
+    (source / "novel").mkdir()
+    for name, text in {"__init__": "", "first": "", "second": "WORD = 'novel'"}.items():
+        (source / "novel" / f"{name}.py").write_text(text)
+    with open(source / "correction" / "vllm.py", "a") as file:
+        file.write(NEW_IMPORTS)
+
+    def run(code, path):
+        options = {"cwd": bench.folder, "env": {"PYTHONPATH": path}, "text": True}
+        return subprocess.check_output([sys.executable, "-c", code], **options)
+
+    run("from gpuledger.daemon.bundle import *; publish(Path())", source.parent)
+    run("from gpuledger.correction.plugin import unpack; unpack('plugin')", bench.folder / NAME)
+    output = run("from _gpuledger_exact.inprocess.vllm import *; register()", "plugin")
+    assert output == "novel True _gpuledger_exact.gpuledger.novel.first\n"
 
 
 def test_an_old_python_is_told_so(published):
