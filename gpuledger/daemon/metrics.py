@@ -1,17 +1,19 @@
-"""Prometheus metrics, built afresh from the ledger at each scrape. An unknown value is absent."""
+"""Prometheus metrics. Gauges are built from the ledger at each scrape, and absent if unknown."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum
 from typing import cast
 
-from prometheus_client import CollectorRegistry, ProcessCollector
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
 )
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from gpuledger.api.codes import REFUSALS, FindingCode, Outcome, Severity, State, Verdict
@@ -24,7 +26,7 @@ from gpuledger.daemon import views
 
 _PREFIX = "gpuledger_"
 _GPU = ("gpu", "uuid")
-_BUCKET_SECONDS = (0.1, 1, 5, 15, 30, 60, 120, 300, 600, 1800, 3600, float("inf"))
+_BUCKET_SECONDS = (0.1, 1, 5, 15, 30, 60, 120, 300, 600, 1800, 3600)
 
 _GPU_FIGURES = {
     "capacity_bytes": "NVML's total, less the driver's own reserve.",
@@ -36,21 +38,6 @@ _GPU_FIGURES = {
 }
 
 
-class _Histogram:
-    def __init__(self) -> None:
-        self._counts = dict.fromkeys(_BUCKET_SECONDS, 0)
-        self._sum = 0.0
-
-    def observe(self, seconds: float) -> None:
-        self._sum += seconds
-        for bound in self._counts:
-            self._counts[bound] += seconds <= bound
-
-    def family(self, name: str, meaning: str) -> Metric:
-        buckets = [(f"{float(b)}".replace("inf", "+Inf"), n) for b, n in self._counts.items()]
-        return HistogramMetricFamily(_PREFIX + name, meaning, buckets=buckets, sum_value=self._sum)
-
-
 class Metrics(Collector):
     def __init__(
         self,
@@ -60,12 +47,20 @@ class Metrics(Collector):
         nvml_seconds: Mapping[str, float],
     ) -> None:
         self._ledger, self._now, self._about, self._nvml_seconds = ledger, now, about, nvml_seconds
-        self._turns = dict.fromkeys(Verdict, 0)
-        self._failed_turns = dict.fromkeys(Verdict, 0)
-        self._refusals = dict.fromkeys(REFUSALS, 0)
-        self._waits, self._durations = _Histogram(), _Histogram()
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         self.registry.register(self)
+        self._waits = self._histogram("turn_wait_seconds", "Time from a request to its turn.")
+        self._durations = self._histogram(
+            "turn_duration_seconds", "Time from a grant to its turn's end."
+        )
+        self._turns = self._counter("turns", "Turns that have ended.", "verdict", Verdict)
+        self._failed_turns = self._counter(
+            "turns_failed", "Turns whose lease went before ready.", "verdict", Verdict
+        )
+        self._refusals = self._counter(
+            "refusals", "Requests that were refused.", "reason", REFUSALS
+        )
         ProcessCollector(registry=self.registry)
 
     def count(self, effects: Iterable[Effect]) -> None:
@@ -74,11 +69,11 @@ class Metrics(Collector):
                 case Granted(waited_seconds=seconds):
                     self._waits.observe(seconds)
                 case TurnEnded(audit=audit, seconds=seconds):
-                    self._turns[audit.verdict] += 1
-                    self._failed_turns[audit.verdict] += audit.outcome is Outcome.FAILED
+                    self._turns[audit.verdict].inc()
+                    self._failed_turns[audit.verdict].inc(audit.outcome is Outcome.FAILED)
                     self._durations.observe(seconds)
                 case TurnRefused(reason=reason):
-                    self._refusals[reason.code] += 1
+                    self._refusals[reason.code].inc()
 
     def collect(self) -> Iterator[Metric]:
         now, about = self._now(), self._about()
@@ -86,19 +81,6 @@ class Metrics(Collector):
         yield from _queues(self._ledger, now)
         yield from _leases(self._ledger, now)
         yield from _findings(self._ledger)
-        yield self._waits.family("turn_wait_seconds", "Time from a request to its turn.")
-        yield self._durations.family(
-            "turn_duration_seconds", "Time from a grant to its turn's end."
-        )
-        for name, meaning, label, counts in (
-            ("turns", "Turns that have ended.", "verdict", self._turns),
-            ("turns_failed", "Turns whose lease went before ready.", "verdict", self._failed_turns),
-            ("refusals", "Requests that were refused.", "reason", self._refusals),
-        ):
-            counter = CounterMetricFamily(_PREFIX + name, meaning, labels=[label])
-            for value, count in counts.items():
-                counter.add_metric([value.value], count)
-            yield counter
         nvml = CounterMetricFamily(_PREFIX + "nvml_seconds", "Time spent in NVML.", labels=["call"])
         for call, seconds in self._nvml_seconds.items():
             nvml.add_metric([call], seconds)
@@ -107,6 +89,16 @@ class Metrics(Collector):
         simulated = "true" if about["simulated"] else "false"
         build.add_metric([about["version"], about["driver_version"] or "", simulated], 1)
         yield build
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(_PREFIX + name, meaning, buckets=_BUCKET_SECONDS, registry=self.registry)
+
+    def _counter(
+        self, name: str, meaning: str, label: str, values: Iterable[Enum]
+    ) -> dict[Enum, Counter]:
+        """Create a series for each value now, so that `increase` sees its first event."""
+        counter = Counter(_PREFIX + name, meaning, [label], registry=self.registry)
+        return {value: counter.labels(value.value) for value in values}
 
 
 def _gpus(ledger: Ledger, now: float) -> Iterator[Metric]:
@@ -162,10 +154,10 @@ def _leases(ledger: Ledger, now: float) -> Iterator[Metric]:
 
 def _findings(ledger: Ledger) -> Iterator[Metric]:
     totals = _gauge("findings", "Open findings.", "code", "severity")
-    counts = Counter((finding.code, finding.severity) for finding in ledger.findings)
+    kinds = [(finding.code, finding.severity) for finding in ledger.findings]
     for code in FindingCode:
         for severity in Severity:
-            totals.add_metric([code.value, severity.value], counts[code, severity])
+            totals.add_metric([code.value, severity.value], kinds.count((code, severity)))
     each = _gauge("finding_info", "1 for each that is open.", "code", "severity", *_GPU, "lease")
     unseen = {card.uuid: _unseen_labels(card) for card in ledger.unseen if card.uuid}
     places = set()
