@@ -2,21 +2,38 @@
 
 An older daemon leaves out the fields that were added after it: `Room.unified`, `GpuState.aliases`
 and `GpuState.age_seconds`. A client reads those with `get`.
+
+A TCP listener beyond loopback hides processes. A field's mark says what that listener serves:
+
+    Public       the value
+    Private      null, or an empty list: the field names a process
+    Sentence     the text, unless it names a process
+    TenantName   the name, unless the tenant is a process with no lease
+    no mark      nothing: the field is left out
+
+Documents that never reach such a listener have no marks. To add a field, declare it here with a
+mark, fill it in `daemon/views.py`, and describe it in docs/api.md.
 """
 
-from typing import TypedDict
+from typing import Annotated, TypedDict, TypeVar
 
 from gpuledger.api.codes import FindingCode, Severity
+
+_T = TypeVar("_T")
+Public = Annotated[_T, "public"]
+Private = Annotated[_T, "private"]
+Sentence = Annotated[_T, "sentence"]
+TenantName = Annotated[_T, "tenant name"]
 
 
 class Room(TypedDict):
     """One GPU as a lease found it at its grant or refusal."""
 
-    capacity_bytes: int
-    free_bytes: int
-    available_bytes: int
-    suggested_bytes: int
-    unified: bool
+    capacity_bytes: Public[int]
+    free_bytes: Public[int]
+    available_bytes: Public[int]
+    suggested_bytes: Public[int]
+    unified: Public[bool]
 
 
 class Largest(TypedDict):
@@ -28,28 +45,34 @@ class Largest(TypedDict):
 class Tenant(TypedDict):
     """One line of a refusal's sum."""
 
-    kind: str
-    name: str
-    bytes: int
-    count: int | None
-    largest: Largest | None
+    kind: Public[str]
+    name: TenantName[str]
+    bytes: Public[int]
+    count: Public[int | None]
+    largest: Private[Largest | None]
 
 
 class Refusal(TypedDict):
-    gpu: str
-    needed_bytes: int
-    tenants: list[Tenant]
+    gpu: Public[str]
+    needed_bytes: Public[int]
+    tenants: Public[list[Tenant]]
 
 
 class Finding(TypedDict):
-    code: FindingCode
-    severity: Severity
-    message: str
-    gpu: str | None
-    lease: str | None
-    lease_id: str | None
-    pid: int | None
-    bytes: int | None
+    code: Public[FindingCode]
+    severity: Public[Severity]
+    message: Sentence[str]
+    gpu: Public[str | None]
+    lease: Public[str | None]
+    lease_id: Public[str | None]
+    pid: Private[int | None]
+    bytes: Public[int | None]
+
+
+class FindingEvent(Finding):
+    """A finding in the event stream, as it opens or clears."""
+
+    open: Public[bool]
 
 
 class ProcessUse(TypedDict):
@@ -64,83 +87,83 @@ class ProcessUse(TypedDict):
 class GpuState(TypedDict):
     """One GPU. While it is stale, every figure that comes from a reading is null."""
 
-    uuid: str
-    aliases: list[str]
-    index: int
-    label: str
-    name: str
-    unified: bool
-    stale: bool
-    problem: str | None
-    per_process: bool
-    capacity_bytes: int
-    claimed_bytes: int
-    reserve_bytes: int
-    used_bytes: int | None
-    free_bytes: int | None
-    available_bytes: int | None
-    unleased_bytes: int | None
-    unattributed_bytes: int | None
-    overlap_bytes: int | None
-    age_seconds: float | None
-    processes: list[ProcessUse]
+    uuid: Public[str]
+    aliases: Public[list[str]]
+    index: Public[int]
+    label: Public[str]
+    name: Public[str]
+    unified: Public[bool]
+    stale: Public[bool]
+    problem: Public[str | None]
+    per_process: Public[bool]
+    capacity_bytes: Public[int]
+    claimed_bytes: Public[int]
+    reserve_bytes: Public[int]
+    used_bytes: Public[int | None]
+    free_bytes: Public[int | None]
+    available_bytes: Public[int | None]
+    unleased_bytes: Public[int | None]
+    unattributed_bytes: Public[int | None]
+    overlap_bytes: Public[int | None]
+    age_seconds: Public[float | None]
+    processes: Private[list[ProcessUse]]
 
 
 class Disturbance(TypedDict):
     """A neighbour's net and largest change during a turn. Negative means freed."""
 
-    gpu: str
-    pid: int | None
-    name: str | None
-    lease: str | None
-    lease_id: str | None
-    container: str | None
-    bytes: int
-    peak_bytes: int
+    gpu: Public[str]
+    pid: Private[int | None]
+    name: Private[str | None]
+    lease: Public[str | None]
+    lease_id: Public[str | None]
+    container: Private[str | None]
+    bytes: Public[int]
+    peak_bytes: Public[int]
 
 
 class Blocker(TypedDict):
-    id: str
-    name: str
-    state: str
-    turn_seconds: float | None
-    usual_seconds: float | None
+    id: Public[str]
+    name: Public[str]
+    state: Public[str]
+    turn_seconds: Public[float | None]
+    usual_seconds: Public[float | None]
 
 
 class LeaseState(TypedDict):
     """One engine instance's entry in the ledger."""
 
-    id: str
-    name: str
-    uid: int
-    state: str
-    reason_code: str
-    reason: str
-    state_seconds: float
-    turn: int
-    gpus: list[str]
-    claimed_bytes: dict[str, int]
-    used_bytes: dict[str, int | None]
-    estimated_bytes: dict[str, int]
-    attribution: str
-    liveness: str
-    ttl_seconds: float | None
-    holder_pid: int | None
-    config_key: str | None
-    labels: dict[str, str]
-    blocked_by: Blocker | None
-    rooms: dict[str, Room]
-    warning: str | None
-    refusal: Refusal | None
-    verdict: str | None
-    audit: str | None
-    disturbances: list[Disturbance]
-    overlapped: bool
-    corrected_bytes: dict[str, int] | None
-    turn_seconds: float | None
-    usual_seconds: float | None
-    kv_cache_bytes: int | None
-    usual_kv_cache_bytes: int | None
+    id: Public[str]
+    name: Public[str]
+    uid: Public[int]
+    state: Public[str]
+    reason_code: Public[str]
+    reason: Sentence[str]
+    state_seconds: Public[float]
+    turn: Public[int]
+    gpus: Public[list[str]]
+    claimed_bytes: Public[dict[str, int]]
+    used_bytes: Public[dict[str, int | None]]
+    estimated_bytes: Public[dict[str, int]]
+    attribution: Public[str]
+    liveness: Public[str]
+    ttl_seconds: Public[float | None]
+    holder_pid: Private[int | None]
+    config_key: Public[str | None]
+    labels: Public[dict[str, str]]
+    blocked_by: Public[Blocker | None]
+    rooms: Public[dict[str, Room]]
+    warning: Public[str | None]
+    refusal: Public[Refusal | None]
+    verdict: Public[str | None]
+    audit: Sentence[str | None]
+    disturbances: Public[list[Disturbance]]
+    overlapped: Public[bool]
+    corrected_bytes: Public[dict[str, int] | None]
+    turn_seconds: Public[float | None]
+    usual_seconds: Public[float | None]
+    kv_cache_bytes: Public[int | None]
+    usual_kv_cache_bytes: Public[int | None]
 
 
 class NewLease(LeaseState):
@@ -157,69 +180,69 @@ class Neighbours(TypedDict):
 
 
 class Daemon(TypedDict):
-    version: str
-    driver_version: str | None
-    host_pids: bool
-    simulated: str | None
+    version: Public[str]
+    driver_version: Public[str | None]
+    host_pids: Public[bool]
+    simulated: Public[str | None]
 
 
 class Status(TypedDict):
     """The whole ledger, without ended and refused leases."""
 
-    gpus: list[GpuState]
-    leases: list[LeaseState]
-    findings: list[Finding]
-    daemon: Daemon
+    gpus: Public[list[GpuState]]
+    leases: Public[list[LeaseState]]
+    findings: Public[list[Finding]]
+    daemon: Public[Daemon]
 
 
 class _Entry(TypedDict):
-    kind: str
-    started_at: float
-    ended_at: float | None
-    first_at: float
-    count: int
-    lease: str | None
-    gpus: list[str]
-    message: str
+    kind: Public[str]
+    started_at: Public[float]
+    ended_at: Public[float | None]
+    first_at: Public[float]
+    count: Public[int]
+    lease: Public[str | None]
+    gpus: Public[list[str]]
+    message: Sentence[str]
 
 
 class Entry(_Entry, total=False):
     """A past turn, refusal or finding. Repeats are one entry: the latest, with their count."""
 
-    code: str | None
-    severity: str | None
-    turn: int | None
-    outcome: str | None
-    verdict: str | None
-    disturbances: list[Disturbance] | None
-    claimed_bytes: dict[str, int] | None
-    kv_cache_bytes: int | None
+    code: Public[str | None]
+    severity: Public[str | None]
+    turn: Public[int | None]
+    outcome: Public[str | None]
+    verdict: Public[str | None]
+    disturbances: Public[list[Disturbance] | None]
+    claimed_bytes: Public[dict[str, int] | None]
+    kv_cache_bytes: Public[int | None]
 
 
 class _TenantUse(TypedDict):
-    kind: str
-    name: str
-    bytes: int
+    kind: Public[str]
+    name: TenantName[str]
+    bytes: Public[int]
 
 
 class TenantUse(_TenantUse, total=False):
-    claimed_bytes: int | None
-    estimated: bool
+    claimed_bytes: Public[int | None]
+    estimated: Public[bool]
 
 
 class Sample(TypedDict):
     """A GPU's memory from this time until the next sample. Null means that it was not read."""
 
-    at: float
-    used_bytes: int | None
-    tenants: list[TenantUse]
+    at: Public[float]
+    used_bytes: Public[int | None]
+    tenants: Public[list[TenantUse]]
 
 
 class History(TypedDict):
-    now: float
-    entries: list[Entry]
-    truncated: bool
-    memory: dict[str, list[Sample]]
+    now: Public[float]
+    entries: Public[list[Entry]]
+    truncated: Public[bool]
+    memory: Public[dict[str, list[Sample]]]
 
 
 class _Problem(TypedDict):

@@ -10,7 +10,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpuledger.daemon.http.redaction import without_processes
 from gpuledger.units import GIB
 from tests import fake_nvml
 from tests.daemon.holders import holder
@@ -121,12 +120,6 @@ def test_beyond_loopback_processes_are_left_out_unless_asked_for(make_host, expo
         _, text = fetch(host.url.replace("0.0.0.0", "127.0.0.1") + path)
         assert ("secret-project" in text) == exposed
         assert (f'"pid":{other.pid}' in text or f"pid {other.pid}" in text) == exposed
-
-
-def test_leaving_processes_out_does_not_touch_a_leases_labels():
-    labels = {"container": "vllm", "processes": "4", "reason": "rapid test"}
-    shown = without_processes({"holder_pid": 7, "labels": labels})
-    assert shown == {"holder_pid": None, "labels": labels}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ import msgspec
 import pytest
 from playwright.sync_api import expect
 
-from gpuledger.daemon.http.redaction import without_processes
+from gpuledger.api.documents import History, Status
+from gpuledger.daemon.http.redaction import redact
 from gpuledger.daemon.store.records.history import EntryRecord
 from gpuledger.units import GIB
 from tests import fake_nvml
@@ -144,7 +145,8 @@ def test_it_works_behind_a_path_prefix_with_processes_left_out(page, host):
         if not route.request.url.startswith(front):
             return route.abort()
         response = route.fetch(url=host.url + route.request.url.removeprefix(front))
-        hidden = {"json": without_processes(response.json())} if "/v1/" in response.url else {}
+        kind = History if "/v1/history" in response.url else Status
+        hidden = {"json": redact(response.json(), kind)} if "/v1/" in response.url else {}
         return route.fulfill(response=response, **hidden)
 
     front = f"{host.url}nodes/a/"

@@ -6,7 +6,7 @@ from functools import partial
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
-from gpuledger.api.documents import Status
+from gpuledger.api.documents import FindingEvent, History, LeaseState, Status
 from gpuledger.daemon import views
 from gpuledger.daemon.http.requests import HistoryQuery
 from gpuledger.daemon.http.routing import (
@@ -19,15 +19,15 @@ from gpuledger.daemon.http.routing import (
     reply,
     send,
 )
-from gpuledger.daemon.store.records.history import HistoryPage
 
 _HEARTBEAT_SECONDS = 15
+_EVENT_TYPES = {"lease": LeaseState, "finding": FindingEvent}
 
 
 async def status(request: web.Request) -> web.Response:
     """Read the whole ledger."""
     service = request.app[SERVICE]
-    return reply(request, views.status(service.ledger, service.about(), service.now()))
+    return reply(request, views.status(service.ledger, service.about(), service.now()), kind=Status)
 
 
 async def past(request: web.Request) -> web.StreamResponse:
@@ -52,10 +52,9 @@ async def events(request: web.Request) -> web.StreamResponse:
                 continue
             if event is None:
                 return response
-            kind, document = event
-            await response.write(
-                b"event: %s\ndata: %s\n\n" % (kind.encode(), encode(request, document))
-            )
+            name, document = event
+            data = encode(request, document, _EVENT_TYPES[name])
+            await response.write(b"event: %s\ndata: %s\n\n" % (name.encode(), data))
 
 
 async def metrics(request: web.Request) -> web.Response:
@@ -83,7 +82,7 @@ async def readyz(request: web.Request) -> web.Response:
 
 ROUTES = (
     Route("GET", "/v1/status", status, Status, needs_gpus=True),
-    Route("GET", "/v1/history", past, HistoryPage, query=HistoryQuery),
+    Route("GET", "/v1/history", past, History, query=HistoryQuery),
     Route("GET", "/v1/events", events, media_type="text/event-stream"),
     Route("GET", "/metrics", metrics, media_type="text/plain"),
     Route("GET", "/healthz", healthz, probe=True, media_type="text/plain"),

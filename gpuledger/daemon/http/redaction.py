@@ -1,27 +1,48 @@
-"""Removes what names a process from the documents that TCP serves."""
+"""Redacts documents for a TCP listener that hides processes.
 
-from typing import Any
+This is an allow-list. Each field of `api/documents.py` has a mark that says how it may be served,
+and a field with no mark is left out.
+"""
 
-_PROCESS_FIELDS = ("pid", "holder_pid", "container", "largest")
-_SENTENCES = ("audit", "reason", "message")
+import functools
+from typing import Annotated, Any, get_args, get_origin, get_type_hints, is_typeddict
+
+import msgspec
+
+_HIDDEN_SENTENCE = "this names a process: see `gpuledger status` on the node"
 
 
-def without_processes(value: Any) -> Any:
-    """A document, as plain containers, less everything that names a process."""
-    if isinstance(value, list | tuple):
-        return [without_processes(item) for item in value]
-    if not isinstance(value, dict):
+def redact(value: Any, kind: Any) -> Any:
+    """Return what may be served of a value, whose declared type is `kind`."""
+    # History encodes its items one by one. Those are `Raw`, and have been redacted already.
+    if value is None or isinstance(value, (str, int, float, msgspec.Raw)):
         return value
-    kept = {k: item if k == "labels" else without_processes(item) for k, item in value.items()}
-    kept |= {key: None for key in _PROCESS_FIELDS if key in kept}
-    for key in _SENTENCES:
-        # Every sentence that names a process gives its PID.
-        if "pid " in (kept.get(key) or ""):
-            kept[key] = "this names a process: see `gpuledger status` on the node"
-    if "processes" in kept:
-        kept["processes"] = []
-    if "peak_bytes" in kept:
-        kept["name"] = None
-    if kept.get("kind") == "unleased":
-        kept["name"] = "no lease"
-    return kept
+    if is_typeddict(kind):
+        fields = marked_fields(kind)
+        return {name: _redact_field(value, name, *fields[name]) for name in value if name in fields}
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is list:
+        return [redact(item, arguments[0]) for item in value]
+    if origin is dict:
+        return {key: redact(item, arguments[1]) for key, item in value.items()}
+    # What is left is `X | None`, or a type that says too little for its value to be served.
+    return redact(value, arguments[0]) if arguments[1:] == (type(None),) else None
+
+
+@functools.cache
+def marked_fields(document: type) -> dict[str, tuple[Any, str]]:
+    """Return the type and the mark of each field that has a mark."""
+    hints = get_type_hints(document, include_extras=True)
+    return {name: get_args(hint) for name, hint in hints.items() if get_origin(hint) is Annotated}
+
+
+def _redact_field(document: dict[str, Any], name: str, kind: Any, mark: str) -> Any:
+    value = document[name]
+    match mark:
+        case "public":
+            return redact(value, kind)
+        case "sentence":  # a sentence that names a process always gives its PID
+            return _HIDDEN_SENTENCE if "pid " in (value or "") else value
+        case "tenant name":
+            return "no lease" if document["kind"] == "unleased" else value
+    return [] if get_origin(kind) is list else None

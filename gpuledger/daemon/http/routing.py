@@ -15,7 +15,7 @@ from aiohttp.typedefs import Handler
 
 from gpuledger.api.documents import LeaseState, Problem
 from gpuledger.core.effects import Rejected
-from gpuledger.daemon.http.redaction import without_processes
+from gpuledger.daemon.http.redaction import redact
 from gpuledger.daemon.http.requests import MAX_BODY_BYTES
 from gpuledger.daemon.service import Service
 from gpuledger.daemon.socket_folder import SocketFolder
@@ -97,14 +97,16 @@ def query(request: web.Request, kind: type[T]) -> T:
         raise Rejected("invalid_request", f"bad query: {error!s:.300}") from None
 
 
-def encode(request: web.Request, document: object) -> bytes:
-    if request.app[HIDE_PROCESSES]:
-        document = without_processes(msgspec.to_builtins(document))
-    return msgspec.json.encode(document)
+def encode(request: web.Request, document: object, kind: type | None) -> bytes:
+    """Encode a document of the type `kind`, redacted if this listener hides processes."""
+    return msgspec.json.encode(redact(document, kind) if request.app[HIDE_PROCESSES] else document)
 
 
-def reply(request: web.Request, document: object, status: int = 200) -> web.Response:
-    payload = encode(request, document) + b"\n"
+def reply(
+    request: web.Request, document: object, status: int = 200, *, kind: type | None = None
+) -> web.Response:
+    """Reply with JSON. A route that TCP serves must give `kind`, or all of it is withheld."""
+    payload = encode(request, document, kind) + b"\n"
     return web.Response(body=payload, status=status, content_type="application/json")
 
 

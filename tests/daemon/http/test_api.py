@@ -186,3 +186,14 @@ def test_the_spec_and_the_manual_describe_the_same_calls_and_fields(host):
     schemas = spec["components"]["schemas"]
     fields = {field for schema in schemas.values() for field in schema.get("properties", ())}
     assert fields - set(re.findall(r"\w+", manual)) == set()
+
+
+def test_the_spec_keeps_the_names_of_its_schemas(host):
+    """A client that was generated from the spec has them as its class names."""
+    schemas = json.loads(host.request("GET", "/v1/openapi.json")[2])["components"]["schemas"]
+    released = """
+        AllocatedRequest Blocker Daemon Disturbance Entry Finding FindingCode GpuState History
+        Largest LeaseRequest LeaseState Neighbours NewLease Problem ProcessUse ReadyRequest
+        Refusal Room Sample Severity Status Tenant TenantUse TurnRequest
+    """
+    assert set(released.split()) <= schemas.keys()

@@ -125,16 +125,32 @@ def format_1(tmp_path):
     return path
 
 
-def test_a_history_row_that_cannot_be_read_costs_that_row_only(format_1):
+@pytest.mark.parametrize(
+    ("entry_damage", "sample_damage"),
+    [
+        ("body = CAST(x'ff' AS TEXT)", "tenants = '{'"),
+        ("body = x'7b226b696e64223a22ff227d'", "tenants = x'5b7b226b696e64223a22ff227d5d'"),
+        ("count = 'many'", "used_bytes = 'much'"),
+    ],
+    ids=["not JSON", "not UTF-8", "not a number"],
+)
+def test_a_history_row_that_cannot_be_read_costs_that_row_only(
+    format_1, entry_damage, sample_damage
+):
     query = HistoryQuery(points=100, until=1e10)
     before = queries.read(format_1, query)
     with contextlib.closing(sqlite3.connect(format_1)) as db, db:
-        db.execute("UPDATE entries SET body = CAST(x'ff' AS TEXT) WHERE kind = 'refusal'")
-        db.execute("UPDATE samples SET tenants = '{' WHERE id = (SELECT max(id) FROM samples)")
+        db.execute(f"UPDATE entries SET {entry_damage} WHERE kind = 'refusal'")
+        db.execute(f"UPDATE samples SET {sample_damage} WHERE id = (SELECT max(id) FROM samples)")
     after = queries.read(format_1, query)
-    assert after.entries == [entry for entry in before.entries if entry.kind != "refusal"]
-    changed = [s for gpu, all_ in after.memory.items() for s in all_ if s not in before.memory[gpu]]
-    assert [sample.used_bytes for sample in changed] == [None]
+    assert after["entries"] == [entry for entry in before["entries"] if entry["kind"] != "refusal"]
+    changed = [
+        (sample["used_bytes"], sample["tenants"])
+        for gpu, samples in after["memory"].items()
+        for sample in samples
+        if sample not in before["memory"][gpu]
+    ]
+    assert changed == [(None, [])]
 
 
 def load(path):

@@ -88,8 +88,8 @@ def test_a_query_keeps_a_short_spike_a_short_gap_and_the_latest_sample(path):
     with stores.format_1(path) as db:
         used = {spike: 30 * GIB, gap: None}
         stores.add_samples(db, "g", range(now - 5000, now), 1, lambda _, at: used.get(at, GIB))
-    samples = queries.read(path, HistoryQuery(points=50)).memory["g"]
-    points = [(sample.at, sample.used_bytes) for sample in samples]
+    samples = queries.read(path, HistoryQuery(points=50))["memory"]["g"]
+    points = [(sample["at"], sample["used_bytes"]) for sample in samples]
     assert 20 <= len(points) <= 50
     assert [in_force(points, at) for at in (spike, gap, gap + 1)] == [30 * GIB, None, GIB]
     assert points[-1][0] == now - 1
@@ -117,10 +117,10 @@ def test_a_reply_is_bounded_in_bytes_and_says_that_entries_are_left_out(path):
         for n in range(400):
             stores.add_turn(db, "a", now - 500 + n, f"job-{n}", message="x" * 8000)
     past = queries.read(path, HistoryQuery(points=2000, limit=1000))
-    assert all(100 < len(past.memory[gpu]) < 3 * MIB / 8 / 1300 for gpu in gpus)
-    assert past.truncated
-    assert 200 < len(past.entries) < 2 * MIB / 8000
-    assert past.entries[0].lease == "job-399"
+    assert all(100 < len(past["memory"][gpu]) < 3 * MIB / 8 / 1300 for gpu in gpus)
+    assert past["truncated"]
+    assert 200 < len(past["entries"]) < 2 * MIB / 8000
+    assert past["entries"][0]["lease"] == "job-399"
 
 
 def test_fifteen_days_of_churn_fit_with_every_days_peak_and_gap(db, monkeypatch):
@@ -167,6 +167,16 @@ def test_many_samples_cost_no_entry(db):
     assert count(db, "entries") == 200
 
 
+def test_rows_with_text_for_a_number_do_not_stop_the_roll_up(db):
+    stores.add_samples(db, "a", range(NOW - 5 * HOUR, NOW, 2))
+    stores.add_turn(db, "a", NOW - HOUR, "job")
+    db.execute("UPDATE samples SET used_bytes = 'much' WHERE id = 100")
+    db.execute("UPDATE samples SET at = 'noon' WHERE id = 200")
+    db.execute("UPDATE entries SET ended_at = 'noon'")
+    tidy(db)
+    assert count(db, "samples") < 1500
+
+
 def test_a_busy_gpu_costs_a_quiet_one_nothing(db):
     stores.add_samples(db, ["quiet"], range(NOW - 5 * HOUR, NOW, 300), tenants=2)
     stores.add_samples(db, ["busy"], range(NOW - 5 * HOUR, NOW, 2), tenants=2)
@@ -179,11 +189,11 @@ def tally(entries):
     """How many turns of each verdict the entries stand for."""
     counts = Counter()
     for entry in entries:
-        if entry.kind == "summary":
-            found = re.findall(r"(\d+) x turn \(ready, (\w+)\)", entry.message)
+        if entry["kind"] == "summary":
+            found = re.findall(r"(\d+) x turn \(ready, (\w+)\)", entry["message"])
             counts.update({verdict: int(number) for number, verdict in found})
         else:
-            counts[entry.verdict] += entry.count
+            counts[entry["verdict"]] += entry["count"]
     return counts
 
 
@@ -201,14 +211,18 @@ def test_a_flood_of_entries_becomes_a_summary_that_counts_them_and_the_rare_ones
     for now in (NOW, NOW + 2 * DAY):
         set_clock(monkeypatch, now)
         tidy(db, keeper)
-        entries = queries.read(path, HistoryQuery(limit=1000)).entries
+        entries = queries.read(path, HistoryQuery(limit=1000))["entries"]
         assert tally(entries) == {"clean": 6000, "disturbed": 1}
-        assert {"asr", "job-2999"} <= {entry.lease for entry in entries}
+        assert {"asr", "job-2999"} <= {entry["lease"] for entry in entries}
         sizes.append(len(entries))
     assert 50 > sizes[0] > 3 * sizes[1]
-    (summary,) = queries.read(path, HistoryQuery(lease="job-7", gpu="b")).entries
-    assert (summary.kind, summary.gpus, summary.first_at) == ("summary", ("a", "b"), start + 9)
-    assert {x.kind for x in queries.read(path, HistoryQuery(kind="turn")).entries} == {"turn"}
+    (summary,) = queries.read(path, HistoryQuery(lease="job-7", gpu="b"))["entries"]
+    assert (summary["kind"], summary["gpus"], summary["first_at"]) == (
+        "summary",
+        ["a", "b"],
+        start + 9,
+    )
+    assert {x["kind"] for x in queries.read(path, HistoryQuery(kind="turn"))["entries"]} == {"turn"}
 
 
 @pytest.mark.parametrize("wrong_day", [3, 20_003, 40_000])

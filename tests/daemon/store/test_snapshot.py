@@ -199,17 +199,17 @@ def test_a_store_of_format_1_opens_whole(tmp_path):
     ledger = Ledger(Rules())
     ledger.restore(saved.books, saved.leases, saved.usual, saved.clock)
     leases = {x.name: views.lease(ledger, x, saved.clock) for x in saved.leases}
-    assert {name: lease.state for name, lease in leases.items()} == {
+    assert {name: lease["state"] for name, lease in leases.items()} == {
         "disturbed": "running",
         "refused": "refused",
         "draining": "draining",
         "starting": "starting",
         "queued": "queued",
     }
-    assert leases["disturbed"].disturbances[0].bytes == 2 * GIB
-    assert leases["refused"].refusal["needed_bytes"] == 31 * GIB
+    assert leases["disturbed"]["disturbances"][0]["bytes"] == 2 * GIB
+    assert leases["refused"]["refusal"]["needed_bytes"] == 31 * GIB
     assert [holding.held_bytes for holding in saved.books[1].holdings.values()] == [GIB]
     assert saved.usual["k"].kv_cache_bytes == (GIB,)
     past = queries.read(path, HistoryQuery(points=100, until=1e10))
-    assert {entry.kind for entry in past.entries} == {"turn", "refusal", "finding"}
-    assert any(sample.tenants for samples in past.memory.values() for sample in samples)
+    assert {entry["kind"] for entry in past["entries"]} == {"turn", "refusal", "finding"}
+    assert any(sample["tenants"] for samples in past["memory"].values() for sample in samples)

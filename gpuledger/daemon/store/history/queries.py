@@ -9,10 +9,11 @@ from typing import Any
 
 import msgspec
 
+from gpuledger.api.documents import Entry, History, Sample, TenantUse
 from gpuledger.daemon.http.requests import HistoryQuery
 from gpuledger.daemon.store import database
 from gpuledger.daemon.store.history import thinning
-from gpuledger.daemon.store.records.history import EntryRecord, HistoryPage, SampleRecord, UseRecord
+from gpuledger.daemon.store.records.history import EntryRecord, UseRecord
 from gpuledger.units import MIB
 
 SUMMARY = "summary"  # the kind of entry that stands for those that were rolled up
@@ -22,38 +23,42 @@ MAX_REPLY_SAMPLES_BYTES = 3 * MIB
 # SQL for the sizes of the JSON columns.
 BODY_BYTES = "length(CAST(body AS BLOB))"
 TENANTS_BYTES = "length(CAST(tenants AS BLOB))"
+# SQL for a sample's used bytes. SQLite lets any column hold text, and that is read as a gap.
+USED_BYTES = "CASE typeof(used_bytes) WHEN 'integer' THEN used_bytes END"
 
+_UNREADABLE = (msgspec.DecodeError, UnicodeError)
 _SAMPLE_FIELDS_BYTES = 64  # a sample's JSON, beside its tenants
 _FUTURE_SECONDS = 60  # an entry further ahead was stamped by a clock that has since been set back
 
 
 def read(
-    path: Path, query: HistoryQuery, convert: Callable[[Any], Any] = lambda x: x
-) -> HistoryPage:
-    """Answer from a connection of its own, so that this may run in any thread.
+    path: Path, query: HistoryQuery, encode: Callable[..., Any] = lambda item, _kind: item
+) -> History:
+    """Answer a query. It opens its own connection, so it may run on any thread.
 
-    `convert` is applied to each entry and sample as it is read. Encoded, they take far less memory.
+    Each entry and sample is replaced by `encode(item, its type)` as soon as it is read. As JSON, a
+    long reply takes far less memory than it does as dicts.
     """
     now = time.time()
     until = now if query.until is None else query.until
     with contextlib.closing(database.connect_to_read(path)) as db:
         db.execute("BEGIN")  # one snapshot, or a roll-up could delete a row that has been chosen
         ids, truncated = _choose_entries(db, query, now)
-        entries = [convert(entry) for row_id in ids if (entry := _entry(db, row_id))]
+        entries = [encode(entry, Entry) for row_id in ids if (entry := _entry(db, row_id))]
         memory = {}
         gpus = ([query.gpu] if query.gpu else sampled_gpus(db)) if query.points else []
         for gpu in gpus:
             most_bytes = MAX_REPLY_SAMPLES_BYTES // len(gpus)
             points = _choose_samples(db, gpu, query.since, until, query.points, most_bytes)
-            memory[gpu] = [convert(_sample(db, row_id)) for _, _, row_id, _ in points]
-    return HistoryPage(now, entries, truncated, memory)
+            memory[gpu] = [encode(_sample(db, row_id), Sample) for _, _, row_id, _ in points]
+    return History(now=now, entries=entries, truncated=truncated, memory=memory)
 
 
 def decode_entry(body: str) -> EntryRecord | None:
-    """None for a row that cannot be read, which must cost that row only."""
+    """Decode an entry's body, or return None if it cannot be read."""
     try:
         return msgspec.json.decode(body, type=EntryRecord)
-    except msgspec.DecodeError:
+    except _UNREADABLE:
         return None
 
 
@@ -91,7 +96,7 @@ def _choose_samples(
     db: sqlite3.Connection, gpu: str, since: float, until: float, most_points: int, most_bytes: int
 ) -> list[thinning.Point]:
     """The sample in force at `since`, and then those after it, thinned to fit."""
-    select = "SELECT at, used_bytes, id, 0 FROM samples WHERE gpu = ?"
+    select = f"SELECT at, {USED_BYTES}, id, 0 FROM samples WHERE gpu = ?"
     before = f"{select} AND at <= ? ORDER BY at DESC, id DESC LIMIT 1"
     in_force: list[thinning.Point] = db.execute(before, (gpu, since)).fetchall()
     within = db.execute(f"{select} AND at > ? AND at <= ? ORDER BY at, id", (gpu, since, until))
@@ -102,18 +107,25 @@ def _choose_samples(
     return in_force + thinning.thin(sized, most_points, most_bytes)
 
 
-def _entry(db: sqlite3.Connection, row_id: int) -> EntryRecord | None:
+def _entry(db: sqlite3.Connection, row_id: int) -> Entry | None:
+    """Read an entry, or return None if its row cannot be read."""
     select = "SELECT body, first_at, ended_at, count FROM entries WHERE id = ?"
     body, first_at, ended_at, count = db.execute(select, (row_id,)).fetchone()
-    if (entry := decode_entry(body)) is None:
-        return None
-    return msgspec.structs.replace(entry, first_at=first_at, ended_at=ended_at, count=count)
-
-
-def _sample(db: sqlite3.Connection, row_id: int) -> SampleRecord:
-    select = "SELECT at, used_bytes, tenants FROM samples WHERE id = ?"
-    at, used_bytes, tenants = db.execute(select, (row_id,)).fetchone()
+    columns = {"first_at": first_at, "ended_at": ended_at, "count": count}
     try:
-        return SampleRecord(at, used_bytes, msgspec.json.decode(tenants, type=list[UseRecord]))
-    except msgspec.DecodeError:
-        return SampleRecord(at, None, [])  # a gap
+        record = msgspec.json.decode(body, type=EntryRecord)
+        return msgspec.convert(msgspec.to_builtins(record) | columns, Entry)
+    except _UNREADABLE:
+        return None
+
+
+def _sample(db: sqlite3.Connection, row_id: int) -> Sample:
+    """Read a sample. A row that cannot be read becomes a gap, so that no older figure covers it."""
+    select = f"SELECT at, {USED_BYTES}, tenants FROM samples WHERE id = ?"
+    at, used_bytes, body = db.execute(select, (row_id,)).fetchone()
+    try:
+        records = msgspec.json.decode(body, type=list[UseRecord])
+    except _UNREADABLE:
+        records, used_bytes = [], None
+    tenants = msgspec.convert(msgspec.to_builtins(records), list[TenantUse])
+    return Sample(at=at, used_bytes=used_bytes, tenants=[] if used_bytes is None else tenants)

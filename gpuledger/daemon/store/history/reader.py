@@ -8,6 +8,7 @@ from pathlib import Path
 
 import msgspec
 
+from gpuledger.api.documents import History
 from gpuledger.core.effects import Rejected
 from gpuledger.daemon.http.requests import HistoryQuery
 from gpuledger.daemon.store.history import queries
@@ -17,6 +18,8 @@ from gpuledger.units import format_duration
 MAX_REQUESTS = 32
 _MAX_REPLIES = 3  # being built or sent
 _STUCK_SECONDS = 3
+
+_Encode = Callable[[object, type], bytes]  # takes a document and its type
 
 
 class HistoryReader:
@@ -29,9 +32,7 @@ class HistoryReader:
         self._requests = 0
 
     @contextlib.asynccontextmanager
-    async def answer(
-        self, query: HistoryQuery, encode: Callable[[object], bytes]
-    ) -> AsyncIterator[bytes]:
+    async def answer(self, query: HistoryQuery, encode: _Encode) -> AsyncIterator[bytes]:
         """The reply as JSON. Send it within the block, which counts it against the limits."""
         if self._requests >= MAX_REQUESTS:
             raise Rejected("overloaded", f"{MAX_REQUESTS} history queries are waiting: try again")
@@ -45,10 +46,10 @@ class HistoryReader:
     def close(self) -> None:
         self._worker.stop()
 
-    async def _read(self, query: HistoryQuery, encode: Callable[[object], bytes]) -> bytes:
+    async def _read(self, query: HistoryQuery, encode: _Encode) -> bytes:
         def read() -> bytes:
-            document = queries.read(self._path, query, lambda item: msgspec.Raw(encode(item)))
-            return msgspec.json.encode(document)
+            history = queries.read(self._path, query, lambda *item: msgspec.Raw(encode(*item)))
+            return encode(history, History)
 
         if self._worker.backlog > _MAX_REPLIES:  # some were given up on, and are still queued
             raise Rejected("history_unavailable", "the store is still busy with an earlier query")
@@ -56,6 +57,6 @@ class HistoryReader:
             return await self._worker.run(read, _STUCK_SECONDS)
         except Stuck:
             why = f"the disk gave no answer in {format_duration(_STUCK_SECONDS)}"
-        except (OSError, sqlite3.Error, msgspec.DecodeError) as error:
+        except (OSError, sqlite3.Error) as error:
             why = str(error)
         raise Rejected("history_unavailable", f"the store cannot be read: {why}")

@@ -13,7 +13,7 @@ from gpuledger.core.effects import Effect, Found, Measured, TurnEnded, TurnRefus
 from gpuledger.core.ledger import Ledger
 from gpuledger.daemon import views
 from gpuledger.daemon.store.history import queries
-from gpuledger.daemon.store.records.history import EntryRecord, UseRecord
+from gpuledger.daemon.store.records.history import DisturbanceRecord, EntryRecord, UseRecord
 from gpuledger.units import STILL_BYTES
 
 MAX_PENDING = 4096  # entries, and as many samples
@@ -91,12 +91,8 @@ class Recorder:
                 case Measured(lease=lease):
                     series = _series("turn", lease.name, None, lease.gpus)
                     entries.append(partial(_measure, series=series, kv=lease.kv_cache_bytes))
-                case TurnRefused(lease=lease, reason=reason):
-                    entry = EntryRecord(
-                        "refusal", at, at, at, 1, lease.name, lease.gpus, reason.sentence
-                    )
-                    entry.code = reason.code.value
-                    entries.append(partial(_add, entry=entry))
+                case TurnRefused():
+                    entries.append(partial(_add, entry=_refusal(effect, at)))
                 case Found():
                     key = repr((effect.finding.code.value, *effect.finding.key[1:]))
                     entries.append(partial(_note, entry=_finding(effect, at), open_key=key))
@@ -120,20 +116,27 @@ class Recorder:
 
 def _turn(effect: TurnEnded, at: float) -> EntryRecord:
     lease, audit, began = effect.lease, effect.audit, at - effect.seconds
-    entry = EntryRecord("turn", began, at, began, 1, lease.name, lease.gpus, audit.sentence)
-    entry.turn, entry.kv_cache_bytes = effect.number, lease.kv_cache_bytes
-    entry.outcome, entry.verdict = audit.outcome.value, audit.verdict.value
-    entry.disturbances, entry.claimed_bytes = views.disturbances(audit), effect.claims
-    return entry
+    return msgspec.structs.replace(
+        EntryRecord("turn", began, at, began, 1, lease.name, lease.gpus, audit.sentence),
+        turn=effect.number,
+        outcome=audit.outcome.value,
+        verdict=audit.verdict.value,
+        disturbances=msgspec.convert(views.disturbances(audit), tuple[DisturbanceRecord, ...]),
+        claimed_bytes=effect.claims,
+        kv_cache_bytes=lease.kv_cache_bytes,
+    )
+
+
+def _refusal(effect: TurnRefused, at: float) -> EntryRecord:
+    lease, message, code = effect.lease, effect.reason.sentence, effect.reason.code.value
+    return EntryRecord("refusal", at, at, at, 1, lease.name, lease.gpus, message, code)
 
 
 def _finding(effect: Found, at: float) -> EntryRecord:
-    finding = effect.finding
+    finding, ended_at = effect.finding, None if effect.open else at
     gpus = (finding.gpu,) if finding.gpu else ()
-    ended_at = None if effect.open else at
     entry = EntryRecord("finding", at, ended_at, at, 1, finding.lease, gpus, finding.message)
-    entry.code, entry.severity = finding.code.value, finding.severity.value
-    return entry
+    return msgspec.structs.replace(entry, code=finding.code.value, severity=finding.severity.value)
 
 
 def _note(db: sqlite3.Connection, entry: EntryRecord, open_key: str) -> None:
@@ -158,7 +161,7 @@ def _series(kind: str, lease: str | None, code: str | None, gpus: Iterable[str])
 def _add(db: sqlite3.Connection, entry: EntryRecord, open_key: str | None = None) -> None:
     gpus = f",{','.join(entry.gpus)},"
     series = _series(entry.kind, entry.lease, entry.code, entry.gpus)
-    movers = sorted({mover["lease"] or mover["name"] or "" for mover in entry.disturbances or ()})
+    movers = sorted({mover.lease or mover.name or "" for mover in entry.disturbances or ()})
     cache = entry.kv_cache_bytes and entry.kv_cache_bytes // STILL_BYTES
     signature = repr((entry.outcome, entry.verdict, entry.severity, entry.turn == 1, movers, cache))
     if entry.lease is None:  # then only its words tell one process's finding from another's

@@ -102,8 +102,8 @@ class Retention:
     def _hours(self) -> list[int]:
         """The hours that have any history, oldest first. It costs an index lookup for each."""
         hours = set()
-        lookups = [("SELECT min(ended_at) FROM entries WHERE ended_at >= :at", "")]
-        first_sample = "SELECT min(at) FROM samples WHERE gpu = :gpu AND at >= :at"
+        lookups = [("SELECT min(ended_at) FROM entries WHERE ended_at BETWEEN :at AND 1e99", "")]
+        first_sample = "SELECT min(at) FROM samples WHERE gpu = :gpu AND at BETWEEN :at AND 1e99"
         lookups += [(first_sample, gpu) for gpu in queries.sampled_gpus(self._db)]
         for lookup, gpu in lookups:
             asked = {"gpu": gpu, "at": float("-inf")}
@@ -124,7 +124,7 @@ class Retention:
         for done, (size_bytes, gpu) in enumerate(sorted(sizes)):
             most_bytes = max(allowance_bytes, 0) // (len(sizes) - done)
             if size_bytes > most_bytes:
-                select = f"SELECT at, used_bytes, id, {cost} {where} ORDER BY at, id"
+                select = f"SELECT at, {queries.USED_BYTES}, id, {cost} {where} ORDER BY at, id"
                 points = db.execute(select, (gpu, *span))
                 kept = thinning.thin(points, most_bytes // _SAMPLE_OVERHEAD_BYTES, most_bytes)
                 costs = {row_id: cost_bytes for _, _, row_id, cost_bytes in kept}

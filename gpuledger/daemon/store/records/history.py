@@ -1,12 +1,28 @@
-"""The records of history entries and memory samples."""
+"""The records of history: the body of an entry, and the tenants of a memory sample.
+
+A query converts them to the API's documents by field name. So a field that is added here is served
+only once its document in `api/documents.py` has it too.
+"""
 
 from msgspec import Struct
 
-from gpuledger.api.documents import Disturbance
+
+class DisturbanceRecord(Struct, frozen=True):
+    gpu: str
+    pid: int | None
+    name: str | None
+    lease: str | None
+    lease_id: str | None
+    container: str | None
+    bytes: int
+    peak_bytes: int
 
 
-class EntryRecord(Struct, omit_defaults=True):
-    """A past turn, refusal or finding. Repeats are one entry: the latest, with their count."""
+class EntryRecord(Struct, frozen=True, omit_defaults=True):
+    """A turn, refusal, finding or summary.
+
+    The row's columns override `ended_at`, `first_at` and `count`, which change after it is written.
+    """
 
     kind: str
     started_at: float
@@ -21,29 +37,16 @@ class EntryRecord(Struct, omit_defaults=True):
     turn: int | None = None
     outcome: str | None = None
     verdict: str | None = None
-    disturbances: list[Disturbance] | None = None
+    disturbances: tuple[DisturbanceRecord, ...] | None = None
     claimed_bytes: dict[str, int] | None = None
     kv_cache_bytes: int | None = None
 
 
 class UseRecord(Struct, frozen=True, omit_defaults=True):
+    """One tenant's memory in a sample."""
+
     kind: str
     name: str
     bytes: int
     claimed_bytes: int | None = None
     estimated: bool = False
-
-
-class SampleRecord(Struct):
-    """A GPU's memory from this time until the next sample. Null means that it was not read."""
-
-    at: float
-    used_bytes: int | None
-    tenants: list[UseRecord]
-
-
-class HistoryPage(Struct):
-    now: float
-    entries: list[EntryRecord]
-    truncated: bool
-    memory: dict[str, list[SampleRecord]]
