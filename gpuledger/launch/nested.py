@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from gpuledger.api.environment import KEEPER_NAME
-from gpuledger.launch.process import tree
+from gpuledger.linux import proc
 from gpuledger.linux.folder_lock import FolderLock
 
 _GAP_SECONDS = 2  # a script that has seen one engine come up may be about to start the next
@@ -23,13 +23,13 @@ class Locks(NamedTuple):
 
 def locks_above() -> Locks | None:
     """For a wrapper that has joined a lease. None if it only has a copy of the variables."""
-    return _locks(tree.ancestors())
+    return _locks(proc.own_ancestors())
 
 
 class Siblings:
     """The wrappers inside this one's command, as this one sees them."""
 
-    def __init__(self, descendants: Callable[[], list[tree.Relative]]) -> None:
+    def __init__(self, descendants: Callable[[], list[proc.Stat]]) -> None:
         self._locks = _locks(descendants())
         self._seen_until = 0.0
 
@@ -46,10 +46,10 @@ class Siblings:
         return time.monotonic() < self._seen_until
 
 
-def _locks(processes: Iterable[tree.Relative]) -> Locks | None:
+def _locks(processes: Iterable[proc.Stat]) -> Locks | None:
     """Those of the first keeper among these."""
     for process in processes:
-        if tree.name(process) == KEEPER_NAME:
-            folder = f"/proc/{process.pid}"
+        if process.name == os.fsdecode(KEEPER_NAME):
+            folder = f"/proc/{process.id.pid}"
             return Locks(FolderLock(folder), FolderLock(os.path.join(folder, "task")))
     return None

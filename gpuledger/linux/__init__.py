@@ -1,1 +1,1 @@
-"""What the kernel says and does: /proc, cgroups, pidfds, locks and systemd's notify protocol."""
+"""Linux's interfaces: /proc, cgroups, pidfds, prctl, file locks and systemd's notify protocol."""

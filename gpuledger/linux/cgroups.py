@@ -4,6 +4,7 @@ No pattern is anchored to the root: from inside a cgroup namespace, paths begin 
 """
 
 import re
+from typing import NamedTuple
 
 _ID = r"([0-9a-f]{12})[0-9a-f]{52}(?![0-9a-f])"
 _POD = re.compile(
@@ -24,23 +25,33 @@ _KINDS = (
 _SERVICE = re.compile(r"[A-Za-z0-9:_.@\\-]{1,247}\.service")
 
 
-def container_of(cgroup_text: str) -> str | None:
-    """`docker 3f2a9c1b7d4e`, `pod UID`, `slurm job 42`, `unit ollama.service`, or None."""
+class Workload(NamedTuple):
+    """Written as `docker 3f2a9c1b7d4e`, `pod UID`, `slurm job 42` or `unit ollama.service`."""
+
+    kind: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
+
+
+def workload_of(cgroup_text: str) -> Workload | None:
+    """Find the workload in the text of /proc/PID/cgroup."""
     lines = (line.split(":", 2) for line in cgroup_text.split("\n"))
     paths = [fields[2] for fields in lines if len(fields) == 3]
     for kind, pattern in _KINDS:
         for path in paths:
             if matches := list(pattern.finditer(path)):
                 innermost = next(filter(None, matches[-1].groups()))
-                return f"{kind} {innermost.replace('_', '-')}"
+                return Workload(kind, innermost.replace("_", "-"))
     # The v2 line and systemd's own v1 line come last, and are the deepest.
     return next(filter(None, map(_unit, reversed(paths))), None)
 
 
-def _unit(path: str) -> str | None:
+def _unit(path: str) -> Workload | None:
     for part in reversed(path.split("/")):
         if part.endswith(".scope") or part.startswith("user@"):
             return None  # a login session, or a terminal in one
         if _SERVICE.fullmatch(part):
-            return f"unit {part}"
+            return Workload("unit", part)
     return None

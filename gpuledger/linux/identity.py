@@ -1,10 +1,10 @@
-"""Names a process. The core imports this, so it does no I/O."""
+"""Identifies a process. This module does no I/O, because the core imports it."""
 
 from typing import NamedTuple
 
 
 class ProcessId(NamedTuple):
-    """A process within one boot. The start time tells it from a later one with the same PID."""
+    """A process within one boot. The start time distinguishes processes that share a PID."""
 
     pid: int
     start_ticks: int

@@ -1,4 +1,4 @@
-"""Hears from the kernel when processes exit."""
+"""Watches for processes to exit, through pidfds."""
 
 import ctypes
 import os
@@ -13,7 +13,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def open_pidfd(pid: int) -> int:
-    """`os.pidfd_open`, which a Python built for old systems, as conda's is, does not have."""
+    """Like `os.pidfd_open`, which Pythons built for old systems (such as conda's) lack."""
     pidfd: int = _libc.syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
     if pidfd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -23,8 +23,8 @@ def open_pidfd(pid: int) -> int:
 class ExitWatch:
     """One descriptor that is readable when any watched process has exited.
 
-    A process that can get no pidfd (Linux before 5.3, seccomp, few descriptors) wakes nobody,
-    and is looked up at each call of `exited`. So call that on a timer too.
+    A pidfd cannot always be had: Linux before 5.3, a seccomp filter, or too few descriptors. Such
+    a process is polled in /proc at each call of `exited`, so call that on a timer too.
     """
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class ExitWatch:
         return self._epoll.fileno()
 
     def add(self, process: ProcessId) -> bool:
-        """Watch a process. False if it has gone, or its PID is now another's."""
+        """Watch a process. Returns False if it has already exited."""
         if process in self._pidfds or process in self._polled:
             return _may_be_alive(process)
         pidfd = self._register(process.pid)
@@ -64,7 +64,7 @@ class ExitWatch:
             self._unregister(pidfd)
 
     def exited(self) -> list[ProcessId]:
-        """Those that have exited, each reported once. Never blocks."""
+        """The watched processes that have exited. Each is reported once. Never blocks."""
         events = self._epoll.poll(0, len(self._pidfds) + 1)
         gone = [self._by_pidfd[pidfd] for pidfd, _ in events]
         gone += [process for process in self._polled if not _may_be_alive(process)]
@@ -79,7 +79,7 @@ class ExitWatch:
 
     def _register(self, pid: int) -> int | None:
         if len(self._pidfds) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
-            return None  # the last descriptors are needed to serve, and to read /proc
+            return None  # the other descriptors are kept for clients, and for reading /proc
         try:
             pidfd = open_pidfd(pid)
         except OSError:

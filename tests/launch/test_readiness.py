@@ -8,9 +8,9 @@ import urllib.request
 import pytest
 
 from gpuledger.engines import Probe
-from gpuledger.launch.process.tree import Relative
 from gpuledger.launch.readiness.plateau import Plateau
 from gpuledger.launch.readiness.probes import Prober
+from gpuledger.linux.proc import stat
 from gpuledger.units import GIB, MIB
 from tests.harness import free_port
 from tests.launch.driving import GATED, python
@@ -125,8 +125,8 @@ def test_a_unix_socket_counts_only_if_the_command_serves_it(bench):
     path = str(bench.folder / "engine.sock")
     server = serving(bench, path)
     probe = Probe("/health", unix_path=path)
-    assert not Prober(probe, lambda: [Relative(os.getpid(), 0, 0)]).answers()
-    assert Prober(probe, lambda: [Relative(server.pid, 0, 0)]).answers()
+    assert not Prober(probe, lambda: [stat(os.getpid())]).answers()
+    assert Prober(probe, lambda: [stat(server.pid)]).answers()
 
 
 def test_a_server_with_its_own_certificate_is_probed_over_tls(bench, port):
@@ -134,7 +134,7 @@ def test_a_server_with_its_own_certificate_is_probed_over_tls(bench, port):
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=engine"
     subprocess.run(["openssl", *request.split(), "-keyout", pem, "-out", pem], check=True)
     server = serving(bench, port, env={"CERTIFICATE": str(pem)})
-    assert Prober(Probe("/health", port, tls=True), lambda: [Relative(server.pid, 0, 0)]).answers()
+    assert Prober(Probe("/health", port, tls=True), lambda: [stat(server.pid)]).answers()
 
 
 def test_an_unknown_command_is_ready_on_a_plateau_and_the_wrapper_says_it_guesses(bench):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuledger.linux.cgroups import container_of
+from gpuledger.linux.cgroups import Workload, workload_of
 
 ID = "3f2a9c1b7d4e" + "05" * 26
 OUTER = "ab" * 32
@@ -73,12 +73,12 @@ CASES = [(path, name) for name, paths in PATHS.items() for path in paths]
 @pytest.mark.parametrize("form", ["0::{}\n", "5:cpu,cpuacct:/\n4:memory:{}\n0::/\n"])
 @pytest.mark.parametrize(("path", "name"), CASES)
 def test_a_path_names_its_container(form, path, name):
-    assert container_of(form.format(path)) == name
+    assert str(workload_of(form.format(path))) == str(name)
 
 
 def test_a_job_beats_the_unit_that_another_hierarchy_shows():
     text = "3:memory:/slurm/uid_1/job_9/step_0\n1:name=systemd:/system.slice/slurmd.service\n"
-    assert container_of(text) == "slurm job 9"
+    assert workload_of(text) == Workload("slurm job", "9")
 
 
 PIECES = sorted({piece for path, _ in CASES for piece in re.split(r"([/:.-])", path)})
@@ -91,7 +91,7 @@ def test_a_damaged_path_gives_nothing_or_a_short_printable_name(case, data):
     for piece in data.draw(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=4)):
         at = data.draw(st.integers(0, len(text)))
         text = text[:at] + piece + text[at + data.draw(st.integers(0, 3)) :]
-    name = container_of(text)
+    name = (workload := workload_of(text)) and str(workload)
     assert name is None or re.fullmatch(
         r"(docker|podman|container|pod|slurm job|unit) [!-~]{1,255}", name
     )

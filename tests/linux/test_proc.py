@@ -87,6 +87,22 @@ def test_ancestors_begin_with_the_parent(spawn):
     assert chain[2:] == ancestors(os.getpid())
 
 
+def test_descendants_are_the_live_ones_with_parents_first(spawn):
+    shell, zombie = spawn("sh", "-c", "sh -c 'echo $$; read line'; :"), spawn(*IDLE)
+    kill_without_reaping(zombie)
+    pids = [process.id.pid for process in proc.descendants()]
+    assert pids.index(shell.pid) < pids.index(int(shell.line))
+    assert zombie.pid not in pids
+    assert [process.id.pid for process in proc.descendants(shell.pid)] == [int(shell.line)]
+    assert proc.descendants(since_ticks=proc.now_ticks() + 1) == []
+
+
+def test_what_a_process_writes_is_counted(spawn):
+    code = "open(os.devnull, 'wb').write(bytes(9 << 20)); print(flush=True); input()"
+    assert 9 << 20 < proc.written_bytes(spawn(*python(code)).pid) < 10 << 20
+    assert proc.written_bytes(NOBODYS_PID) == proc.anonymous_bytes(NOBODYS_PID) == 0
+
+
 @pytest.mark.parametrize("name", [b") Z 1 (", b"\xff\xfe cut \xe2\x82", b"a\rUid: 7 7\nb"])
 def test_no_name_can_confuse_the_parsers_or_json(spawn, name):
     process = spawn(*python(f"ctypes.CDLL(None).prctl(15, {name!r}); print(flush=True); input()"))

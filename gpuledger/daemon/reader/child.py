@@ -1,11 +1,9 @@
 """The loop that answers the reader, in a process of its own. It imports little, to stay small."""
 
-import ctypes
 import os
 import pickle
 import resource
 import select
-import signal
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Generator
@@ -23,8 +21,8 @@ from gpuledger.daemon.reader.wire import (
     frame,
 )
 from gpuledger.gpus.model import Gpu
+from gpuledger.linux import prctl
 
-_PR_SET_PDEATHSIG = 1
 # Some drivers are reported to use gigabytes of memory under a very high open-files limit.
 _MOST_FILES = 4096
 # If the daemon is late with its next question, the child keeps a turn watched for a second.
@@ -49,7 +47,7 @@ class Source(Protocol):
 def serve(source: Source, survey: Surveyor) -> None:
     """Answer until the parent goes. `survey` calls its Visit before it touches each card."""
     # A closed socket would not end a child that is stuck in the driver.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    prctl.die_with_parent()
     most_files = min(_MOST_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     trail = os.dup(1)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from gpuledger.core.readings import Process
-from gpuledger.linux.cgroups import container_of
+from gpuledger.linux.cgroups import workload_of
 from gpuledger.linux.proc import ancestors, read_file, stat
 
 
@@ -14,7 +14,7 @@ class ProcessCache:
         self._known: dict[int, Process] = {}
 
     def describe(self, sizes: Mapping[int, int | None]) -> tuple[Process, ...]:
-        """A PID that left /proc before it was ever seen there is left out."""
+        """The processes behind these PIDs. A PID that was never seen in /proc is left out."""
         found = (self._describe(pid, sizes[pid]) for pid in sorted(sizes))
         return tuple(process for process in found if process)
 
@@ -28,8 +28,9 @@ class ProcessCache:
             now = stat(pid)
             if now and (known is None or known.id != now.id):
                 self._known.pop(pid, None)
-                cgroups = (read_file(pid, "cgroup") or b"").decode(errors="replace")
-                known = Process(now.id, None, now.name, ancestors(pid), container_of(cgroups))
+                workload = workload_of(read_file(pid, "cgroup").decode(errors="replace"))
+                container = str(workload) if workload else None
+                known = Process(now.id, None, now.name, ancestors(pid), container)
         except OSError:
             now, known = None, self._known.get(pid)
         if known is None:

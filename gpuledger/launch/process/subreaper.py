@@ -21,6 +21,8 @@ from gpuledger.gpus.nvidia.discovery import Row, discover_gpus
 from gpuledger.launch.options import Failure
 from gpuledger.launch.process import execution, tree
 from gpuledger.launch.process.execution import Inherited
+from gpuledger.linux import prctl, proc
+from gpuledger.linux.identity import ProcessId
 
 _LEFTOVER_GRACE_SECONDS = 3
 _STOP_GRACE_SECONDS = 30
@@ -45,9 +47,9 @@ class Subreaper:
     @classmethod
     @contextlib.contextmanager
     def fork(cls, inherited: Inherited) -> Iterator["Subreaper"]:
-        tree.adopt_orphans()
+        prctl.adopt_orphans()
         ours, theirs = socket.socketpair()
-        since_ticks = tree.now_ticks()
+        since_ticks = proc.now_ticks()
         pid = os.fork()
         if pid == 0:
             try:
@@ -97,9 +99,9 @@ class Subreaper:
         # Somebody killed the keeper. The command died with it, and its workers came to us.
         return Exit(_KILLED, tree.stop(self.descendants, _LEFTOVER_GRACE_SECONDS))
 
-    def descendants(self) -> list[tree.Relative]:
+    def descendants(self) -> list[proc.Stat]:
         """The keeper, the command and all that it started."""
-        return tree.descendants(self._since_ticks)
+        return proc.descendants(since_ticks=self._since_ticks)
 
     def _order(self, *message: object, fds: Sequence[int] = ()) -> None:
         with self._sending:
@@ -118,7 +120,7 @@ class _Service:
         self._wrapper = os.getppid()
         self._child = 0
         self._kill_at: float | None = None
-        self._stuck: set[tree.Relative] = set()  # NVML children that may never end
+        self._stuck: set[ProcessId] = set()  # NVML children that may never end
         # At a terminal the command stays in the wrapper's job, so that Ctrl-C, Ctrl-Z and reading
         # stdin work as ever. Elsewhere it gets a group of its own, or a signal to the wrapper's
         # group would reach it twice.
@@ -128,8 +130,8 @@ class _Service:
     def serve(self) -> None:
         if not self._stays:
             os.setpgid(0, 0)  # out of the way of a SIGKILL for the whole job
-        tree.rename(KEEPER_NAME)
-        tree.adopt_orphans()
+        prctl.set_name(KEEPER_NAME)
+        prctl.adopt_orphans()
         _send(self._line, discover_gpus())
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -183,12 +185,12 @@ class _Service:
                 list(tree.reap())
             _send(self._line, ("exited", status, leftovers))
 
-    def _family(self) -> list[tree.Relative]:
-        return [process for process in tree.descendants() if process not in self._stuck]
+    def _family(self) -> list[proc.Stat]:
+        return [process for process in proc.descendants() if process.id not in self._stuck]
 
     def _start(self, argv: list[str], environ: dict[str, str], fds: list[int]) -> None:
         list(tree.reap())
-        self._stuck = set(tree.descendants()) if _has_children() else set()
+        self._stuck = {process.id for process in proc.descendants()} if _has_children() else set()
         reader, writer = os.pipe()
         try:
             self._child = os.fork()
@@ -207,7 +209,7 @@ class _Service:
         self, argv: list[str], environ: dict[str, str], fds: list[int], report: int
     ) -> NoReturn:
         try:
-            tree.die_with_parent()
+            prctl.die_with_parent()
             if not self._stays:
                 os.setpgid(0, self._group)
             for stream, fd in enumerate(fds, start=1):

@@ -1,16 +1,16 @@
-"""The last resort for readiness: a guess, from memory that has stopped moving."""
+"""Guesses that a command is ready once its GPU memory stops changing. This is the last resort."""
 
 import contextlib
 from collections.abc import Iterable
 
-from gpuledger.launch.process.tree import Relative
+from gpuledger.linux import proc
 from gpuledger.units import CONTEXT_BYTES, MIB
 
 _MOVED_BYTES = 64 * MIB
 _DOWNLOADING_BYTES = 8 * MIB
 _LOADED_BYTES = CONTEXT_BYTES * 3 // 2
 # A command that holds no more than a CUDA context is probably still importing or downloading.
-UNLOADED_FACTOR = 6
+_UNLOADED_FACTOR = 6
 
 
 class Plateau:
@@ -20,18 +20,19 @@ class Plateau:
         self._used_bytes = self._written_bytes = 0
 
     def reached(self, now: float, used_bytes: int | None, written_bytes: int) -> bool:
-        """Take a sample. Memory is flat during a download too, so writing counts as moving."""
+        """Record a sample, and return whether the command has been still for long enough.
+
+        GPU memory is flat during a download too, so a command that writes is not still.
+        """
         level_bytes = self._used_bytes if used_bytes is None else used_bytes
         moved = abs(level_bytes - self._used_bytes) > _MOVED_BYTES
         if moved or abs(written_bytes - self._written_bytes) > _DOWNLOADING_BYTES:
             self._since, self._used_bytes, self._written_bytes = now, level_bytes, written_bytes
         loaded = used_bytes is not None and used_bytes > _LOADED_BYTES
-        return now - self._since >= self._seconds * (1 if loaded else UNLOADED_FACTOR)
+        return now - self._since >= self._seconds * (1 if loaded else _UNLOADED_FACTOR)
 
 
-def written_bytes(family: Iterable[Relative]) -> int:
-    total = 0
-    for process in family:
-        with contextlib.suppress(OSError), open(f"/proc/{process.pid}/io") as file:
-            total += sum(int(line.split()[1]) for line in file if line.startswith("wchar:"))
-    return total
+def written_bytes(processes: Iterable[proc.Stat]) -> int:
+    with contextlib.suppress(OSError):
+        return sum(proc.written_bytes(process.id.pid) for process in processes)
+    return 0

@@ -2,28 +2,30 @@
 
 import contextlib
 import http.client
-import os
 import socket
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from gpuledger.engines import Probe
-from gpuledger.launch.process.tree import Relative
+from gpuledger.linux import sockets
+from gpuledger.linux.proc import Stat
 
 _TIMEOUT_SECONDS = 5
-_LISTEN = "0A"
 # On a port that is shared through SO_REUSEPORT, each connection goes to any one of the listeners.
-_SHARED_PORT_ASKS = 24
+_SHARED_PORT_PROBES = 24
 
 
 class Prober:
-    """With no path in the probe, a port that accepts is enough."""
+    """Probes one address until the command's own server answers there.
 
-    def __init__(self, probe: Probe, family: Callable[[], list[Relative]]) -> None:
-        """A server whose owner cannot be seen counts once it has been seen to be down."""
-        self._probe, self._family = probe, family
+    If the probe has no path, a port that accepts a connection is enough.
+    If the server's owner is hidden, an answer counts only after the address has once been down.
+    """
+
+    def __init__(self, probe: Probe, descendants: Callable[[], list[Stat]]) -> None:
+        self._probe, self._descendants = probe, descendants
         self._was_down = False
-        self._ours: set[str] = set()
+        self._ours: set[str] = set()  # a cache of the sockets that the command has open
         self.is_foreign = False  # the latest connection reached a server that does not count
 
     def answers(self) -> bool:
@@ -35,7 +37,7 @@ class Prober:
                     self.is_foreign = True
                     return False
                 up = self._ask(connection)
-            for _ in range(_SHARED_PORT_ASKS if ours and others else 0):
+            for _ in range(_SHARED_PORT_PROBES if ours and others else 0):
                 with self._connect() as connection:
                     up = up and self._ask(connection)
         except (OSError, UnicodeError, http.client.HTTPException):
@@ -69,44 +71,20 @@ class Prober:
                 return 200 <= response.status < 300
 
     def _owners(self, connection: socket.socket) -> tuple[bool, bool]:
-        """Whether the command listens there, and whether others do. Neither, if that is hidden."""
+        """Whether (the command, another process) listens there. Both are False if unknown."""
         if connection.family == socket.AF_UNIX:
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            ours = struct.unpack("3i", credentials)[0] in {p.pid for p in self._family()}
+            ours = struct.unpack("3i", credentials)[0] in {p.id.pid for p in self._descendants()}
             return ours, not ours
         host, port = connection.getpeername()[:2]
         if not host.startswith("127.") and host != connection.getsockname()[0]:
             return False, False  # another machine's
-        listeners = _listeners(port)
+        listeners = sockets.listeners(port)
         if listeners and not listeners <= self._ours:
-            self._ours, hidden = _sockets(self._family())
+            self._ours, hidden = sockets.open_files(p.id.pid for p in self._descendants())
             if hidden and not listeners & self._ours:
                 return False, False
         return bool(listeners & self._ours), bool(listeners - self._ours)
-
-
-def _listeners(port: int) -> set[str]:
-    """The sockets that listen on this port, as /proc/PID/fd names them."""
-    found = set()
-    for table in ("/proc/self/net/tcp", "/proc/self/net/tcp6"):
-        with contextlib.suppress(OSError), open(table) as rows:
-            for fields in map(str.split, rows):
-                if fields[3] == _LISTEN and fields[1].endswith(f":{port:04X}"):
-                    found.add(f"socket:[{fields[9]}]")
-    return found
-
-
-def _sockets(family: Iterable[Relative]) -> tuple[set[str], bool]:
-    """What these processes have open, and whether any of them keeps that from us."""
-    found, hidden = set(), False
-    for process in family:
-        try:
-            for fd in os.listdir(f"/proc/{process.pid}/fd"):
-                with contextlib.suppress(FileNotFoundError):
-                    found.add(os.readlink(f"/proc/{process.pid}/fd/{fd}"))
-        except OSError as error:
-            hidden |= isinstance(error, PermissionError)
-    return found, hidden
 
 
 def _encrypted(connection: socket.socket) -> socket.socket:

@@ -10,9 +10,9 @@ from gpuledger.launch.console import Console
 from gpuledger.launch.nested import Siblings
 from gpuledger.launch.options import Options
 from gpuledger.launch.process.log_tail import LogTail, split
-from gpuledger.launch.process.tree import Relative
 from gpuledger.launch.readiness.plateau import Plateau, written_bytes
 from gpuledger.launch.readiness.probes import Prober
+from gpuledger.linux.proc import Stat
 from gpuledger.units import format_duration
 
 _POLL_SECONDS = 0.2
@@ -20,22 +20,26 @@ _SERVING_SECONDS = 120
 
 
 class Readiness:
-    """The user's sign if there is one, else the engine's own, else a guess."""
+    """Waits for a sign that the command is ready.
+
+    A `--ready-*` flag gives the sign if there is one. Otherwise the signs are a known engine's log
+    line and health check. For an unknown command, a plateau in its memory serves as a guess.
+    """
 
     def __init__(
-        self, options: Options, engine: Engine, family: Callable[[], list[Relative]]
+        self, options: Options, engine: Engine, descendants: Callable[[], list[Stat]]
     ) -> None:
-        self._options, self._engine, self._family = options, engine, family
+        self._options, self._engine, self._descendants = options, engine, descendants
         given = _given_probe(options)
         self._automatic = given is None and options.ready_log is None
         self._is_script = self._automatic and engine.kind == Engine.kind
         self._probe = engine.probe() if self._automatic else given
-        self._prober = self._probe and Prober(self._probe, family)
+        self._prober = self._probe and Prober(self._probe, descendants)
         self._progress = Progress()
         self._reading = threading.Lock()
         self._matched = self._is_ready = self._is_over = False
         self._has_warned = False
-        self._news = threading.Event()
+        self._changed = threading.Event()
         self.excerpt = LogTail()
 
     @property
@@ -44,7 +48,7 @@ class Readiness:
 
     @property
     def _guesses(self) -> bool:
-        """An unknown command's output may yet show which engine it runs."""
+        """Whether a plateau counts. It stops counting if the output reveals a known engine."""
         return self._automatic and not self._engine.known
 
     @property
@@ -52,7 +56,7 @@ class Readiness:
         return self._matched or (self._automatic and self._progress.allocated)
 
     def hear(self, lines: bytes, unfinished: bytes) -> None:
-        """Take the command's output. Once it is ready, that costs one copy and no more."""
+        """Scan the command's output. Once the command is ready, output is only copied."""
         self.excerpt.add(lines, started=self._is_ready)
         if self._is_ready:
             return
@@ -63,7 +67,7 @@ class Readiness:
                 self._matched |= bool(pattern and pattern.search(line))
             self._matched |= bool(pattern and any(map(pattern.search, split(unfinished))))
         if self._logged:
-            self._news.set()
+            self._changed.set()
 
     def wait(
         self,
@@ -72,7 +76,11 @@ class Readiness:
         allocated: Callable[[], bool],
         settle: Callable[[], None],
     ) -> bool:
-        """True once the command is ready; False if it ends first. Its ranks say `allocated`."""
+        """Block until the command is ready (True) or has ended (False).
+
+        `allocated` says whether every rank of a corrected engine has finished allocating.
+        `settle` waits until the output so far has reached `hear`.
+        """
         plateau = Plateau(self._options.plateau_seconds, time.monotonic())
         if self._guesses:
             console.say(
@@ -80,7 +88,7 @@ class Readiness:
                 f" {format_duration(self._options.plateau_seconds)}. --ready-url, --ready-port or"
                 " --ready-log would make that certain"
             )
-        siblings = Siblings(self._family) if self._is_script else None
+        siblings = Siblings(self._descendants) if self._is_script else None
         guessed = self._guesses
         while not self._is_over:
             if guessed and not self._guesses:
@@ -88,14 +96,14 @@ class Readiness:
                 console.say("its output shows a known engine, so its log says when it is ready")
             has_sign = self._logged or (self._automatic and allocated()) or self._answers(console)
             is_still = self._guesses and plateau.reached(
-                time.monotonic(), used_bytes(), written_bytes(self._family())
+                time.monotonic(), used_bytes(), written_bytes(self._descendants())
             )
             if siblings and siblings.are_starting():
                 time.sleep(_POLL_SECONDS)
             elif has_sign or (is_still and self._guesses):
                 break
-            elif self._news.wait(_POLL_SECONDS * (2 if self._guesses else 1)):
-                self._news.clear()
+            elif self._changed.wait(_POLL_SECONDS * (2 if self._guesses else 1)):
+                self._changed.clear()
         if self._is_over and not self._logged:
             return False
         settle()  # the cache's size is in lines that may still be on their way
@@ -112,7 +120,7 @@ class Readiness:
         return False
 
     def wait_until_serving(self) -> None:
-        """An engine has finished allocating a little before it takes requests."""
+        """Block until the server answers, which is a little after it has finished allocating."""
         deadline = time.monotonic() + _SERVING_SECONDS
         while self._prober and not self._is_over and time.monotonic() < deadline:
             if self._prober.answers():
@@ -122,7 +130,7 @@ class Readiness:
     def end(self) -> bool:
         """Call once the command has gone. Returns whether it had become ready."""
         self._is_over = True
-        self._news.set()
+        self._changed.set()
         return self._is_ready or self._logged
 
 
