@@ -7,9 +7,10 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import partial
 
+from gpuledger.api.documents import Entry, History, Sample
 from gpuledger.cli.arguments import Parser, checked, duration
 from gpuledger.cli.views import tables
-from gpuledger.client import Client, Document
+from gpuledger.client import Client
 from gpuledger.units import format_duration, format_size, parse_duration
 
 _MEMORY_POINTS = 16
@@ -47,11 +48,11 @@ def main(argv: Sequence[str]) -> int:
     args.since = args.until - 86400 if args.since is None else args.since
     if args.since > args.until:
         parser.error("--since is later than --until")
-    return tables.reporting(args.socket, lambda client: _ask(client, args, parser))
+    return tables.reporting(args.socket, lambda client: _report(client, args, parser))
 
 
 def parse_moment(text: str) -> float:
-    """Unix time for a time of day, an ISO date and time, or a duration ago."""
+    """Return the Unix time of `03:14` (its last occurrence), an ISO date, or `2h` (ago)."""
     now = datetime.now()
     try:
         if re.fullmatch(r"[0-9]{1,2}(:[0-9]{2}){1,2}", text):
@@ -65,10 +66,10 @@ def parse_moment(text: str) -> float:
         raise ValueError(f"{text!r} is not a time: write 03:14, '2026-09-08 03:14' or 2h") from None
 
 
-def _ask(client: Client, args: argparse.Namespace, parser: Parser) -> None:
+def _report(client: Client, args: argparse.Namespace, parser: Parser) -> None:
     labels = {gpu["uuid"]: gpu["label"] for gpu in client.status()["gpus"]}
     uuid = args.gpu
-    # A whole UUID may be that of a card which has since been taken out.
+    # A whole UUID is not checked: its card may have been removed since.
     if uuid is not None and not re.fullmatch(r"(GPU|MIG)-[0-9a-f-]{36}", uuid):
         matches = [u for u, label in labels.items() if label == f"GPU {uuid}" or u.startswith(uuid)]
         if len(matches) != 1:
@@ -83,16 +84,18 @@ def _ask(client: Client, args: argparse.Namespace, parser: Parser) -> None:
     )
     points = _MEMORY_POINTS if uuid or args.around is not None else 0
     history = ask(lease=args.lease, kind=args.kind, points=points)
-    if args.kind and not args.json:
-        # Summaries may count entries of that kind. They come with any lease's name, such as "-".
-        history["entries"] += [x for x in ask(lease="-")["entries"] if x["kind"] == "summary"]
-    if args.json:
-        tables.show_json(history)
+    # A query by kind leaves out the summaries, though they may count entries of that kind.
+    # A query by lease returns them whatever the name is, so "-" gets them and little else.
+    others = ask(lease="-")["entries"] if args.kind else []
+    summaries = [entry for entry in others if entry["kind"] == "summary"]
+    if args.json:  # a script that gives --kind expects only that kind in `entries`
+        tables.show_json({**history, "summaries": summaries} if args.kind else history)
     else:
+        history["entries"] += summaries
         tables.show(_lines(history, labels, args.since, args.until))
 
 
-def _lines(history: Document, labels: dict[str, str], since: float, until: float) -> Iterator[str]:
+def _lines(history: History, labels: dict[str, str], since: float, until: float) -> Iterator[str]:
     until = min(until, history["now"])
     yield f"From {_stamp(since)} to {_stamp(until)} {time.strftime('%Z')}"
     if history["truncated"]:
@@ -100,7 +103,7 @@ def _lines(history: Document, labels: dict[str, str], since: float, until: float
     yield ""
     for entry in sorted(history["entries"], key=lambda entry: entry["first_at"]):
         where = ", ".join(labels.get(uuid, uuid) for uuid in entry["gpus"]) or "node"
-        yield from tables.wrapped(f"{_stamp(entry['first_at'])}  ", f"{where}: {_story(entry)}")
+        yield from tables.wrapped(f"{_stamp(entry['first_at'])}  ", f"{where}: {_describe(entry)}")
     if not history["entries"]:
         yield "No turns, refusals or findings."
     for uuid, samples in history["memory"].items():
@@ -108,27 +111,28 @@ def _lines(history: Document, labels: dict[str, str], since: float, until: float
         yield from _memory(samples, since)
 
 
-def _story(entry: Document) -> str:
+def _describe(entry: Entry) -> str:
     ended_at, story = entry["ended_at"], entry["message"]
     lasted = format_duration(max(0, (ended_at or 0) - entry["started_at"]))
     if entry["kind"] == "turn":
         story = f"{entry['lease']}{'' if entry['turn'] == 1 else ', in a later turn,'}"
-        story += f" {_OUTCOMES.get(entry['outcome'], entry['outcome'])} after {lasted}"
+        story += f" {_OUTCOMES.get(entry['outcome'] or '', entry['outcome'])} after {lasted}"
         if entry["turn"] == 1 and (cache := entry.get("kv_cache_bytes")) is not None:
             story += f" with {format_size(cache, 2)} of KV cache"
         story += f". Verdict {entry['verdict']}: {entry['message']}"
     elif entry["kind"] == "finding":
         span = "still open" if ended_at is None else f"open for {lasted}"
         story = f"{entry['code']} ({entry['severity']}, {span}): {story}"
-    elif entry["kind"] == "summary":
+    elif entry["kind"] == "summary" and ended_at:
         story = f"until {_stamp(ended_at)}, {story}"
     if entry["count"] > 1:
         story += f" [{entry['count']} times; this is the last, at {_stamp(entry['started_at'])}]"
-    return str(story)
+    return story
 
 
-def _memory(samples: list[Document], since: float) -> Iterator[str]:
-    said = None
+def _memory(samples: list[Sample], since: float) -> Iterator[str]:
+    """Yield a line for each sample that reads differently from the one before it."""
+    previous = None
     for sample in samples:
         held = ", ".join(
             f"{t['name']} {'~' * t.get('estimated', False)}{format_size(t['bytes'])}"
@@ -136,9 +140,9 @@ def _memory(samples: list[Document], since: float) -> Iterator[str]:
             for t in sample["tenants"]
         )
         sentence = "not known" if sample["used_bytes"] is None else held or "empty"
-        if sentence != said:
+        if sentence != previous:
             yield from tables.wrapped(f"{_stamp(max(since, sample['at']))}  ", sentence)
-        said = sentence
+        previous = sentence
     if not samples:
         yield "Nothing was recorded."
 

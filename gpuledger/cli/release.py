@@ -4,10 +4,11 @@ import argparse
 import json
 from collections.abc import Sequence
 
+from gpuledger.api.documents import LeaseState
 from gpuledger.cli import complain
 from gpuledger.cli.arguments import Parser
 from gpuledger.cli.target import add_target, find, rejection, token_for
-from gpuledger.client import Client, DaemonUnavailable, Document, LedgerError
+from gpuledger.client import Client, DaemonUnavailable, LedgerError
 from gpuledger.launch.options import NO_DAEMON, Failure
 from gpuledger.text import plain
 
@@ -35,14 +36,15 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _release(args: argparse.Namespace) -> tuple[Document, str]:
+def _release(args: argparse.Namespace) -> tuple[LeaseState, str]:
+    """Release the lease or its turn. Return the lease, and words for what happened to it."""
     client = Client(args.socket, patience_seconds=args.connect_seconds)
     before = find(client.status()["leases"], args.lease)
     if args.turn:
         lease = client.release_turn(before["id"], token_for(before))
         did = {"starting": "has passed its turn on", "queued": "has left the queue"}
         return lease, f"{did.get(before['state'], 'had no turn')}, and keeps its claim"
-    # Nobody has been told to free anything, so the queue is not held for the longest drain.
+    # No process has been told to exit. `freed` keeps the queue from waiting out a whole drain.
     lease = client.release(before["id"], token_for(before), freed=True)
     if not lease["turn"]:
         return lease, "has left the queue"

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from gpuledger.api.documents import GpuState, Status
 from gpuledger.cli.arguments import Parser
 from gpuledger.cli.views import tables
 from gpuledger.cli.views.tables import clip, gib
-from gpuledger.client import Client, Document
+from gpuledger.client import Client
 
 _NAME_WIDTH = 24
 _LINE = "  {:<24} {:<8} {:>8} {:>8}  {}"
@@ -27,7 +28,7 @@ def main(argv: Sequence[str]) -> int:
     return tables.reporting(args.socket, report)
 
 
-def _lines(status: Document) -> Iterator[str]:
+def _lines(status: Status) -> Iterator[str]:
     if status["daemon"]["simulated"]:
         yield from ("These cards are simulated.", "")
     for gpu in status["gpus"]:
@@ -45,11 +46,11 @@ def _lines(status: Document) -> Iterator[str]:
         yield from tables.wrapped(head, finding["message"], indent=11)
 
 
-def _table(gpu: Document, rows: list[tables.Row]) -> Iterator[str]:
+def _table(gpu: GpuState, rows: list[tables.Row]) -> Iterator[str]:
     yield _LINE.format("GiB", "", "claimed", "used", "")
     for row, used in zip(rows, tables.figures(rows), strict=True):
         name = row.name
-        if row.kind == "lease" and len(name) > _NAME_WIDTH:  # it may be needed whole, to release
+        if row.kind == "lease" and len(name) > _NAME_WIDTH:  # `release` needs the whole name
             yield f"  {name}"
             name = ""
         claimed = gib(row.claimed_bytes)

@@ -1,8 +1,9 @@
-"""The lease that `turn` and `release` act on: finding it by name, and the right to change it."""
+"""Finds the lease that `turn` and `release` act on, and the token for changing it."""
 
 from gpuledger.api import environment
+from gpuledger.api.documents import LeaseState
 from gpuledger.cli.arguments import Parser, duration
-from gpuledger.client import ApiError, Document, LedgerError
+from gpuledger.client import ApiError, LedgerError
 from gpuledger.launch.options import MISCONFIGURED, Failure
 
 _MOST_NAMES = 10
@@ -21,8 +22,8 @@ def add_target(parser: Parser) -> None:
     )
 
 
-def find(leases: list[Document], name: str) -> Document:
-    """The one lease with this id or name."""
+def find(leases: list[LeaseState], name: str) -> LeaseState:
+    """Return the lease with this id or name. Raises Failure unless exactly one matches."""
     found = [x for x in leases if x["id"] == name] or [x for x in leases if x["name"] == name]
     if len(found) == 1:
         return found[0]
@@ -35,13 +36,17 @@ def find(leases: list[Document], name: str) -> Document:
     raise Failure(MISCONFIGURED, f"no live lease is called {name!r}: {fix}")
 
 
-def token_for(lease: Document) -> str | None:
-    """The wrapper's token, if it is this lease's. The daemon rejects another's even from root."""
+def token_for(lease: LeaseState) -> str | None:
+    """Return the enclosing wrapper's token, if that wrapper holds this lease.
+
+    The daemon rejects another lease's token, even from root.
+    """
     wrapper = environment.wrapper()
     return wrapper.token if wrapper and wrapper.lease_id == lease["id"] else None
 
 
 def rejection(error: LedgerError) -> Failure:
+    """Turn a client error into the command's message and exit status."""
     if isinstance(error, ApiError) and error.code == "forbidden":
         return Failure(
             MISCONFIGURED,

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 from rich.console import Console, RenderableType
 from rich.live import Live
 
+from gpuledger.api.documents import Sample
 from gpuledger.cli.arguments import Parser, duration
 from gpuledger.cli.views import tables
 from gpuledger.cli.views.screen import screen
-from gpuledger.client import ApiError, Client, DaemonUnavailable, Document
+from gpuledger.client import ApiError, Client, DaemonUnavailable
 
 _HOUR_SECONDS = 3600
 _HISTORY_SECONDS = 15
@@ -43,9 +44,9 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _frames(client: Client, console: Console) -> Iterator[RenderableType]:
-    """Once it has been seen, a daemon that goes away leaves its last figures, marked as old."""
+    """Yield frames for ever. If the daemon goes away, its last figures stay, marked as old."""
     status, seen_at = client.status(), time.monotonic()
-    earlier: dict[str, Document] = {}
+    earlier: dict[str, Sample] = {}
     asked_at = float("-inf")
     while True:
         silent_seconds = None
@@ -58,15 +59,15 @@ def _frames(client: Client, console: Console) -> Iterator[RenderableType]:
         yield screen(status, earlier, silent_seconds, console)
 
 
-def _an_hour_ago(client: Client) -> dict[str, Document]:
-    """Each GPU's memory an hour ago or, if that is not known, as soon after as it is."""
+def _an_hour_ago(client: Client) -> dict[str, Sample]:
+    """Return each GPU's earliest known sample of the last hour."""
     since = time.time() - _HOUR_SECONDS
     try:
         memory = client.history(since=since, limit=0, points=2000)["memory"]
     except ApiError:
         return {}
     return {
-        uuid: sample | {"at": max(since, sample["at"])}
+        uuid: {**sample, "at": max(since, sample["at"])}
         for uuid, samples in memory.items()
         for sample in reversed(samples)
         if sample["used_bytes"] is not None

@@ -8,9 +8,9 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from gpuledger.api.documents import Sample, Status
 from gpuledger.cli.views import tables
 from gpuledger.cli.views.tables import Row
-from gpuledger.client import Document
 from gpuledger.text import plain
 from gpuledger.units import GIB, format_duration
 
@@ -21,12 +21,12 @@ _KEY = "A used  a claimed, not yet used  # no lease  ? unattributed  . free  ~ e
 
 
 def screen(
-    status: Document,
-    earlier: Mapping[str, Document],
+    status: Status,
+    earlier: Mapping[str, Sample],
     silent_seconds: float | None,
     console: Console,
 ) -> RenderableType:
-    """On a short terminal the tables give way first, and then the ends of the lists."""
+    """Draw a frame that fits the terminal. Tables shrink to a line before any list is cut."""
     for full, most in [(True, _MOST_LISTED), *((False, n) for n in range(_MOST_LISTED, -1, -1))]:
         frame = Group(*_parts(status, earlier, silent_seconds, console.width, full, most))
         if not console.is_terminal or len(console.render_lines(frame, pad=False)) <= console.height:
@@ -35,8 +35,8 @@ def screen(
 
 
 def _parts(
-    status: Document,
-    earlier: Mapping[str, Document],
+    status: Status,
+    earlier: Mapping[str, Sample],
     silent_seconds: float | None,
     width: int,
     full: bool,
@@ -67,7 +67,7 @@ def _parts(
 
 
 def _marks(rows: list[Row]) -> list[Text]:
-    """Leases come first, so a row's place is its lease's."""
+    """Return each row's mark in the bar. Leases are the first rows, and get A, B, C and so on."""
     others = {"unleased": Text("#", "yellow"), "unattributed": Text("?", "red")}
     return [
         Text(ascii_uppercase[n % 26], _COLOURS[n % len(_COLOURS)])
@@ -97,7 +97,7 @@ def _bar(rows: list[Row], marks: list[Text], capacity_bytes: int, width: int) ->
     return Text.assemble("[", bar, "]")
 
 
-def _table(rows: list[Row], marks: list[Text], earlier: Document | None) -> Table:
+def _table(rows: list[Row], marks: list[Text], earlier: Sample | None) -> Table:
     table = Table(box=None, header_style="dim", padding=(0, 1, 0, 0), expand=True)
     span = f"in {format_duration(time.time() - earlier['at'])}" if earlier else ""
     table.add_column(width=2, justify="right")
@@ -115,7 +115,7 @@ def _table(rows: list[Row], marks: list[Text], earlier: Document | None) -> Tabl
 
 
 def _key(rows: list[Row], marks: list[Text]) -> Text:
-    """The table in one line: each tenant's use, and its claim."""
+    """Draw the table as one line, with each tenant's use and claim."""
     key = Text(no_wrap=True, overflow="ellipsis")
     for row, mark, used in zip(rows, marks, tables.figures(rows), strict=True):
         claim = "" if row.claimed_bytes is None else f"/{tables.gib(row.claimed_bytes)}"
@@ -123,13 +123,16 @@ def _key(rows: list[Row], marks: list[Text]) -> Text:
     return key
 
 
-def _change(row: Row, rows: list[Row], earlier: Document) -> str:
-    """History goes by name, so those that share one show their joint change, once."""
+def _change(row: Row, rows: list[Row], earlier: Sample) -> str:
+    """Format a row's change since the earlier sample.
+
+    History knows tenants by name only. Of several with one name, the first shows their total.
+    """
     namesakes = [other for other in rows if other[:2] == row[:2]]
     if row.used_bytes is None or row.kind == "overlap" or row is not namesakes[0]:
         return ""
     if row.kind == "free":
-        change = earlier["used_bytes"] - sum(other.used_bytes or 0 for other in rows[:-1])
+        change = (earlier["used_bytes"] or 0) - sum(other.used_bytes or 0 for other in rows[:-1])
     else:
         then = {(tenant["kind"], tenant["name"]): tenant["bytes"] for tenant in earlier["tenants"]}
         if row[:2] not in then and ("other", "others") in then:

@@ -1,4 +1,4 @@
-"""What the commands that report on the ledger share: asking, printing, and a GPU's rows."""
+"""What `status`, `top` and `history` share: error handling, printing, and a GPU's rows."""
 
 import json
 import os
@@ -7,8 +7,9 @@ import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from gpuledger.api.documents import GpuState, LeaseState, Status
 from gpuledger.cli import complain
-from gpuledger.client import ApiError, Client, DaemonUnavailable, Document, LedgerError
+from gpuledger.client import ApiError, Client, DaemonUnavailable, LedgerError
 from gpuledger.text import plain
 from gpuledger.units import GIB, format_duration
 
@@ -26,7 +27,7 @@ class Row(NamedTuple):
 
 
 def reporting(socket: str | None, report: Callable[[Client], None]) -> int:
-    """Run a report, and turn what the client raises into a line and an exit status."""
+    """Run a report, and return its exit status. A client error is printed as one line."""
     try:
         report(Client(socket, patience_seconds=0))
     except LedgerError as error:
@@ -41,12 +42,12 @@ def show(lines: Iterable[str]) -> None:
     print("\n".join(plain(line).rstrip() for line in lines))
 
 
-def show_json(document: Document) -> None:
+def show_json(document: object) -> None:
     print(json.dumps(document, indent=2))
 
 
 def wrapped(head: str, sentence: str, indent: int | None = None) -> list[str]:
-    """A sentence after a heading, folded to the terminal."""
+    """Wrap a heading and its sentence to the terminal's width."""
     width = max(60, min(shutil.get_terminal_size().columns, 120))
     hanging = " " * (len(head) if indent is None else indent)
     return textwrap.wrap(
@@ -63,13 +64,13 @@ def clip(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
-def rows(gpu: Document, leases: Sequence[Document]) -> list[Row]:
+def rows(gpu: GpuState, leases: Sequence[LeaseState]) -> list[Row]:
     uuid, found = gpu["uuid"], []
     for lease in leases:
         if uuid not in lease["gpus"]:
             continue
         estimated = uuid in lease["estimated_bytes"]
-        used = lease["estimated_bytes" if estimated else "used_bytes"][uuid]
+        used = lease["estimated_bytes"][uuid] if estimated else lease["used_bytes"][uuid]
         if lease["turn"] or used:
             note = f"{lease['id']} {lease['verdict'] or ''}"
             claimed = lease["claimed_bytes"][uuid]
@@ -92,7 +93,11 @@ def rows(gpu: Document, leases: Sequence[Document]) -> list[Row]:
 
 
 def figures(parts: Sequence[Row]) -> list[str]:
-    """Each row's use in GiB, rounded so that the printed figures add up as the exact ones do."""
+    """Format each row's use in GiB, rounded so that the column adds up to the rounded total.
+
+    Rows of 1.004, 1.003 and 1.003 would print as 1.00 each, under a total of 3.01. The row that
+    was nearest to rounding up takes the difference, and prints as 1.01.
+    """
     exact = [(part.used_bytes or 0) * 100 / GIB for part in parts]
     hundredths = [round(value) for value in exact]
     while error := round(sum(exact)) - sum(hundredths):
@@ -109,15 +114,15 @@ def gib(size_bytes: int | None) -> str:
     return "" if size_bytes is None else f"{size_bytes / GIB:.2f}"
 
 
-def headline(gpu: Document) -> str:
+def headline(gpu: GpuState) -> str:
     if gpu["stale"]:
         return f"{gpu['label']}  {gpu['name']}  UNREADABLE: {gpu['problem']}"
     reserve = f" ({gib(gpu['reserve_bytes'])} set aside)" if gpu["reserve_bytes"] else ""
     return f"{gpu['label']}  {gpu['name']}  {gib(gpu['available_bytes'])} GiB available{reserve}"
 
 
-def queue(status: Document) -> list[tuple[str, str]]:
-    """Each waiter's place in the queue, and what it waits for."""
+def queue(status: Status) -> list[tuple[str, str]]:
+    """Return each waiter's place in the queue, and what it waits for."""
     labels = {gpu["uuid"]: gpu["label"] for gpu in status["gpus"]}
     waiters = [lease for lease in status["leases"] if lease["state"] == "queued"]
     return [

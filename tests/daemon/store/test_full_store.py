@@ -34,8 +34,11 @@ def test_queries_take_little_memory_and_old_entries_are_rolled_up_in_the_backgro
         assert len(samples[0]["tenants"]) == 16
 
     until(lambda: host.client.history(lease="nobody")["entries"])
-    shown = host.cli("history", "--since", "3d", "--kind", "turn", "--lease", "job-0").stdout
-    assert "rolled up to save space" in " ".join(shown.split())
+    question = "history", "--since", "3d", "--kind", "turn", "--lease", "job-0"
+    assert "rolled up to save space" in " ".join(host.cli(*question).stdout.split())
+    answer = json.loads(host.cli(*question, "--json").stdout)
+    assert [entry["kind"] for entry in answer["summaries"]] == ["summary"]
+    assert {entry["kind"] for entry in answer["entries"]} <= {"turn"}
 
 
 def test_queries_beyond_the_limit_are_turned_away_and_leases_are_not(make_host):
