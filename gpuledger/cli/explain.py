@@ -52,8 +52,7 @@ def main(argv: list[str]) -> int:
     )
     report = replace(report, notes=report.notes + notes)
     text = json.dumps(report.document(), indent=2) if args.json else "\n".join(report.lines(_WIDTH))
-    encoding = sys.stdout.encoding or "ascii"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print(text)
     return 0
 
 
