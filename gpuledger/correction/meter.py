@@ -16,8 +16,9 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from gpuledger.api import environment
+from gpuledger.api.documents import Room
 from gpuledger.api.errors import ApiError, LedgerError
-from gpuledger.client.http import Client, Document
+from gpuledger.client.http import Client
 from gpuledger.correction.notes import FOLDER_VARIABLE, UNIFIED_UNCORRECTABLE, Note
 from gpuledger.text import plain
 from gpuledger.units import MIB, format_size
@@ -45,7 +46,8 @@ class Meter:
         self._client = Client(patience_seconds=PATIENCE_SECONDS, timeout_seconds=PATIENCE_SECONDS)
         self._name = os.urandom(8).hex()
         self._note = Note()
-        self._lease: Document = {}
+        self._gpus: list[str] = []
+        self._rooms: dict[str, Room] = {}
         self._held_bytes: Callable[[], int] = lambda: 0
         self._origin_bytes: int | None = None  # free + own, at the baseline
 
@@ -67,11 +69,12 @@ class Meter:
         self._tell()
         with self.guard():
             try:
-                self._lease = self._client.join(self._lease_id, self._token)
+                lease = self._client.join(self._lease_id, self._token)
             except ApiError as error:
                 if error.code != "too_many_members":
                     raise
-                self._lease = self._client.get(self._lease_id)
+                lease = self._client.get(self._lease_id)
+            self._gpus, self._rooms = lease["gpus"], lease["rooms"]
 
     def attach(
         self, find: Callable[[list[str]], str | None], held_bytes: Callable[[], int] = lambda: 0
@@ -79,10 +82,10 @@ class Meter:
         """`find` picks this rank's GPU from the lease's. It holds at least `held_bytes()` there."""
         if self.is_correcting:
             with self.guard():
-                gpu = find(self._lease["gpus"])
-                if gpu not in self._lease["gpus"]:
+                gpu = find(self._gpus)
+                if gpu is None or gpu not in self._gpus:
                     raise CannotCorrect("a rank runs on a GPU outside the lease")
-                if self._lease["rooms"][gpu].get("unified"):
+                if self._rooms[gpu].get("unified"):
                     raise CannotCorrect(UNIFIED_UNCORRECTABLE)
                 self._note, self._held_bytes = self._note._replace(gpu=gpu), held_bytes
 
@@ -96,7 +99,7 @@ class Meter:
         """For an engine whose fraction was worked out from what was free at the grant."""
         if self.is_correcting:
             with self.guard():
-                self._origin_bytes = self._lease["rooms"][self._note.gpu]["free_bytes"]
+                self._origin_bytes = self._rooms[self._note.gpu or ""]["free_bytes"]
 
     def measure(self, read: Callable[[], int], room_bytes: int | None = None) -> Measurement:
         """Call `read`. If others have taken over `room_bytes`, the full cache no longer fits."""
@@ -159,11 +162,11 @@ class Meter:
 
     def _ask(self) -> int | None:
         figures = self._client.neighbours(self._lease_id, self._token)[self._note.gpu or ""]
-        if figures["bytes"] is None:
+        if figures["bytes"] is None or figures["used_bytes"] is None:
             if self._client.get(self._lease_id)["attribution"] == "device":
                 raise CannotCorrect("NVML does not show the daemon which memory is its own")
             return None
-        own_bytes: int = figures["used_bytes"] - figures["bytes"]
+        own_bytes = figures["used_bytes"] - figures["bytes"]
         # With this rank missing from NVML's list, its weights would pass for a neighbour's.
         if own_bytes + _SLACK_BYTES < self._held_bytes():
             raise CannotCorrect("NVML shows less of its memory than it has allocated")
