@@ -60,6 +60,8 @@ def execute(argv: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     program = locate(argv[0], environ)
+    # The kernel allows a variable with no name, as `env =x` makes, but os.execve raises on it.
+    environ = {name: value for name, value in environ.items() if name}
     try:
         os.execve(program, list(argv), environ)
     except OSError as error:
