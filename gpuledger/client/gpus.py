@@ -10,7 +10,8 @@ import re
 from collections.abc import Mapping, Sequence
 
 from gpuledger.client.http import Document
-from gpuledger.gpus.model import CommandError, Device
+from gpuledger.errors import CommandError
+from gpuledger.gpus.model import Device
 from gpuledger.gpus.selection import VISIBLE, at_ordinals, find_devices, visible_devices
 from gpuledger.text import plain
 

@@ -8,7 +8,7 @@ from itertools import dropwhile
 from gpuledger.engines.interface import Engine, Setting
 from gpuledger.engines.parsing.prefixes import Invocation, unwrap
 from gpuledger.engines.parsing.shell import is_assignment
-from gpuledger.gpus.model import CommandError
+from gpuledger.errors import CommandError
 from gpuledger.gpus.selection import ORDER, VISIBLE
 
 # Each hands the work to a service, which starts it outside the wrapper's tree of processes.

@@ -11,7 +11,8 @@ from gpuledger.engines.parsing.flags import Flags, Syntax, bad_value, model_name
 from gpuledger.engines.parsing.installed import installed_version
 from gpuledger.engines.parsing.prefixes import Invocation
 from gpuledger.engines.parsing.shares import SizedByFraction, spell
-from gpuledger.gpus.model import CommandError, Device, GpuMemory
+from gpuledger.errors import CommandError
+from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.gpus.selection import VISIBLE, at_ordinals, find_devices
 from gpuledger.units import GIB, MAX_BYTES, format_size
 

@@ -36,7 +36,3 @@ class GpuMemory(NamedTuple):
     capacity_bytes: int
     free_bytes: int
     unified: bool = False
-
-
-class CommandError(Exception):
-    """The command can never work as it stands. One line, with the fix."""

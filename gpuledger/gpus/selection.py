@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 
-from gpuledger.gpus.model import CommandError, Device
+from gpuledger.errors import CommandError
+from gpuledger.gpus.model import Device
 from gpuledger.text import plain
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"

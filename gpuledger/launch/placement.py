@@ -7,7 +7,8 @@ from typing import NamedTuple
 from gpuledger.client import Document
 from gpuledger.client.gpus import uuids_of
 from gpuledger.engines import Command, read_command
-from gpuledger.gpus.model import CommandError, Device, GpuMemory
+from gpuledger.errors import CommandError
+from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.gpus.nvidia.discovery import Row
 from gpuledger.gpus.selection import VISIBLE, select_devices, visible_devices
 from gpuledger.launch.options import Options

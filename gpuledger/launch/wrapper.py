@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from gpuledger.client import Client, DaemonUnavailable, Document, LedgerError
 from gpuledger.engines import read_command
-from gpuledger.gpus.model import CommandError
+from gpuledger.errors import CommandError
 from gpuledger.launch import report
 from gpuledger.launch.admission import Admission
 from gpuledger.launch.console import Console

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from gpuledger.engines import Setting, read_command
-from gpuledger.gpus.model import CommandError
+from gpuledger.errors import CommandError
 from gpuledger.units import GIB
 from tests.engines.cards import EMPTY, picked, read
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from gpuledger.gpus.model import CommandError
+from gpuledger.errors import CommandError
 from tests.engines.cards import picked, read, warned
 
 LINE = "vllm serve --config c.yaml"

@@ -9,7 +9,7 @@ import pytest
 
 from gpuledger.engines import read_command
 from gpuledger.engines.parsing.shell import split_script
-from gpuledger.gpus.model import CommandError
+from gpuledger.errors import CommandError
 from gpuledger.gpus.selection import visible_devices
 from gpuledger.units import GIB
 from tests.engines.cards import CARDS, EMPTY, MIXED

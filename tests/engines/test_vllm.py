@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuledger.engines import Probe
-from gpuledger.gpus.model import CommandError, GpuMemory
+from gpuledger.errors import CommandError
+from gpuledger.gpus.model import GpuMemory
 from gpuledger.units import GIB, MIB, Size
 from tests.engines.cards import EMPTY, MIXED, picked, read, warned
 

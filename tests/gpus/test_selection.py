@@ -2,7 +2,8 @@
 
 import pytest
 
-from gpuledger.gpus.model import CommandError, Device
+from gpuledger.errors import CommandError
+from gpuledger.gpus.model import Device
 from gpuledger.gpus.selection import select_devices, visible_devices
 from gpuledger.units import GIB
 from tests.engines.cards import CARDS, MIXED

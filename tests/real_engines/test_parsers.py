@@ -13,7 +13,8 @@ from gpuledger.engines import vllm as vllm_module
 from gpuledger.engines.parsing.flags import Flags
 from gpuledger.engines.parsing.installed import installed_version
 from gpuledger.engines.parsing.prefixes import unwrap
-from gpuledger.gpus.model import CommandError, Device, GpuMemory
+from gpuledger.errors import CommandError
+from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.units import GIB
 
 ROOMS = [GpuMemory(80 * GIB, 44 * GIB + GIB // 2)]

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Sequence
 
 from gpuledger.engines.parsing.prefixes import Invocation
-from gpuledger.gpus.model import CommandError
+from gpuledger.errors import CommandError
 from gpuledger.text import plain
 
 _MOST_BYTES = 1 << 20

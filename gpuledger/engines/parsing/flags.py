@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpuledger.engines.interface import Probe
-from gpuledger.gpus.model import CommandError
+from gpuledger.errors import CommandError
 
 _NEGATIVE = re.compile(r"-[0-9]+|-[0-9]*\.[0-9]+")
 # Flags and variables that say who may connect and where, which has no bearing on memory.
