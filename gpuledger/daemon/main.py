@@ -152,6 +152,7 @@ async def _tick(service: Service, folder: SocketFolder, systemd: str | None) -> 
     while True:
         await asyncio.sleep(TICK_SECONDS)
         service.now()
+        service.store.keep_lock()
         if folder.is_reachable():
             notify(systemd, "WATCHDOG=1")
 

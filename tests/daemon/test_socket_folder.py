@@ -66,6 +66,30 @@ def test_whatever_is_deleted_or_replaced_is_restored_with_its_mode(make_host):
     assert fetch(f"{host.url}healthz")[0] == 200
 
 
+def test_an_idle_daemon_retakes_the_stores_lock_if_its_file_is_deleted(host):
+    lock = host.state_dir / "ledger.lock"
+    lock.unlink()
+    until(lambda: is_locked(lock), _SECONDS)
+    second = host.cli("serve", "--state-dir", host.state_dir, "--socket", host.folder / "s")
+    assert second.returncode == 78
+    assert "another daemon is already using" in second.stderr
+
+
+def test_a_daemon_that_lost_the_stores_lock_does_not_write_until_it_has_it_back(host):
+    def store_problems():
+        return [f["message"] for f in host.client.status()["findings"] if "store" in f["code"]]
+
+    with open(host.state_dir / "draft", "w") as rival:
+        fcntl.flock(rival, fcntl.LOCK_EX)
+        os.replace(rival.name, host.state_dir / "ledger.lock")
+        host.client.create("a", host.gpus, bytes=GIB)
+        assert "another daemon is already using" in until(store_problems, _SECONDS)[0]
+    until(lambda: not store_problems(), _SECONDS)
+    host.daemon.destroy()
+    host.serve()
+    assert "a" in host.leases()
+
+
 def test_two_daemons_in_one_folder_leave_each_others_launcher_alone(tmp_path):
     first, second = (SocketFolder(tmp_path / name, 0o660, None) for name in ("a.sock", "b.sock"))
     assert first.publish_launcher()

@@ -80,6 +80,7 @@ class StoreFile:
                 self._disconnect()
                 if not batch.whole:
                     raise FileDeleted
+            self.hold_lock()
             db = self._db = self._db or self._reconnect()
             began = time.monotonic()
             with db:
@@ -108,6 +109,11 @@ class StoreFile:
         self._tidying = None
         return False
 
+    def hold_lock(self) -> None:
+        """Take `ledger.lock` if it is not held. Raises CannotServe if another daemon has it."""
+        with contextlib.suppress(OSError):  # the database reports a folder that cannot be written
+            self._lock.hold()
+
     def close(self) -> None:
         self._disconnect()
         self._lock.release()
@@ -119,8 +125,7 @@ class StoreFile:
 
     def _connect(self) -> sqlite3.Connection:
         self._path.parent.mkdir(0o755, parents=True, exist_ok=True)
-        with contextlib.suppress(OSError):  # the database reports a folder that cannot be written
-            self._lock.hold()
+        self.hold_lock()
         return database.connect(self._path)
 
     def _load_or_set_aside(self) -> Saved:

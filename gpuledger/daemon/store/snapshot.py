@@ -83,6 +83,14 @@ class Store:
                 self._write_and_wait(ledger, {}, {}, now)
         self._tidy(now)
 
+    def keep_lock(self) -> None:
+        """Take `ledger.lock` again, in the background, if its file was deleted or replaced.
+
+        If another daemon took the lock first, the next write fails and `problem` says so.
+        """
+        if not self._worker.backlog:
+            self._worker.submit(self._file.hold_lock)
+
     def close(self) -> None:
         """A disk that hangs is left behind. The file is sound without a clean close."""
         if not self._closed:
