@@ -8,8 +8,8 @@ from gpuledger.api.documents import LeaseState
 from gpuledger.cli import complain
 from gpuledger.cli.arguments import Parser
 from gpuledger.cli.target import add_target, find, rejection, token_for
-from gpuledger.client import Client, DaemonUnavailable, LedgerError
-from gpuledger.launch.options import NO_DAEMON, Failure
+from gpuledger.client import Client, LedgerError
+from gpuledger.launch.options import Failure
 from gpuledger.text import plain
 
 
@@ -25,9 +25,6 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     try:
         lease, outcome = _release(args)
-    except DaemonUnavailable as error:
-        complain(str(error))
-        return NO_DAEMON
     except (Failure, LedgerError) as error:
         failure = error if isinstance(error, Failure) else rejection(error)
         complain(failure.lines[0])

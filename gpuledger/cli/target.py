@@ -3,8 +3,8 @@
 from gpuledger.api import environment
 from gpuledger.api.documents import LeaseState
 from gpuledger.cli.arguments import Parser, duration
-from gpuledger.client import ApiError, LedgerError
-from gpuledger.launch.options import MISCONFIGURED, Failure
+from gpuledger.client import ApiError, DaemonUnavailable, LedgerError
+from gpuledger.launch.options import MISCONFIGURED, NO_DAEMON, Failure
 
 _MOST_NAMES = 10
 
@@ -53,4 +53,4 @@ def rejection(error: LedgerError) -> Failure:
             "you may not change that lease: run this as root or the daemon's user, in the daemon's"
             " PID namespace, or with the lease's own GPULEDGER_LEASE and GPULEDGER_TOKEN",
         )
-    return Failure(MISCONFIGURED, str(error))
+    return Failure(NO_DAEMON if isinstance(error, DaemonUnavailable) else MISCONFIGURED, str(error))

@@ -6,8 +6,6 @@ import os
 import socket
 from pathlib import Path
 
-Identity = tuple[int, int]  # a file's device and inode
-
 
 class CannotServe(Exception):
     """The daemon cannot start as it is configured. One line, with the fix."""
@@ -18,44 +16,42 @@ class NotInGroup(CannotServe):
 
 
 class Lock:
-    """A lock that the kernel drops when this process dies, however it dies."""
+    """An flock on a file. The kernel drops it when this process dies, however it dies."""
 
     def __init__(self, path: Path, what: Path, flag: str) -> None:
+        """`what` is the thing that the lock guards, and `flag` is the flag that chooses it."""
         self._path, self._what, self._flag = path, what, flag
         self._descriptor: int | None = None
-        self._identity: Identity | None = None
 
     def hold(self) -> None:
         """Take the lock, or take it again if its file has been deleted or replaced."""
-        if self._identity and identity(self._path) == self._identity:
+        if self._descriptor is not None and is_same_file(self._path, os.fstat(self._descriptor)):
             return
         self.release()
-        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        with contextlib.ExitStack() as undo:
-            undo.callback(os.close, descriptor)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise CannotServe(
-                    f"another daemon is already using {self._what}: stop it, or give this one"
-                    f" another {self._flag}"
-                ) from None
-            locked = os.fstat(descriptor)
-            undo.pop_all()
-        self._descriptor, self._identity = descriptor, (locked.st_dev, locked.st_ino)
+        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        try:
+            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            self.release()
+            if not isinstance(error, BlockingIOError):
+                raise
+            raise CannotServe(
+                f"another daemon is already using {self._what}: stop it, or give this one"
+                f" another {self._flag}"
+            ) from None
 
     def release(self) -> None:
-        descriptor, self._descriptor, self._identity = self._descriptor, None, None
+        descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
             os.close(descriptor)
 
 
-def identity(path: Path) -> Identity | None:
+def is_same_file(path: Path, known: os.stat_result) -> bool:
+    """Return whether `path` still names the file that `known` describes."""
     try:
-        found = path.lstat()
+        return os.path.samestat(path.lstat(), known)
     except OSError:
-        return None
-    return found.st_dev, found.st_ino
+        return False
 
 
 def unix(path: Path, mode: int, gid: int | None) -> socket.socket:

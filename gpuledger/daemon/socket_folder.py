@@ -16,7 +16,7 @@ import structlog
 
 from gpuledger.api.address import private_folder
 from gpuledger.daemon import bundle, listeners
-from gpuledger.daemon.listeners import CannotServe, identity
+from gpuledger.daemon.listeners import CannotServe
 
 log = structlog.get_logger()
 
@@ -26,13 +26,13 @@ class SocketFolder:
         self.path, self._mode, self._gid = path, mode, gid
         self._lock = listeners.Lock(path.with_name(f"{path.name}.lock"), path, "--socket")
         self._folder: os.stat_result | None = None  # as it was at the start
-        self._socket: listeners.Identity | None = None
+        self._socket: os.stat_result | None = None
         self._has_published = False
         self._launcher_problem: str | None = None
 
     def is_reachable(self) -> bool:
         """Whether the path still leads to this daemon's socket."""
-        return self._socket is not None and identity(self.path) == self._socket
+        return self._socket is not None and listeners.is_same_file(self.path, self._socket)
 
     def bind(self) -> socket.socket | None:
         """Create whichever of the folder, the lock and the socket is missing.
@@ -46,13 +46,13 @@ class SocketFolder:
                 return None
             self._clear_path()
             sock = listeners.unix(self.path, self._mode, self._gid)
+            self._socket = self.path.lstat()
+            self._folder = self._folder or self.path.parent.stat()
         except OSError as error:
             raise CannotServe(
                 f"cannot serve at {self.path} ({error.strerror}): run as the owner of"
                 f" {self.path.parent}, or give another --socket"
             ) from None
-        self._socket = identity(self.path)
-        self._folder = self._folder or self.path.parent.stat()
         return sock
 
     def has_launcher(self) -> bool:

@@ -139,11 +139,11 @@ def test_each_claim_is_checked_against_the_run(act, name, change, words):
 
 def test_a_run_in_which_the_race_is_not_cured_fails():
     script = (
-        "import sys, gpuledger.cli.demo.acts as acts\n"
+        "import sys; from gpuledger.cli.demo import _ACTS, acts\n"
         "def uncured(stage):\n"
         "    for gate in list(stage.folder.glob('*.gate')): gate.unlink()\n"
         "    return acts.at_once(stage)\n"
-        "acts.with_gpuledger = uncured\n"
+        "_ACTS['with_gpuledger'] = uncured, 'Still at once.'\n"
         "from gpuledger.cli import main; sys.exit(main(['demo']))"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -1,12 +1,11 @@
 """The demo's three acts: real processes are started, and each figure is read from their logs."""
 
 import re
-import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import psutil
@@ -16,7 +15,7 @@ from gpuledger.sim.models import MODELS
 from gpuledger.units import GIB
 
 _GPULEDGER = (sys.executable, "-m", "gpuledger")
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _SERVING = "Starting vLLM server on"
 
 
@@ -75,13 +74,10 @@ def with_gpuledger(stage: DemoStage) -> Act:
     if stage.simulated:
         serve += ["--simulate", "--sim-dir", str(stage.folder)]
     run = [*_GPULEDGER, "run", "--socket", path, "--require-daemon"]
-    with _reserved_ports(len(MODELS)) as ports, _scene(stage) as start:
-        daemon = start("the daemon", *_GPULEDGER, *serve, "--listen", "off")
-        daemon.wait_until(lambda: _accepts(path))
-        daemon.expect_alive()
+    with _scene(stage) as start:
+        start("the daemon", *_GPULEDGER, *serve, "--listen", "off").expect('"event": "serving"')
         engines = {
-            name: start(name, *run, "--name", name, "--", *stage.command(name, port))
-            for name, port in zip(MODELS, ports, strict=True)
+            name: start(name, *run, "--name", name, "--", *stage.command(name)) for name in MODELS
         }
         for engine in engines.values():
             engine.wait_for(_SERVING)
@@ -106,19 +102,14 @@ class _Child:
                 start_new_session=True,
             )
 
-    def wait_until(self, condition: Callable[[], bool]) -> None:
-        """Return when the condition holds or the process has ended."""
-        if not _poll(lambda: condition() or not self._alive(), _PATIENCE_SECONDS):
-            raise DemoError(f"{self._name} is stuck after {_PATIENCE_SECONDS} s: {self._why()}")
-
     def wait_for(self, text: str) -> None:
-        self.wait_until(lambda: text in self._output())
+        """Return once the process has printed the text, or has exited."""
+        if not _poll(lambda: text in self._output() or not self._alive(), _TIMEOUT_SECONDS):
+            raise DemoError(f"{self._name} is stuck after {_TIMEOUT_SECONDS} s: {self._why()}")
 
     def expect(self, text: str) -> None:
+        """Wait for the text, and raise DemoError if the process exits."""
         self.wait_for(text)
-        self.expect_alive()
-
-    def expect_alive(self) -> None:
         if not self._alive():
             raise DemoError(f"{self._name} did not start: {self._why()}")
 
@@ -187,19 +178,3 @@ def _poll(condition: Callable[[], bool], seconds: float) -> bool:
             return False
         time.sleep(0.02)
     return True
-
-
-def _accepts(path: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as client:
-        return client.connect_ex(path) == 0
-
-
-@contextmanager
-def _reserved_ports(count: int) -> Iterator[list[int]]:
-    """Ports that the kernel gives to nobody else. A server with SO_REUSEADDR can still bind one."""
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for each in sockets:
-            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            each.bind(("127.0.0.1", 0))
-        yield [each.getsockname()[1] for each in sockets]

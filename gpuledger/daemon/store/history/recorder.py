@@ -154,12 +154,23 @@ def _measure(db: sqlite3.Connection, series: str, kv: int | None) -> None:
         db.execute("UPDATE entries SET body = ? WHERE id = ?", (body, row[0]))
 
 
+def insert_entry(
+    db: sqlite3.Connection, entry: EntryRecord, series: str, signature: str, open_key: str | None
+) -> None:
+    about = entry.kind, entry.lease, f",{','.join(entry.gpus)},", series, signature, open_key
+    db.execute(
+        "INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, 1, ?)",
+        (*about, entry.started_at, entry.ended_at, msgspec.json.encode(entry).decode()),
+    )
+
+
 def _series(kind: str, lease: str | None, code: str | None, gpus: Iterable[str]) -> str:
+    """Return the key that entries about the same subject share."""
     return f"{kind} {lease} {code} ,{','.join(gpus)},"
 
 
 def _add(db: sqlite3.Connection, entry: EntryRecord, open_key: str | None = None) -> None:
-    gpus = f",{','.join(entry.gpus)},"
+    """Add an entry. If it repeats the latest of its series, count it in that row instead."""
     series = _series(entry.kind, entry.lease, entry.code, entry.gpus)
     movers = sorted({mover.lease or mover.name or "" for mover in entry.disturbances or ()})
     cache = entry.kv_cache_bytes and entry.kv_cache_bytes // STILL_BYTES
@@ -175,11 +186,7 @@ def _add(db: sqlite3.Connection, entry: EntryRecord, open_key: str | None = None
         (entry.ended_at, open_key, body, series, signature, *lately),
     )
     if not repeated.rowcount:
-        about = entry.kind, entry.lease, gpus, series, signature, open_key
-        db.execute(
-            "INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, 1, ?)",
-            (*about, entry.started_at, entry.ended_at, body),
-        )
+        insert_entry(db, entry, series, signature, open_key)
 
 
 def _gap(gpu: str, at: float) -> _SampleRow:
@@ -187,8 +194,7 @@ def _gap(gpu: str, at: float) -> _SampleRow:
 
 
 def _add_samples(db: sqlite3.Connection, rows: Iterable[_SampleRow]) -> None:
-    for row in rows:
-        db.execute("INSERT INTO samples VALUES (NULL, ?, ?, ?, ?)", row)
+    db.executemany("INSERT INTO samples VALUES (NULL, ?, ?, ?, ?)", rows)
 
 
 def _mark_gap(db: sqlite3.Connection, at: float) -> None:

@@ -12,11 +12,11 @@ import sqlite3
 import time
 from array import array
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 
 import msgspec
 
-from gpuledger.daemon.store.history import queries, thinning
+from gpuledger.daemon.store.history import queries, recorder, thinning
 from gpuledger.daemon.store.records.history import EntryRecord
 from gpuledger.units import MIB
 
@@ -76,14 +76,14 @@ class Retention:
             return
         kept = min(days) * _DAY_SECONDS, (max(days) + 1) * _DAY_SECONDS
         old = "SELECT id FROM entries WHERE ended_at < ? OR ended_at > ?"
-        yield from self._delete("entries", array("q", (n for (n,) in db.execute(old, kept))))
+        yield from self._delete("entries", db.execute(old, kept))
         for gpu in queries.sampled_gpus(db):
             old = (
                 "SELECT id FROM samples WHERE gpu = :gpu AND at < :start"
                 " UNION ALL SELECT id FROM samples WHERE gpu = :gpu AND at > :end"
             )
             rows = db.execute(old, {"gpu": gpu, "start": kept[0], "end": kept[1]})
-            yield from self._delete("samples", array("q", (n for (n,) in rows)))
+            yield from self._delete("samples", rows)
 
     def _used_bytes(self) -> int:
         pages, free, size = (
@@ -131,9 +131,7 @@ class Retention:
                 size_bytes = sum(costs.values())
                 # Oldest first: a reading within a widened gap goes before the gap that ends it.
                 rows = db.execute(f"SELECT id {where} ORDER BY at, id", (gpu, *span))
-                yield from self._delete(
-                    "samples", array("q", (n for (n,) in rows if n not in costs))
-                )
+                yield from self._delete("samples", (row for row in rows if row[0] not in costs))
             allowance_bytes -= size_bytes
 
     def _summarise_entries(self, span: tuple[int, int], allowance_bytes: int) -> Iterator[None]:
@@ -168,7 +166,8 @@ class Retention:
                 _fold(self._db, span, dropped[start : start + _ROWS_PER_STEP].tolist())
             yield
 
-    def _delete(self, table: str, ids: "array[int]") -> Iterator[None]:
+    def _delete(self, table: str, rows: Iterable[tuple[int]]) -> Iterator[None]:
+        ids = array("q", (row_id for (row_id,) in rows))  # a list would take four times the memory
         for start in range(0, len(ids), _ROWS_PER_STEP):
             with self._db:
                 some = zip(ids[start : start + _ROWS_PER_STEP])
@@ -219,9 +218,5 @@ def _fold(db: sqlite3.Connection, span: tuple[int, int], ids: list[int]) -> None
     )
     uuids = () if node_wide else tuple(sorted(gpus))
     summary = EntryRecord(queries.SUMMARY, first_at, ended_at, first_at, 1, None, uuids, message)
-    signature, body = (msgspec.json.encode(value).decode() for value in (counts, summary))
     db.executemany("DELETE FROM entries WHERE id = ?", [row[:1] for row in rows])
-    db.execute(
-        "INSERT INTO entries VALUES (NULL, ?, NULL, ?, ?, ?, NULL, ?, ?, 1, ?)",
-        (summary.kind, f",{','.join(uuids)},", series, signature, first_at, ended_at, body),
-    )
+    recorder.insert_entry(db, summary, series, msgspec.json.encode(counts).decode(), None)
