@@ -18,7 +18,8 @@ from gpuledger.core.rules import Rules
 from gpuledger.daemon import logs
 from gpuledger.daemon.listeners import CannotServe, NotInGroup
 from gpuledger.daemon.main import DEFAULT_LISTEN, Settings, serve
-from gpuledger.daemon.reader.readings import NVML_CHILD, NoDriver
+from gpuledger.daemon.reader.link import NVML_CHILD
+from gpuledger.daemon.reader.readings import NoDriver
 from gpuledger.daemon.store.database import NewerStore
 from gpuledger.daemon.store.worker import DiskWorker
 from gpuledger.linux import proc

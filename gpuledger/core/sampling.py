@@ -25,23 +25,13 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from gpuledger.core.readings import Process, Reading
+from gpuledger.gpus.backend import Call, Sizes
 from gpuledger.gpus.model import Gpu
 from gpuledger.units import MIB
-
-Sizes = Mapping[int, int | None]  # by PID; None where the driver does not say
 
 # Each new context adds up to 10 MiB that is in no list, which is no reason to read an empty one.
 # This is half of what a verdict ignores, because a level may be that much too high.
 _SEARCH_BYTES = 32 * MIB
-
-
-class Call(str, Enum):
-    """TOTAL is answered with bytes. A list is answered with Sizes, or None if it failed."""
-
-    TOTAL = "total"
-    COMPUTE = "compute"
-    GRAPHICS = "graphics"
-    MPS = "mps"
 
 
 class ListWhen(Enum):

@@ -52,7 +52,7 @@ class Service:
     def about(self) -> Daemon:
         return Daemon(
             version=__version__,
-            driver_version=self._reader.driver_version,
+            driver_version=self._reader.discovery.driver_version,
             host_pids=self._host_pids,
             simulated=self._simulated,
         )
@@ -70,7 +70,7 @@ class Service:
 
     async def start(self) -> None:
         """Check what was restored against live processes and NVML."""
-        for lease in self.ledger.finish_restoring(self._reader.gpus, self.now()):
+        for lease in self.ledger.finish_restoring(self._reader.discovery.gpus, self.now()):
             log.error(
                 "lease_not_restored",
                 id=lease.id,

@@ -1,23 +1,19 @@
 """The reader's child for a simulated node: `python -m gpuledger.sim.reader DIR`."""
 
 import sys
-from collections.abc import Mapping
 
-from gpuledger.core.sampling import Call
-from gpuledger.daemon.reader.child import Visit, serve
-from gpuledger.daemon.reader.wire import Discovery
+from gpuledger.daemon.reader.child import serve
+from gpuledger.gpus.backend import Call, Discovery, OnCard, Sizes
 from gpuledger.sim import SimulatedNode
 
 
-class _SimulatedSource:
-    """Opens the folder at each survey, so that a missing one is an answer and not a crash."""
-
-    _node: SimulatedNode
+class SimulatedBackend:
+    """Reopens the folder at each discovery, so that a missing folder is an answer, not a crash."""
 
     def __init__(self, directory: str) -> None:
         self._directory = directory
 
-    def survey(self, avoid: frozenset[int], visit: Visit) -> Discovery:
+    def discover(self, avoid: frozenset[int], on_card: OnCard) -> Discovery:
         try:
             self._node = SimulatedNode(self._directory)
         except (OSError, ValueError) as error:
@@ -28,10 +24,9 @@ class _SimulatedSource:
     def used_bytes(self, uuid: str) -> int:
         return self._node.used_bytes(uuid)
 
-    def processes(self, uuid: str, call: Call) -> Mapping[int, int]:
+    def processes(self, uuid: str, call: Call) -> Sizes:
         return self._node.processes(uuid) if call is Call.COMPUTE else {}
 
 
 if __name__ == "__main__":
-    cards = _SimulatedSource(sys.argv[1])
-    serve(cards, cards.survey)
+    serve(SimulatedBackend(sys.argv[1]))

@@ -2,7 +2,8 @@
 
 import pytest
 
-from gpuledger.core.sampling import Call, ListWhen, Sampler
+from gpuledger.core.sampling import ListWhen, Sampler
+from gpuledger.gpus.backend import Call
 from gpuledger.units import GIB, MIB
 
 COMPUTE, GRAPHICS, MPS = Call.COMPUTE, Call.GRAPHICS, Call.MPS

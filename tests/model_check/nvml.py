@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from gpuledger.core.polling import Ask
 from gpuledger.core.readings import Process, Unreadable
-from gpuledger.core.sampling import Call, ListWhen, Sampler
+from gpuledger.core.sampling import ListWhen, Sampler
+from gpuledger.gpus.backend import Call
 from tests.fake_nvml.profiles import COMPUTE, GRAPHICS, MPS
 from tests.model_check.world import Kind
 

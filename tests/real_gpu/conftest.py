@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from gpuledger import __version__
-from gpuledger.daemon.reader.nvml import Nvml
+from gpuledger.gpus.nvidia.nvml import NvmlBackend
 from gpuledger.linux.proc import in_host_pid_namespace
 from gpuledger.units import GIB, format_size
 from tests.real_gpu.machine import ROOT, Machine
@@ -44,19 +44,19 @@ def nvml():
         pytest.skip(why)
     if importlib.util.find_spec("torch") is None:
         pytest.skip("torch is not installed here: `make test-gpu` installs it")
-    with contextlib.closing(Nvml()) as nvml:
+    with contextlib.closing(NvmlBackend()) as nvml:
         yield nvml
 
 
 @pytest.fixture(scope="session")
-def survey(nvml):
-    return nvml.survey(frozenset(), lambda index: None)
+def discovery(nvml):
+    return nvml.discover(frozenset(), lambda index: None)
 
 
 @pytest.fixture(scope="session")
-def gpu(nvml, survey):
+def gpu(nvml, discovery):
     wanted = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
-    gpu = next((g for g in survey.gpus if wanted in (str(g.index), g.uuid)), None)
+    gpu = next((g for g in discovery.gpus if wanted in (str(g.index), g.uuid)), None)
     if gpu is None:
         pytest.fail(f"NVML reads no GPU {wanted}: set CUDA_VISIBLE_DEVICES to an index or a UUID")
     if (free_bytes := gpu.capacity_bytes - nvml.used_bytes(gpu.uuid)) < NEEDED_BYTES:
@@ -68,7 +68,7 @@ def gpu(nvml, survey):
 
 
 @pytest.fixture(scope="session")
-def figures(survey, gpu):
+def figures(discovery, gpu):
     """What goes into the file. A test adds its figures before it judges them."""
     figures = {
         "format": FORMAT,
@@ -76,7 +76,7 @@ def figures(survey, gpu):
         "date": datetime.date.today().isoformat(),
         "gpuledger": __version__,
         "kernel": platform.release(),
-        "driver": survey.driver_version,
+        "driver": discovery.driver_version,
         "gpu": {"name": gpu.name, "capacity_bytes": gpu.capacity_bytes, "unified": gpu.unified},
         "tests": _outcomes,
     }

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from gpuledger.client import Client
-from gpuledger.core.sampling import Call
+from gpuledger.gpus.backend import Call
 from gpuledger.sim.node import engine_environ, install_engine
 from gpuledger.units import STILL_BYTES
 from tests.harness import Child, Host, until

@@ -2,20 +2,19 @@
 
 import asyncio
 import os
-import re
 from collections.abc import Iterator
 
 from gpuledger.cli.doctor.check import LOSS, Check, CheckStatus
 from gpuledger.client import Document
 from gpuledger.core.readings import Reading, Unreadable
-from gpuledger.daemon.reader.readings import MIG_FIX, START_DEADLINES, NoDriver, Reader
-from gpuledger.daemon.reader.wire import PhysicalCard
+from gpuledger.daemon.reader.readings import NoDriver, Reader
+from gpuledger.daemon.reader.supervisor import START_DEADLINES
+from gpuledger.gpus.backend import PhysicalCard
+from gpuledger.gpus.nvidia import driver
 from gpuledger.linux.pidfd import open_pidfd
 from gpuledger.linux.proc import in_host_pid_namespace
 from gpuledger.units import GIB, format_size
 
-_MPS_SERVER = "nvidia-cuda-mps"  # the kernel keeps 15 bytes of a name
-_FIRST_TO_TRANSLATE_PIDS = (565, 57, 1)  # in the open kernel module
 _NAMESPACE = "PID namespace"
 _HOST_PIDS_FIX = "give the daemon `--pid=host` (Docker), `pid: host` (Compose) or `hostPID: true`"
 _CARD_FIX = (
@@ -44,13 +43,14 @@ async def _check_gpus(reader: Reader, host_pids: bool, simulated: bool) -> list[
     finally:
         await reader.close()
     readings = [entry for entry in entries if isinstance(entry, Reading)]
+    found = reader.discovery
     checks = [
-        Check("driver", CheckStatus.OK, f"NVIDIA {reader.driver_version or '(version unknown)'}"),
+        Check("driver", CheckStatus.OK, f"NVIDIA {found.driver_version or '(version unknown)'}"),
         *map(_check_reading, readings),
         *_unreadable(cards, [entry for entry in entries if isinstance(entry, Unreadable)]),
     ]
     if readings:
-        checks += [_check_figures(readings, host_pids, reader.too_old_for_lists)]
+        checks += [_check_figures(readings, host_pids, found.too_old_for_lists)]
         checks += [_check_mps(readings), *_check_compute_modes(cards, readings)]
     if any(card.why is None for card in cards):
         checks += [_check_mig(cards, readings)]
@@ -112,7 +112,7 @@ def _lacks_figures(reading: Reading) -> bool:
 
 
 def _has_mps(reading: Reading) -> bool:
-    return any(process.name == _MPS_SERVER for process in reading.processes or ())
+    return any(process.name == driver.MPS_SERVER_NAME for process in reading.processes or ())
 
 
 def _check_mps(readings: list[Reading]) -> Check:
@@ -152,7 +152,7 @@ def _check_mig(cards: list[PhysicalCard], readings: list[Reading]) -> Check:
         return Check("MIG", CheckStatus.OK, "not in use")
     indices = {reading.gpu.index for reading in readings}
     if empty := [f"GPU {index}" for index in split if index not in indices]:
-        fix = MIG_FIX
+        fix = driver.MIG_FIX
         status = CheckStatus.LIMITED if readings else CheckStatus.BROKEN
         return Check("MIG", status, f"on, with no instances in sight, on {', '.join(empty)}", fix)
     labels = ", ".join(f"GPU {index}" for index in split)
@@ -182,8 +182,8 @@ def _check_namespace(host_pids: bool, status: Document) -> Check:
 
 def _check_trust(driver_version: str) -> Check:
     detail = "the daemon is not in the host's, and has `--pids trust`"
-    numbers = tuple(map(int, re.findall("[0-9]+", driver_version)))
-    if numbers and numbers < _FIRST_TO_TRANSLATE_PIDS:
+    numbers = driver.parse_version(driver_version)
+    if numbers and numbers < driver.FIRST_TO_TRANSLATE_PIDS:
         detail += (
             f", but driver {driver_version} gives the host's PIDs, so memory may be put down to"
             " the wrong process"

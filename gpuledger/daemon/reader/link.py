@@ -1,4 +1,4 @@
-"""The parent's end of one child: asks it questions, and gives up on it when it is stuck."""
+"""The daemon's end of one reader child: sends requests, and detects a hang or a crash."""
 
 import asyncio
 import os
@@ -7,23 +7,25 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from gpuledger.daemon.reader.wire import LENGTH, NO_CARD, Discover, TakeSamples, frame
+from gpuledger.daemon.reader.messages import NO_CARD, Discover, TakeSamples
 from gpuledger.units import format_duration
 
-NVML_CHILD = (sys.executable, "-m", "gpuledger.daemon.reader.nvml")
+NVML_CHILD = (sys.executable, "-m", "gpuledger.daemon.reader")
 
-# Silence is counted in looks, not by the clock, so a node that was suspended blames no card.
-_LOOKS = 5
-_GOODBYE_SECONDS = 0.5
+# The timeout is five missed polls, not elapsed time, so a suspend does not look like a hung GPU.
+_MAX_MISSED_POLLS = 5
+_EXIT_SECONDS = 0.5
 
 
-class Broken(Exception):
-    """The child hung or died, on the card with this index if there is one."""
+class ChildFailed(Exception):
+    """The child hung or died. `card` is the index of the card that it was reading, if any."""
 
     def __init__(self, why: str, card: int | None = None, *, hung: bool = False) -> None:
         super().__init__(why)
@@ -31,105 +33,98 @@ class Broken(Exception):
 
 
 class Link:
+    """Starts a child, or raises ChildFailed. After any later ChildFailed, call `kill`."""
+
     def __init__(self, argv: Sequence[str]) -> None:
-        self._argv = tuple(argv)
-        self._process: subprocess.Popen[bytes] | None = None
-        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
-        self._card: int | None = None
-
-    async def ask(self, question: Discover | TakeSamples, patience_seconds: float) -> Any:
-        """The answer. Raises Broken if the child dies, or spends `patience_seconds` on one step."""
-        answers, questions = self._streams or await self._spawn()
-        loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def look(silent_looks: int) -> None:
-            nonlocal timer
-            silent_looks = 0 if self._follow_trail() else silent_looks + 1
-            if silent_looks < _LOOKS:
-                timer = loop.call_later(patience_seconds / _LOOKS, look, silent_looks)
-                return
-            why = f"the driver gave no answer in {format_duration(patience_seconds)}"
-            answers.set_exception(Broken(why, self._card, hung=True))
-
-        self._card = None
-        timer = loop.call_later(patience_seconds / _LOOKS, look, 0)
+        # `python -m` imports from its working directory, which another user may be able to write.
+        directory = Path(__file__).parents[3] if tuple(argv) == NVML_CHILD else None
         try:
-            questions.write(frame(question))
-            (length,) = LENGTH.unpack(await answers.readexactly(LENGTH.size))
-            return pickle.loads(await answers.readexactly(length))
-        except (EOFError, OSError):
-            self._follow_trail()
-            await self._wait()
-            raise Broken(self._obituary(), self._card) from None
-        except (pickle.PickleError, ImportError, AttributeError, TypeError):
-            raise Broken("gpuledger was upgraded while it ran, and needs a restart") from None
-        finally:
-            timer.cancel()
-            self._follow_trail()
+            ours, theirs = socket.socketpair()
+            with ours, theirs:
+                self._connection = Connection(os.dup(ours.fileno()))
+                self._process = subprocess.Popen(
+                    argv,
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.PIPE,
+                    bufsize=0,
+                    cwd=directory,
+                    start_new_session=True,  # Ctrl-C is the parent's to handle
+                )
+                self._socket = socket.socket(fileno=ours.detach())
+        except OSError as error:
+            why = f"the process that reads the GPUs could not start ({error})"
+            raise ChildFailed(why) from None
+        assert self._process.stdout
+        self._progress = self._process.stdout
+        os.set_blocking(self._progress.fileno(), False)
+        self._card: int | None = None
+        self._exchanging = threading.Lock()
 
-    def has_gone(self) -> bool:
-        return self._process is None or self._process.poll() is not None
+    async def ask(self, request: Discover | TakeSamples, timeout_seconds: float) -> Any:
+        """Return the child's reply. The timeout restarts whenever the child reports progress."""
+        self._card, missed_polls = None, 0
+        # `recv` blocks if the child stops in mid-reply, so it runs in a thread.
+        reply = asyncio.get_running_loop().run_in_executor(None, self._exchange, request)
+        try:
+            while missed_polls < _MAX_MISSED_POLLS:
+                await asyncio.wait([reply], timeout=timeout_seconds / _MAX_MISSED_POLLS)
+                missed_polls = 0 if self._read_progress() else missed_polls + 1
+                if reply.done():
+                    return reply.result()
+        except (EOFError, OSError):
+            await self._wait_for_exit()
+            raise ChildFailed(self._describe_exit(), self._card) from None
+        except (pickle.PickleError, ImportError, AttributeError, TypeError):
+            raise ChildFailed("gpuledger was upgraded while it ran, and needs a restart") from None
+        finally:
+            reply.cancel()
+        why = f"the driver gave no answer in {format_duration(timeout_seconds)}"
+        raise ChildFailed(why, self._card, hung=True)
+
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
 
     def kill(self) -> None:
-        """Never waits: a process inside the driver may outlast SIGKILL."""
-        if self._streams:
-            self._streams[1].close()
-        if self._process and self._process.stdout:
-            self._process.stdout.close()
-            self._process.kill()
+        """Send SIGKILL, and do not wait: a process inside the driver may survive it."""
+        self._disconnect()
+        self._progress.close()
+        self._process.kill()
 
     async def close(self) -> None:
         """Give the child a moment to shut NVML down, then kill it."""
         try:
-            if self._streams:
-                self._streams[1].close()
-            await self._wait()
+            self._disconnect()
+            await self._wait_for_exit()
         finally:
             self.kill()
-        await self._wait()
+        await self._wait_for_exit()
 
-    async def _spawn(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        environment = dict(os.environ)
-        environment.pop("NVML_MPS_DEVICE_ENUMERATION", None)  # it changes what a device is
-        # `python -m` imports from its working directory, which may be anybody's.
-        directory = Path(__file__).parents[3] if self._argv == NVML_CHILD else None
-        try:
-            ours, theirs = socket.socketpair()
-            with ours, theirs:
-                self._process = subprocess.Popen(  # noqa: ASYNC220 (asyncio's own waits for exits)
-                    self._argv,
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.PIPE,
-                    cwd=directory,
-                    env=environment,
-                    start_new_session=True,  # Ctrl-C is the parent's to handle
-                )
-                assert self._process.stdout
-                os.set_blocking(self._process.stdout.fileno(), False)
-                self._streams = await asyncio.open_unix_connection(sock=ours.dup())
-        except OSError as error:
-            raise Broken(f"the process that reads the GPUs could not start ({error})") from None
-        return self._streams
+    def _exchange(self, request: Discover | TakeSamples) -> Any:
+        with self._exchanging:
+            self._connection.send(request)
+            return self._connection.recv()
 
-    def _follow_trail(self) -> bool:
-        """Whether the child has taken a step since the last call."""
-        trail = b""
-        if self._process and self._process.stdout and not self._process.stdout.closed:
-            with suppress(BlockingIOError):
-                trail = os.read(self._process.stdout.fileno(), 4096)
-        if trail:
-            self._card = None if trail[-1] == NO_CARD else trail[-1]
-        return bool(trail)
+    def _disconnect(self) -> None:
+        # The shutdown wakes a thread in `_exchange` at once, whatever state the child is in.
+        with suppress(OSError), self._socket:
+            self._socket.shutdown(socket.SHUT_RDWR)
+        with self._exchanging:
+            self._connection.close()
 
-    async def _wait(self) -> None:
+    def _read_progress(self) -> bool:
+        """Note which card the child is on. Returns whether it has reported since the last call."""
+        if indices := self._progress.read():
+            self._card = None if indices[-1] == NO_CARD else indices[-1]
+        return bool(indices)
+
+    async def _wait_for_exit(self) -> None:
         for _ in range(100):
-            if self.has_gone():
+            if self.has_exited():
                 return
-            await asyncio.sleep(_GOODBYE_SECONDS / 100)
+            await asyncio.sleep(_EXIT_SECONDS / 100)
 
-    def _obituary(self) -> str:
-        status = self._process and self._process.returncode
+    def _describe_exit(self) -> str:
+        status = self._process.returncode
         if status and status < 0:
             return f"the process that reads it crashed ({signal.strsignal(-status)})"
         return "the process that reads it ended" + (f" with status {status}" if status else "")

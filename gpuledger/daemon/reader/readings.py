@@ -1,6 +1,6 @@
-"""Readings of the node's GPUs, within a deadline, whatever the driver does.
+"""Reads the node's GPUs within a deadline, whatever the driver does.
 
-NVML can hang beyond the reach of SIGKILL and is not fork-safe, so it runs in an exec'd child.
+NVML is not fork-safe, and can hang where SIGKILL does not reach. So it runs in an exec'd child.
 """
 
 import asyncio
@@ -8,20 +8,16 @@ from collections.abc import Mapping, Sequence
 
 from gpuledger.core.polling import Poll
 from gpuledger.core.readings import Process, Reading, Unreadable, UnseenGpu
-from gpuledger.core.sampling import DriverSample, Sizes
+from gpuledger.core.sampling import DriverSample
 from gpuledger.daemon.reader.host_memory import HostMemory
 from gpuledger.daemon.reader.link import NVML_CHILD
+from gpuledger.daemon.reader.messages import SampleList
 from gpuledger.daemon.reader.process_cache import ProcessCache
-from gpuledger.daemon.reader.supervisor import START_DEADLINES, Driver
-from gpuledger.daemon.reader.wire import PhysicalCard
+from gpuledger.daemon.reader.supervisor import ChildSupervisor
+from gpuledger.gpus.backend import Discovery, PhysicalCard, Sizes
 from gpuledger.gpus.model import Gpu
+from gpuledger.gpus.nvidia.driver import MIG_FIX
 
-__all__ = ["MIG_FIX", "NVML_CHILD", "START_DEADLINES", "NoDriver", "Reader"]
-
-MIG_FIX = (
-    "if `nvidia-smi -L` on the host shows instances, re-create this container with them; if not,"
-    " create some with `nvidia-smi mig -cgi PROFILE -C`, or turn MIG off with `nvidia-smi -mig 0`"
-)
 _NO_INSTANCES = f"it is in MIG mode, with no instances visible here ({MIG_FIX})"
 
 
@@ -30,100 +26,99 @@ class NoDriver(Exception):
 
 
 class Reader:
-    """`trust_pids` says that the driver's PIDs are this namespace's. Calls must not overlap."""
+    """Turns polls into readings. Calls must not overlap.
+
+    Process lists are read only with `trust_pids`, which says that the driver's PIDs are valid in
+    this PID namespace.
+    """
 
     def __init__(
         self, argv: Sequence[str] = NVML_CHILD, *, trust_pids: bool, deadline_seconds: float = 5
     ) -> None:
-        self._driver = Driver(argv, lists=trust_pids, deadline_seconds=deadline_seconds)
+        self._supervisor = ChildSupervisor(
+            argv, lists=trust_pids, deadline_seconds=deadline_seconds
+        )
+        self.seconds = self._supervisor.seconds  # spent in the driver so far, by kind of call
         self._deadline_seconds = deadline_seconds
-        self._roster = ProcessCache()
+        self._processes = ProcessCache()
         self._host_memory = HostMemory()
         self._lists: dict[str, tuple[Sizes, tuple[Process, ...]]] = {}
-        self._asking: asyncio.Task[Sequence[tuple[str, DriverSample | str]]] | None = None
+        self._asking: asyncio.Task[SampleList] | None = None
 
     @property
-    def driver_version(self) -> str | None:
-        return self._driver.survey.driver_version
+    def discovery(self) -> Discovery:
+        """What the driver listed most recently."""
+        return self._supervisor.discovery
 
     @property
     def down(self) -> str | None:
-        """Why the driver as a whole cannot be asked, if it cannot."""
-        return self._driver.down
-
-    @property
-    def too_old_for_lists(self) -> bool:
-        return self._driver.survey.too_old_for_lists
-
-    @property
-    def gpus(self) -> list[Gpu]:
-        return list(self._driver.survey.gpus)
+        """Why the driver as a whole is unavailable, or None if it works."""
+        return self._supervisor.down
 
     @property
     def cards(self) -> list[PhysicalCard]:
-        """The physical cards, with those that failed before they gave a UUID."""
-        cards = {card.number: card for card in self._driver.survey.cards}
-        cards |= {
-            index: PhysicalCard(index, why=why) for index, why in self._driver.quarantine.items()
-        }
+        """The physical cards, including those that failed before they gave a UUID."""
+        cards = {card.number: card for card in self.discovery.cards}
+        cards |= {n: PhysicalCard(n, why=why) for n, why in self._supervisor.quarantine.items()}
         return [cards[index] for index in sorted(cards)]
 
     @property
     def faulty(self) -> list[UnseenGpu]:
-        """The cards that cannot be read or, if it is down, the driver."""
+        """The cards that cannot be read. If the driver is down, one entry stands for them all."""
         if self.down:
             return [UnseenGpu(None, None, self.down)]
         return [UnseenGpu(card.number, card.uuid, card.why) for card in self.cards if card.why]
 
-    @property
-    def seconds(self) -> Mapping[str, float]:
-        """The time spent in the driver so far, by kind of call."""
-        return self._driver.seconds
-
     async def start(self) -> list[Gpu]:
-        """The GPUs. A driver that hangs is given START_DEADLINES. `read` may follow NoDriver."""
-        await self._driver.sample(Poll())
-        if self._driver.down:
-            raise NoDriver(self._driver.down)
-        if not self._driver.survey.gpus:
+        """Discover the GPUs, or raise NoDriver. After NoDriver, `read` keeps retrying.
+
+        The timeout for a hung driver is START_DEADLINES times the deadline.
+        """
+        await self._supervisor.sample(Poll())
+        if self.down:
+            raise NoDriver(self.down)
+        if not self.discovery.gpus:
             whys = (f"GPU {card.number}: {card.why or _NO_INSTANCES}" for card in self.cards)
             raise NoDriver(f"no GPU can be read; {'; '.join(whys)}")
-        return self.gpus
+        return list(self.discovery.gpus)
 
     async def read(self, poll: Poll | None) -> list[Reading | Unreadable]:
-        """Entries for the poll's asks or, in a sweep, for every known GPU, lost ones too.
+        """Read the GPUs that the poll asks for. A sweep covers every known GPU, lost ones too.
 
-        With None, it is a sweep alone. A MIG instance that has been destroyed is no longer known.
+        None means a sweep. A MIG instance that has been destroyed is no longer known.
         """
         poll = poll or Poll(sweep=True)
         samples = await self._ask(poll)
-        cards = self._driver.cards
-        gpus = {gpu.uuid: gpu for gpu in self._driver.survey.gpus}
+        known = self._supervisor.indices
+        gpus = {gpu.uuid: gpu for gpu in self.discovery.gpus}
         host_bytes = self._host_memory.measure(poll.host_roots)
         entries = [
             Unreadable(uuid, s) if isinstance(s, str) else self._reading(gpus[uuid], s, host_bytes)
             for uuid, s in samples or ()
         ]
         answered = {uuid for uuid, _ in samples or ()}
-        for uuid in cards if poll.sweep else dict.fromkeys(ask.uuid for ask in poll.asks):
+        for uuid in known if poll.sweep else dict.fromkeys(ask.uuid for ask in poll.asks):
             if samples is None:
                 entries.append(Unreadable(uuid, self.down or "the driver is too slow to answer"))
             elif uuid not in answered:
-                entries.append(Unreadable(uuid, self._driver.why_not(uuid)))
+                entries.append(Unreadable(uuid, self._supervisor.why_not(uuid)))
         if any(isinstance(entry, Reading) and entry.listed for entry in entries):
-            self._forget_the_unlisted()
+            self._prune_caches()
         return entries
 
     async def close(self) -> None:
         if self._asking:
             self._asking.cancel()
             await asyncio.wait([self._asking])
-        await self._driver.close()
+        await self._supervisor.close()
 
-    async def _ask(self, poll: Poll) -> Sequence[tuple[str, DriverSample | str]] | None:
-        """A question that outlives its deadline runs on, and its answer is too old to use."""
+    async def _ask(self, poll: Poll) -> SampleList | None:
+        """Sample the GPUs, or return None at the deadline.
+
+        A late request is left to finish, and its reply is discarded as too old.
+        """
         if self._asking is None or self._asking.done():
-            self._asking = asyncio.create_task(self._driver.sample(poll))
+            self._asking = asyncio.create_task(self._supervisor.sample(poll))
             await asyncio.wait([self._asking], timeout=self._deadline_seconds)
             if self._asking.done():
                 return self._asking.result()
@@ -134,11 +129,11 @@ class Reader:
         if sample.sizes is None:
             processes = None
         elif sample.listed or sample.sizes != sizes:
-            processes = self._roster.describe(sample.sizes)
+            processes = self._processes.describe(sample.sizes)
             self._lists[gpu.uuid] = sample.sizes, processes
         return sample.reading(gpu, processes, host_bytes if gpu.unified else {})
 
-    def _forget_the_unlisted(self) -> None:
-        for uuid in self._lists.keys() - self._driver.cards.keys():
+    def _prune_caches(self) -> None:
+        for uuid in self._lists.keys() - self._supervisor.indices.keys():
             del self._lists[uuid]
-        self._roster.keep_only(p for _, listed in self._lists.values() for p in listed)
+        self._processes.keep_only(p for _, listed in self._lists.values() for p in listed)

@@ -8,7 +8,8 @@ import psutil
 from gpuledger.core.polling import Ask, Poll
 from gpuledger.core.readings import Reading
 from gpuledger.core.sampling import ListWhen
-from gpuledger.daemon.reader.readings import NVML_CHILD, Reader
+from gpuledger.daemon.reader.link import NVML_CHILD
+from gpuledger.daemon.reader.readings import Reader
 from tests.daemon.reader.waiting import until
 
 
@@ -16,7 +17,7 @@ def children(pid=None):
     found = []
     for child in psutil.Process(pid).children():
         try:
-            if "gpuledger.daemon.reader.nvml" in child.cmdline():
+            if NVML_CHILD[-1] in child.cmdline():
                 found.append(child)
         except psutil.Error:
             continue
@@ -44,10 +45,10 @@ class Driven:
 
     def read(self, uuids=None, relist=()):
         """Those GPUs or all, each listed if its total has moved or it is in `relist`."""
-        known = [gpu.uuid for gpu in self.reader.gpus] if uuids is None else uuids
+        known = [gpu.uuid for gpu in self.reader.discovery.gpus] if uuids is None else uuids
         asks = [Ask(u, ListWhen.ALWAYS if u in relist else ListWhen.IF_MOVED) for u in known]
         entries = self.poll(Poll(asks, sweep=uuids is None))
-        order = self.reader._driver.cards
+        order = self.reader._supervisor.indices
         return sorted(entries, key=lambda e: order.get(getattr(e, "gpu", e).uuid, -1))
 
     def poll(self, poll):

@@ -63,7 +63,7 @@ def test_the_reader_reports_a_real_cards_figures_idle_and_loaded(node, spawn, na
         for process in card.load:
             spawn(*HOLD, f"{process.used_bytes // MIB}MiB")
         loaded = reader.read()[0]
-        assert reader.reader.driver_version == card.driver
+        assert reader.reader.discovery.driver_version == card.driver
     for reading, capture in (idle, card.idle), (loaded, card.loaded):
         assert reading.gpu.capacity_bytes == (card.total_mib - card.reserved_mib) * MIB
         assert round(reading.used_bytes / MIB) == capture.used_mib

@@ -44,7 +44,7 @@ def first_reading(**options):
 def test_capacity_is_the_total_less_the_drivers_reserve(node):
     with Driven() as reader:
         assert reader.start() == node.gpus()
-        assert reader.reader.driver_version == "580.95.05"
+        assert reader.reader.discovery.driver_version == "580.95.05"
     control = "from pynvml import *; nvmlInit(); h = nvmlDeviceGetHandleByIndex(0)"
     control += "; print(nvmlDeviceGetMemoryInfo(h).total)"
     assert int(subprocess.check_output([sys.executable, "-c", control])) > 32 * GIB
@@ -234,7 +234,7 @@ def test_on_unified_memory_a_reading_has_the_host_memory_of_a_whole_process_tree
 
 
 def test_the_child_loads_none_of_the_daemons_libraries():
-    code = "import sys, gpuledger.daemon.reader.nvml; print(*sys.modules)"
+    code = "import sys, gpuledger.daemon.reader.__main__; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert "pynvml" in loaded
     assert not loaded & {"asyncio", "psutil", "msgspec", "aiohttp"}

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from gpuledger.core.readings import Reading, Unreadable
@@ -169,3 +170,13 @@ def test_a_child_stuck_in_the_driver_dies_with_its_parent(node, spawn):
     (child,) = children(parent.pid)
     parent.send_signal(signal.SIGKILL)
     until(lambda: identify(child.pid) is None)
+
+
+def test_a_child_that_stops_in_mid_reply_times_out_and_is_killed():
+    code = "import os, time; os.write(0, bytes([0, 0, 1, 0, 128])); time.sleep(600)"
+    descriptors = psutil.Process().num_fds()
+    driven = Driven([sys.executable, "-c", code], deadline_seconds=0.25)
+    with driven as reader, pytest.raises(NoDriver, match="no answer in 1 s"):
+        reader.start()
+    assert not [child for child in psutil.Process().children() if code in child.cmdline()]
+    assert psutil.Process().num_fds() == descriptors

@@ -1,7 +1,7 @@
-"""Reads the cards through NVML. This runs only in the reader's child."""
+"""The NVIDIA backend. No other module calls NVML, and only child processes import this one."""
 
 import ctypes
-import re
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -9,16 +9,15 @@ from typing import Any, NamedTuple
 
 import pynvml as nv
 
-from gpuledger.core.sampling import Call, Sizes
-from gpuledger.daemon.reader.child import CardError, Visit, serve
-from gpuledger.daemon.reader.wire import Discovery, PhysicalCard
+from gpuledger.gpus.backend import Call, CardError, Discovery, OnCard, PhysicalCard, Sizes
 from gpuledger.gpus.model import Gpu
+from gpuledger.gpus.nvidia.driver import FIRST_WITH_LISTS, parse_version
+from gpuledger.linux import proc
 
-# Earlier drivers disagree about the size of a list entry under one symbol name.
-_FIRST_WITH_LISTS = (535, 104, 5)
+_MAX_OPEN_FILES = 4096
 _UNKNOWN_SIZE = 2**64 - 1
-_ROOMY_ENTRIES = 1024  # the kernel lists at most 950
-_MOST_ENTRIES = 1 << 16
+_INITIAL_ENTRIES = 1024  # the kernel lists at most 950
+_MAX_ENTRIES = 1 << 16
 _NOT_OFFERED = (nv.NVML_ERROR_NOT_SUPPORTED, nv.NVML_ERROR_FUNCTION_NOT_FOUND)
 _LISTS = {Call.COMPUTE: "Compute", Call.GRAPHICS: "Graphics", Call.MPS: "MPSCompute"}
 _COMPUTE_MODES = {0: "default", 1: "exclusive thread", 2: "prohibited", 3: "exclusive process"}
@@ -49,20 +48,31 @@ class _ProcessInfo(ctypes.Structure):
     )
 
 
-class _Device(NamedTuple):
+class _Handles(NamedTuple):
     gpu: Gpu
     handles: list[Any]  # several where compute instances share one GPU instance's memory
 
 
-class Nvml:
+def prepare_process() -> None:
+    """Make this process safe for NVML. The changes cannot be undone, so call it only in a child."""
+    os.environ.pop("NVML_MPS_DEVICE_ENUMERATION", None)  # it changes what counts as a device
+    # Some drivers are reported to use gigabytes of memory under a very high open-files limit.
+    with suppress(ImportError, OSError, ValueError):  # a minimal Python lacks the module
+        import resource
+
+        limit = min(_MAX_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+
+
+class NvmlBackend:
     def __init__(self) -> None:
         self._started = False
         self._version: str | None = None
         self._has_lists = False
-        self._devices: dict[str, _Device] = {}
-        self._entries = (_ProcessInfo * _ROOMY_ENTRIES)()
+        self._devices: dict[str, _Handles] = {}
+        self._entries = (_ProcessInfo * _INITIAL_ENTRIES)()
 
-    def survey(self, avoid: frozenset[int], visit: Visit) -> Discovery:
+    def discover(self, avoid: frozenset[int], on_card: OnCard) -> Discovery:
         try:
             self._start()
             count = nv.nvmlDeviceGetCount()
@@ -75,15 +85,15 @@ class Nvml:
         self._devices = {}
         cards = []
         for index in sorted(set(range(count)) - avoid):
-            visit(index)
-            cards.append(self._survey_card(index))
+            on_card(index)
+            cards.append(self._discover_card(index))
         gpus = tuple(device.gpu for device in self._devices.values())
         return Discovery(gpus, tuple(cards), self._version, not self._has_lists)
 
     def used_bytes(self, uuid: str) -> int:
         gpu, (handle, *_) = self._devices[uuid]
         try:
-            # After a reconfiguration an old handle may stand for a new instance.
+            # After MIG is reconfigured, an old handle may refer to a new instance.
             if gpu.mig_slot is not None and nv.nvmlDeviceGetUUID(handle) != uuid:
                 raise CardError("its MIG instance has been destroyed")
             memory = _memory(handle)
@@ -93,8 +103,7 @@ class Nvml:
             raise CardError("the driver no longer reports its memory as before")
         return (memory or _host_memory()).used_bytes
 
-    def processes(self, uuid: str, call: Call = Call.COMPUTE) -> Sizes | None:
-        """One list. None unless it is whole: a part would show someone as holding nothing."""
+    def processes(self, uuid: str, call: Call) -> Sizes | None:
         if not self._has_lists:
             return None
         sizes: dict[int, int | None] = {}
@@ -102,6 +111,7 @@ class Nvml:
             try:
                 entries = self._list(_LISTS[call], handle)
             except nv.NVMLError as error:
+                # A partial list would show some process as holding nothing.
                 return {} if call is not Call.COMPUTE and error.value in _NOT_OFFERED else None
             for entry in entries:
                 known = sizes.setdefault(entry.pid, None)
@@ -120,10 +130,9 @@ class Nvml:
         nv.nvmlInit()
         self._started = True
         self._version = _optional(nv.nvmlSystemGetDriverVersion)
-        numbers = tuple(map(int, re.findall("[0-9]+", self._version or "")))
-        self._has_lists = numbers >= _FIRST_WITH_LISTS
+        self._has_lists = parse_version(self._version) >= FIRST_WITH_LISTS
 
-    def _survey_card(self, index: int) -> PhysicalCard:
+    def _discover_card(self, index: int) -> PhysicalCard:
         card = PhysicalCard(index)
         try:
             handle = nv.nvmlDeviceGetHandleByIndex(index)
@@ -151,7 +160,7 @@ class Nvml:
             if status == nv.NVML_SUCCESS:
                 return list(self._entries[: count.value])
             wanted = 2 * max(count.value, len(self._entries))
-            if status != nv.NVML_ERROR_INSUFFICIENT_SIZE or wanted > _MOST_ENTRIES:
+            if status != nv.NVML_ERROR_INSUFFICIENT_SIZE or wanted > _MAX_ENTRIES:
                 raise nv.NVMLError(status)
             self._entries = (_ProcessInfo * wanted)()
 
@@ -161,9 +170,9 @@ class _Memory(NamedTuple):
     used_bytes: int
 
 
-def _instances(card: Any, index: int) -> list[_Device]:
-    """A device for each GPU instance, under the UUID of its first compute instance."""
-    by_instance: dict[int, _Device] = {}
+def _instances(card: Any, index: int) -> list[_Handles]:
+    """The card's MIG GPU instances, each under the UUID of its first compute instance."""
+    by_instance: dict[int, _Handles] = {}
     for slot in range(nv.nvmlDeviceGetMaxMigDeviceCount(card)):
         try:
             handle = nv.nvmlDeviceGetMigDeviceHandleByIndex(card, slot)
@@ -175,13 +184,13 @@ def _instances(card: Any, index: int) -> list[_Device]:
         if instance in by_instance:
             gpu, handles = by_instance[instance]
             gpu = replace(gpu, aliases=(*gpu.aliases, nv.nvmlDeviceGetUUID(handle)))
-            by_instance[instance] = _Device(gpu, [*handles, handle])
+            by_instance[instance] = _Handles(gpu, [*handles, handle])
         else:
             by_instance[instance] = _device(handle, index, slot)
     return list(by_instance.values())
 
 
-def _device(handle: Any, index: int, mig_slot: int | None = None) -> _Device:
+def _device(handle: Any, index: int, mig_slot: int | None = None) -> _Handles:
     memory = _memory(handle)
     capacity_bytes = (memory or _host_memory()).capacity_bytes
     try:
@@ -189,14 +198,14 @@ def _device(handle: Any, index: int, mig_slot: int | None = None) -> _Device:
     except UnicodeDecodeError:
         name = "NVIDIA GPU"
     uuid = nv.nvmlDeviceGetUUID(handle)
-    return _Device(Gpu(uuid, index, name, capacity_bytes, memory is None, mig_slot), [handle])
+    return _Handles(Gpu(uuid, index, name, capacity_bytes, memory is None, mig_slot), [handle])
 
 
 def _memory(handle: Any) -> _Memory | None:
-    """None where the GPU has no memory of its own."""
+    """Read a GPU's memory. None if it has none of its own, and shares the host's."""
     memory = _optional(nv.nvmlDeviceGetMemoryInfo, handle, nv.nvmlMemory_v2)
     if memory is None:
-        # The first version counts the driver's reserve as used, and does not say how large it is.
+        # Version 1 of the call counts the driver's reserve as used, and does not give its size.
         memory = _optional(nv.nvmlDeviceGetMemoryInfo, handle)
         if memory is not None and memory.total:
             raise CardError(
@@ -212,9 +221,7 @@ def _memory(handle: Any) -> _Memory | None:
 
 def _host_memory() -> _Memory:
     try:
-        with open("/proc/meminfo", "rb") as file:
-            kib = dict(re.findall(rb"(MemTotal|MemAvailable): *([0-9]+) kB", file.read()))
-        total, available = int(kib[b"MemTotal"]) << 10, int(kib[b"MemAvailable"]) << 10
+        total, available = proc.host_memory()
     except (OSError, KeyError):
         raise CardError("it shares the host's memory, and /proc/meminfo cannot be read") from None
     return _Memory(total, total - available)
@@ -232,9 +239,3 @@ def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
 
 def _why(error: Any) -> str:
     return _WHY.get(error.value) or f"the driver reports '{error}'"
-
-
-if __name__ == "__main__":
-    nvml = Nvml()
-    serve(nvml, nvml.survey)
-    nvml.close()
