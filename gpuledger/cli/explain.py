@@ -4,7 +4,6 @@ import json
 import socket
 import sys
 import time
-from contextlib import nullcontext
 from dataclasses import replace
 
 from gpuledger.cli import complain
@@ -35,7 +34,7 @@ def main(argv: list[str]) -> int:
     transcript, notes = Transcript(), []
     called = "the input" if piped else args.file
     try:
-        with nullcontext(sys.stdin.buffer) if piped else open(args.file, "rb") as stream:
+        with open(0 if piped else args.file, "rb", closefd=not piped) as stream:
             read_log(stream, transcript)
     except CutShort as error:
         notes.append(f"Only its beginning could be read: {called} {error}.")
@@ -51,8 +50,7 @@ def main(argv: list[str]) -> int:
         Turns(history.turns, args.name, socket.gethostname(), time.time()).witness
     )
     report = replace(report, notes=report.notes + notes)
-    text = json.dumps(report.document(), indent=2) if args.json else "\n".join(report.lines(_WIDTH))
-    print(text)
+    print(json.dumps(report.document(), indent=2) if args.json else "\n".join(report.lines(_WIDTH)))
     return 0
 
 

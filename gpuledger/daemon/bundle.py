@@ -9,6 +9,7 @@ import importlib.metadata
 import importlib.util
 import io
 import os
+import re
 import tempfile
 import zipapp
 from collections.abc import Iterator
@@ -17,9 +18,12 @@ from py_compile import PycInvalidationMode
 
 NAME = "gpuledger.pyz"
 
-_PACKAGES = ("gpuledger", "pynvml", "yaml")
+_PACKAGES = ("gpuledger", "chardet", "pynvml", "yaml")
+_FILE_TYPES = (".py", ".bin")  # chardet's models are .bin; compiled extensions cannot be zipped
 _LEFT_OUT = ("gpuledger/daemon/", "gpuledger/sim/")
-_LICENSED = ("PyYAML",)  # pynvml.py has its licence at the top
+_NOT_COMPILED = re.compile("/chardet/")  # slow to compile, and the wrapper does not import it
+_UNCHECKED = PycInvalidationMode.UNCHECKED_HASH
+_LICENSED = ("chardet", "PyYAML")  # pynvml.py has its licence at the top
 _FILE_TIME = 1e9  # a zip file cannot hold a date before 1980, and the clock may not be set yet
 
 # An old Python must be able to parse this, to say that it is too old.
@@ -80,8 +84,9 @@ def build(scratch: Path | None = None) -> bytes:
             Path(root, name).parent.mkdir(parents=True, exist_ok=True)
             Path(root, name).write_bytes(content)
         # Bytecode halves the wrapper's start. Another version of Python falls back on the source.
-        unchecked = PycInvalidationMode.UNCHECKED_HASH
-        compileall.compile_dir(root, ddir=NAME, quiet=2, legacy=True, invalidation_mode=unchecked)
+        compileall.compile_dir(
+            root, ddir=NAME, rx=_NOT_COMPILED, quiet=2, legacy=True, invalidation_mode=_UNCHECKED
+        )
         for path in Path(root).rglob("*"):
             os.utime(path, (_FILE_TIME, _FILE_TIME))
         archive = io.BytesIO()
@@ -97,8 +102,9 @@ def _files() -> Iterator[tuple[str, bytes]]:
         if spec is None or spec.origin is None:
             raise FileNotFoundError(f"the launcher needs the module {package}: reinstall gpuledger")
         top = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
-        for path in top.rglob("*.py") if top.is_dir() else [top]:
-            if not (name := path.relative_to(top.parent).as_posix()).startswith(_LEFT_OUT):
+        for path in top.rglob("*") if top.is_dir() else [top]:
+            name = path.relative_to(top.parent).as_posix()
+            if name.endswith(_FILE_TYPES) and not name.startswith(_LEFT_OUT):
                 yield name, path.read_bytes()
     for library in _LICENSED:
         for file in importlib.metadata.files(library) or ():

@@ -113,6 +113,15 @@ def test_its_commands_need_no_package(published, command):
     assert (job.wait(), job.err) == (0, "")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "latin-1"])
+def test_it_explains_a_log_with_no_package(published, encoding):
+    log = published.folder / "engine.log"
+    log.write_text("d\xe9but\nValueError: No available memory for the cache blocks.", encoding)
+    job = published.job(*launcher(published), "explain", log)
+    assert (job.wait(), job.err) == (0, "")
+    assert "no_kv_memory" in job.out
+
+
 @pytest.mark.parametrize("command", ["serve", "doctor", "demo", "top"])
 def test_other_commands_say_that_they_need_the_package(published, command):
     job = published.job(*launcher(published), command)

@@ -221,11 +221,12 @@ def test_an_unknown_commands_key_is_left_out_of_its_config_key():
     assert read("./serve.sh --api-key a").config_key == read("./serve.sh --api-key b").config_key
 
 
-def test_reading_a_command_imports_neither_yaml_nor_other_engines():
+def test_the_wrapper_reads_a_command_and_explains_a_failure_without_yaml_or_chardet():
     code = (
-        "import sys, gpuledger.engines as e; e.read_command(['vllm', 'serve', 'M'], {});"
+        "import sys, gpuledger.explain, gpuledger.engines as e;"
+        "e.read_command(['vllm', 'serve', 'M'], {});"
         "print(*sys.modules)"
     )
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "gpuledger.engines.vllm" in modules
-    assert not {"yaml", "gpuledger.engines.sglang"} & set(modules)
+    assert not {"yaml", "chardet"} & set(modules)

@@ -10,6 +10,7 @@ from gpuledger.explain.log.reading import read_log
 
 GAVE_UP = "RuntimeError: Engine core initialization failed. See root cause above.\n"
 NO_KV = "ValueError: No available memory for the cache blocks. Try increasing the fraction."
+BAR = "\r\x1b[32m 50%|\u2588\u2588\u2588\u2588    | 1/2 [00:01<00:01]\x1b[0m\b\b"
 READY = "init engine (profile, create kv cache, warmup model) took 18.40 s"
 
 
@@ -286,6 +287,11 @@ ENCODINGS = {
     "powershell": lambda log: log.replace("\n", "\r\n").encode("utf-16"),
     "utf-16 with no mark": lambda log: log.encode("utf-16-be"),
     "latin-1": lambda log: f"d\xe9marr\xe9\n{log}".encode("latin-1"),
+    "utf-32": lambda log: log.encode("utf-32"),
+    "utf-32 with no mark": lambda log: log.encode("utf-32-le"),
+    "cp1251": lambda log: ("\u041e\u0448\u0438\u0431\u043a\u0430\n" * 99 + log).encode("cp1251"),
+    "progress bars, cut": lambda log: (BAR * 99 + "\n" + log + "\u2588").encode()[:-1],
+    "hole": lambda log: b"restarted\n" + bytes(3001) + log.encode(),
     "gzip": lambda log: gzip.compress(log.encode()),
     "gzip of utf-16": lambda log: gzip.compress(log.encode("utf-16")),
     "web page": lambda log: log.replace(" ", "\xa0").encode(),
@@ -296,7 +302,8 @@ ENCODINGS = {
 
 def read(log):
     transcript = Transcript()
-    read_log(io.BytesIO(log if isinstance(log, bytes) else log.encode()), transcript)
+    data = log if isinstance(log, bytes) else log.encode()
+    read_log(io.BufferedReader(io.BytesIO(data)), transcript)
     return transcript
 
 

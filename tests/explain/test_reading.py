@@ -6,6 +6,7 @@ import json
 import random
 import re
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from hypothesis import example, given, settings
@@ -27,6 +28,12 @@ def test_colour_prefixes_and_encodings_change_nothing(form):
     # With no line ends, Compose's prefixes cannot be told from text.
     for log in (log for log in LOGS if form != "no newlines" or "-1  | " not in log):
         assert gist(FORMS[form](log)) == gist(log), log
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_log_that_opens_with_figures_is_read_in_the_right_byte_order(encoding):
+    table = "2025-04-17 21:05:30.123 | 0.0 | 0.0 |\n" * 40
+    assert gist((table + logs.TOO_BIG).encode(encoding)) == gist(logs.TOO_BIG)
 
 
 @pytest.mark.parametrize("wrap", [logs.cut_at, logs.filled_to])
@@ -82,7 +89,7 @@ def test_memory_does_not_grow_with_the_log():
     [
         (random.Random(1).randbytes(5000), "binary data"),
         (gzip.compress(random.Random(2).randbytes(5000)), "binary data"),
-        (b"\x7fELF\2\1\1" + bytes(40) + b"\3\0>\0\1", "binary data"),
+        (Path("/bin/sh").read_bytes(), "binary data"),
         (bytes(3 * BLOCK_BYTES), "only zero bytes"),
         (b"\xfd7zXZ\0" + bytes(20), "xzcat"),
     ],

@@ -1,35 +1,46 @@
-"""Reads a log of any size and encoding, and passes on only the parts that can matter."""
+"""Reads a log file of any size, and passes on only the blocks that can matter."""
 
 import codecs
 import gzip
+import io
+import re
+import string
 import zlib
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import IO, cast
+
+import chardet
 
 from gpuledger.explain.log.messages import BY_PHRASE, Role
 from gpuledger.explain.transcript import Transcript
 
 BLOCK_BYTES = 1 << 16
 
-# Traffic and traceback lines only matter near one of these, or at the end of the log.
+# Traffic and traceback lines matter only near one of these phrases, or at the end of the log.
 _PHRASES = [
     phrase.encode()
     for phrase, message in BY_PHRASE.items()
     if message.role not in (Role.TRAFFIC, Role.PLACE)
 ]
 _LONGEST = max(map(len, _PHRASES))
-# Most phrases hold one of these, so one search of a block rules out many.
+# Most phrases contain one of these stems, so a search for a stem rules out many phrases at once.
 _STEMS = (b"emory", b"oad", b"nit", b"odel", b"tarting")
 _BY_STEM = {
     stem: [phrase for phrase in _PHRASES if stem in phrase]
     for stem in {next((stem for stem in _STEMS if stem in phrase), phrase) for phrase in _PHRASES}
 }
 _BLANKS = " \t\r\n>\xa0".encode()
-_CONTROLS = bytes([*range(1, 7), *range(14, 27), *range(28, 32)])
-_PACKED = {
+# All phrases are ASCII, so a log in an 8-bit code page can be read as UTF-8.
+_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be"
+# chardet expects prose. It takes terminal codes for binary data, and UTF-16 time stamps for Chinese
+# in the other byte order. So it is shown those bytes, digits and punctuation as letters.
+_NOT_PROSE = b"\a\b\x0e\x0f\x1b" + (string.digits + string.punctuation).encode()
+_AS_PROSE = bytes.maketrans(_NOT_PROSE, b"x" * len(_NOT_PROSE))
+# A log that was truncated under its writer, as by logrotate's copytruncate, has a hole of zeros.
+_HOLE = re.compile(rb"\0{8,}")
+_UNPACKERS = {
     b"\x28\xb5\x2f\xfd": "zstdcat",
-    b"\xfd7zXZ\0": "xzcat",
+    b"\xfd7zXZ": "xzcat",
     b"BZh9": "bzcat",
     b"PK\3\4": "unzip -p",
     b"\x1f\x8b": "zcat",
@@ -42,10 +53,10 @@ class NotText(Exception):
 
 
 class CutShort(Exception):
-    """The input broke off. All that came before has been read."""
+    """The input is truncated or damaged. Everything before the damage has been read."""
 
 
-def read_log(stream: IO[bytes], transcript: Transcript) -> None:
+def read_log(stream: io.BufferedReader, transcript: Transcript) -> None:
     """Feed each block that holds a known phrase, the blocks on either side, and the last ones."""
     skipped: list[bytes] = []
     seam, wanted = b"", 2
@@ -77,30 +88,15 @@ def _feed(blocks: list[bytes], transcript: Transcript) -> None:
     blocks.clear()
 
 
-class _Rewound:
-    """A stream with its first bytes put back, since a pipe cannot seek."""
-
-    def __init__(self, head: bytes, stream: IO[bytes]) -> None:
-        self._head, self._stream = head, stream
-
-    def read(self, size: int) -> bytes:
-        taken, self._head = self._head[:size], self._head[size:]
-        return taken or self._stream.read(size)
-
-
-def _blocks(stream: IO[bytes], damage: list[Exception]) -> Iterator[bytes]:
-    head = stream.read(BLOCK_BYTES)
-    if not head.startswith(b"\x1f\x8b"):
-        yield head
-        yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
-        return
-    unpacked = gzip.GzipFile(fileobj=cast(IO[bytes], _Rewound(head, stream)), mode="rb")
+def _blocks(stream: io.BufferedReader, damage: list[Exception]) -> Iterator[bytes]:
+    """Yield the stream in blocks, unzipped if need be. A gzip error goes into `damage`."""
+    source = gzip.GzipFile(fileobj=stream) if stream.peek().startswith(b"\x1f\x8b") else stream
     block = b""
     try:
-        # Unlike `read`, `read1` loses nothing that came before a break.
-        while piece := unpacked.read1(BLOCK_BYTES):
+        # Unlike `read`, `read1` does not discard what it had read before an error.
+        while piece := source.read1(BLOCK_BYTES - len(block)):
             block += piece
-            if len(block) >= BLOCK_BYTES:
+            if len(block) == BLOCK_BYTES:
                 yield block
                 block = b""
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -109,35 +105,19 @@ def _blocks(stream: IO[bytes], damage: list[Exception]) -> Iterator[bytes]:
 
 
 def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
-    # A log that was truncated under its writer (logrotate's copytruncate) begins with zeros.
+    """Recode the blocks, from the encoding of the first one. Raises NotText."""
     head = next(blocks)
-    while head and not head.strip(b"\0"):
-        head = next(blocks, b"")
-        if not head:
+    while head and not (head := _HOLE.sub(b"", head)):
+        if not (head := next(blocks, b"")):
             raise NotText("holds only zero bytes: give the engine's output, as text")
-    for magic, tool in _PACKED.items():
+    for magic, tool in _UNPACKERS.items():
         if head.startswith(magic):
             raise NotText(f"is not plain text: try `{tool} FILE | gpuledger explain`")
-    blocks = chain([head], blocks)
-    if encoding := _wide_encoding(head):
-        blocks = (text.encode() for text in codecs.iterdecode(blocks, encoding, "replace"))
-    head = next(blocks, b"")
-    sample = head.strip(b"\0")
-    controls = len(sample) - len(sample.translate(None, _CONTROLS))
-    if controls > len(sample) / 20 or sample.count(0) > len(sample) / 2:
+    sample, choices = head.translate(_AS_PROSE), _ENCODINGS.split()
+    found = chardet.detect(sample, include_encodings=choices, no_match_encoding="utf-8")
+    if not (encoding := found["encoding"]):
         raise NotText("is binary data, not a log: give the engine's output, as text")
-    yield head
-    yield from blocks
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
-        if head.startswith("\ufeff".encode(encoding)):
-            return encoding
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) * 0.4 and min(even, odd) < len(head) * 0.02:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+    return map(str.encode, codecs.iterdecode(chain([head], blocks), encoding, "replace"))
 
 
 def _whole_lines(blocks: Iterable[bytes]) -> Iterator[bytes]:
