@@ -1,4 +1,4 @@
-"""How much of each second the daemon holds the driver's lock, by the stand-in's own counters."""
+"""How much of each second the daemon holds the driver's lock, by the fake NVML's counters."""
 
 import time
 

@@ -19,7 +19,7 @@ LIST_SECONDS = 0.005  # users report 4.5 ms for one process list on an RTX 4090
 
 
 def delay_ms(wait: Callable[[], object], act: Callable[[], object]) -> float:
-    """From just before `act` until `wait`, which is already blocked, returns."""
+    """Time from just before `act` until `wait`, which is already blocked, returns."""
 
     def waiting() -> float:
         wait()
@@ -35,7 +35,7 @@ def delay_ms(wait: Callable[[], object], act: Callable[[], object]) -> float:
 
 @contextlib.contextmanager
 def queued(host: Host) -> Iterator[Callable[[], object]]:
-    """Queue a waiter, and give the long poll that returns at its grant."""
+    """Queue a waiter, and yield the long poll that returns at its grant."""
     waiter = host.client.create("waiter", host.gpus, bytes=GIB)
     assert waiter["state"] == "queued"
     yield partial(host.client.get, waiter["id"], wait_seconds=30)
@@ -63,7 +63,7 @@ def after_death(host: Host) -> float:
 
 
 def after_start(host: Host, list_seconds: float) -> tuple[float, int]:
-    """The delay and the list calls from the `ready` of a process that has just allocated."""
+    """Return the delay and the number of list calls for a `ready` just after an allocation."""
     fake_nvml.set_faults(host.node, list_seconds=list_seconds)
     first = holder(host).ask("first", host.gpus, bytes=4 * GIB).granted().take(2 * GIB)
     calls = []

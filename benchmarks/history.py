@@ -18,7 +18,7 @@ DAY_SECONDS = 86400
 
 
 def fill_as_released(host: Host, tenants: int) -> None:
-    """What 0.1.0 leaves on a node whose GPUs all change every 2 s: the last 17 hours."""
+    """Fill the store as 0.1.0 would if every GPU changed every 2 s. That covers 17 hours."""
     now, seconds = time.time(), 2 * SAMPLES // GPUS
     with stores.format_1(host.state_dir / "ledger.db") as db:
         stores.add_samples(db, host.gpus, (now - n for n in range(seconds, 0, -2)), tenants)
@@ -27,7 +27,7 @@ def fill_as_released(host: Host, tenants: int) -> None:
 
 
 def peak_rss_mib(pid: int) -> float:
-    """The kernel's high-water marks, of the daemon and its child."""
+    """Sum the kernel's RSS high-water marks for the daemon and its child."""
     texts = (Path(f"/proc/{process.pid}/status").read_text() for process in rig.family(pid))
     return sum(int(text.partition("VmHWM:")[2].split()[0]) for text in texts) / 1024
 

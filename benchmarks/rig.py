@@ -1,4 +1,4 @@
-"""What the benchmarks share: a simulated host, measurements of a process, and verdicts."""
+"""What the benchmarks share: a simulated host, measurements of a process, and printing."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from gpuledger.units import MIB
 from tests import fake_nvml
 from tests.harness import Host
 
-# One process for each context. They are orphaned, or they would be members of our own leases.
+# Starts one process for each context. Each is orphaned, so that it is no member of our leases.
 _CROWD = """
 import os, sys
 from gpuledger.sim import SimulatedNode
@@ -36,18 +36,18 @@ sys.stdin.read()
 
 @contextlib.contextmanager
 def host(capacities: Sequence[int]) -> Iterator[Host]:
-    """A running daemon, which reads the cards through pynvml and the stand-in library."""
+    """Start a daemon that reads simulated cards through pynvml and the fake NVML library."""
     with tempfile.TemporaryDirectory(prefix="gl-") as folder:
         library = fake_nvml.build(Path(folder, "lib"))
         with contextlib.closing(Host(folder, library, capacities)) as made:
             made.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has bytecode
-            made.environ.pop("GPULEDGER_MAX_GAP")  # the tests' is wider than the default
+            made.environ.pop("GPULEDGER_MAX_GAP")  # the tests use a wider gap than the default
             made.serve()
             yield made
 
 
 def crowd(on: Host, count: int, gpus: int) -> None:
-    """Put so many processes on the first so many cards."""
+    """Spread `count` processes with no lease over the first `gpus` cards."""
     on.spawn(sys.executable, "-c", _CROWD, count, gpus).says("holding", count)
 
 
@@ -56,7 +56,7 @@ def family(pid: int) -> list[psutil.Process]:
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of a process and its children, from the scheduler's own count: ticks are too coarse."""
+    """Return the CPU time of a process tree. It uses schedstat, as clock ticks are too coarse."""
     tasks = (task for p in family(pid) for task in Path(f"/proc/{p.pid}/task").iterdir())
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 

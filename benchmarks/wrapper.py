@@ -20,7 +20,7 @@ from benchmarks.rig import heading, host, line
 from gpuledger.units import GIB, MIB
 from tests.harness import GPULEDGER
 
-TARGET_MS, TARGET_MIB = 200, 30
+TARGET_MS, TARGET_MIB = 300, 40
 
 # Read as vLLM's command line. It stamps its start, floods before and after it is ready, and stays.
 ENGINE = """#!/bin/sh

@@ -1,7 +1,7 @@
 # The daemon's image. From the repository's root: docker build -f deploy/Dockerfile .
 # It holds no torch and no CUDA: the container runtime brings the driver's own NVML.
 
-# The launcher carries this Python's bytecode, so it starts quickest where engines have the same.
+# The launcher carries this Python's bytecode, so it starts fastest on the same Python version.
 ARG BASE=python:3.12-slim
 
 FROM $BASE AS build
@@ -22,7 +22,7 @@ ENV PATH=/opt/gpuledger/bin:$PATH \
 # The socket belongs to this group.
 USER 10127:10127
 EXPOSE 10127
-# Asks on the socket, so it depends on neither NVML, the TCP address nor a proxy.
+# The check uses the Unix socket, so it does not depend on NVML, the TCP address or a proxy.
 HEALTHCHECK --interval=10s --timeout=10s --start-period=60s \
     CMD ["python", "-c", "from gpuledger.client import Client; Client(patience_seconds=0).status()"]
 ENTRYPOINT ["gpuledger"]

@@ -6,7 +6,7 @@ x-engine: &engine
   # The daemon publishes this launcher, so the image needs no change. After a reboot Docker starts
   # containers in any order, hence the long wait for the daemon.
   entrypoint: [python3, /run/gpuledger/gpuledger.pyz, run, --connect-timeout, 60s]
-  # The socket's group, for an image that runs as another user than root or drops its capabilities.
+  # The socket's group, for an image that does not run as root or that drops its capabilities.
   group_add: ["10127"]
   environment:
     HF_TOKEN:
@@ -15,7 +15,7 @@ x-engine: &engine
     - cache:/root/.cache
   shm_size: 2gb
   depends_on:
-    # On the very first start, the launcher is there once the daemon is healthy.
+    # On the very first start, the launcher exists only once the daemon is healthy.
     gpuledger: {condition: service_healthy, required: false}
   deploy:
     resources:
@@ -32,7 +32,7 @@ x-engine: &engine
         c.request("GET", "/health"); raise SystemExit(c.getresponse().status != 200)
     interval: 10s
     timeout: 10s
-    # Its own start and those queued ahead of it, at the daemon's limit of 30 minutes each.
+    # Allows 30 minutes, the turn timeout, for this start and for each start queued ahead of it.
     start_period: 60m
   stop_grace_period: 60s
   restart: unless-stopped
@@ -40,7 +40,7 @@ x-engine: &engine
 services:
   gpuledger:
     build: {context: ../.., dockerfile: deploy/Dockerfile}
-    # To name who uses a GPU, and in which container.
+    # These let the daemon name the processes and containers that use a GPU.
     pid: host
     cgroup: host
     read_only: true
@@ -85,7 +85,7 @@ services:
 
   grafana:
     image: grafana/grafana:12.1.0
-    # Anyone who reaches it may look, and there is no account with a default password.
+    # Anonymous read-only access. There is no account with a default password.
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
       GF_AUTH_DISABLE_LOGIN_FORM: "true"

@@ -38,7 +38,7 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
-          # The engines start once this passes, by when the launcher is there.
+          # The engines start once this passes. The launcher exists by then.
           startupProbe:
             httpGet: {path: /healthz, port: ledger}
             periodSeconds: 2

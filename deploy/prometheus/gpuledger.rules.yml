@@ -67,7 +67,7 @@ groups:
 
   - name: gpuledger-capacity
     rules:
-      # The finding goes with the lease, so a start that died can come and go between two scrapes.
+      # A finding clears when its lease ends, so no scrape may see it for a start that died.
       - alert: GpuledgerDisturbedStartFailed
         expr: increase(gpuledger_turns_failed_total{verdict="disturbed"}[15m]) > 0
         labels:
@@ -77,8 +77,8 @@ groups:
           description: "`gpuledger history` names the engine and the mover."
           runbook_url: docs/runbook.md#start_disturbed
 
-      # `for` outlasts the window, so one step is not growth. Nor are new claims, or a lease that
-      # grows into its claim, which leaves `available` as it is.
+      # `for` is longer than the window, so a single step does not count as growth. New claims do
+      # not count either. A lease that grows into its claim leaves `available` unchanged.
       - alert: GpuledgerGpuFillingUp
         expr: |
           predict_linear(gpuledger_gpu_used_bytes[10m], 3600) > gpuledger_gpu_capacity_bytes
@@ -135,8 +135,8 @@ groups:
           description: Running engines are not affected. New ones start without admission or audit.
           runbook_url: docs/runbook.md#daemon-missing
 
-  # From vLLM's own metrics, and silent where they are not scraped. A full cache that keeps nobody
-  # waiting is only well used. vLLM renamed the gauge in 0.11.
+  # This uses vLLM's own metrics, and never fires if they are not scraped. A full cache is no
+  # problem unless requests wait. vLLM renamed the gauge in 0.11.
   - name: gpuledger-engines
     rules:
       - alert: GpuledgerKvCachePressure

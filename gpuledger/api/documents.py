@@ -110,7 +110,7 @@ class GpuState(TypedDict):
 
 
 class Disturbance(TypedDict):
-    """A neighbour's net and largest change during a turn. Negative means freed."""
+    """A neighbour's net and largest change during a turn. A negative change is memory freed."""
 
     gpu: Public[str]
     pid: Private[int | None]
@@ -167,13 +167,13 @@ class LeaseState(TypedDict):
 
 
 class NewLease(LeaseState):
-    """A lease, with the token that changing it takes."""
+    """A new lease, with the token that is needed to change it."""
 
     token: str
 
 
 class Neighbours(TypedDict):
-    """All that is in use on a GPU and is not the lease's own; null where that is not known."""
+    """The memory in use on a GPU that is not the lease's own, or null if that is not known."""
 
     bytes: int | None
     used_bytes: int | None

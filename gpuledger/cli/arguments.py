@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a mistake in one line, and takes no abbreviation that a later flag could break."""
+    """Reports a mistake in one line. Flags cannot be abbreviated: a new flag could break that."""
 
     def __init__(self, command: str, description: str, usage: str | None = None) -> None:
         super().__init__(f"gpuledger {command}", usage, description, allow_abbrev=False)
@@ -33,7 +33,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """An argparse type that shows its ValueError's own words."""
+    """Wrap a parser as an argparse type, so that the user sees its ValueError's message."""
 
     def convert(text: str) -> T:
         try:

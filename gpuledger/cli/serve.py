@@ -59,6 +59,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     def option(
         flag: str, read: Callable[[str], Any], default: str | None, metavar: str, text: str
     ) -> None:
+        """Declare a flag. Its text is parsed later, so that an error can name its variable."""
         readers[flag] = read, default
         if read is _switch:
             parser.add_argument(flag, action="store_const", const="1", help=text)
@@ -124,7 +125,7 @@ def _settings(args: argparse.Namespace) -> Settings:
     reader_argv: Sequence[str] = NVML_CHILD
     simulated = None
     if args.simulate:
-        state_dir /= "simulated"  # invented history must not mix with a node's own
+        state_dir /= "simulated"  # simulated history must not mix with real history
         simulated = _simulate(args.sim_dir or state_dir / "cards", args.sim_gpus)
         reader_argv = [sys.executable, "-m", "gpuledger.sim.reader", simulated]
     automatic = args.simulate or proc.in_host_pid_namespace()
@@ -151,6 +152,7 @@ def _settings(args: argparse.Namespace) -> Settings:
 
 
 def _simulate(folder: Path, capacities: list[int] | None) -> str:
+    """Open or create the simulated cards, and return their folder."""
     from gpuledger.sim import REPORT_CAPACITY_BYTES, SimulatedNode
 
     try:
@@ -163,7 +165,10 @@ def _simulate(folder: Path, capacities: list[int] | None) -> str:
 
 
 def _default_state_dir() -> Path:
-    """The system's folder if it can be written, or if its disk hangs, which the store reports."""
+    """Return the system's state folder if it is writable, and the user's otherwise.
+
+    If the check hangs, the system's folder is used. The store then reports the hung disk.
+    """
 
     def can_write() -> bool:
         return os.access(_SYSTEM_STATE if _SYSTEM_STATE.exists() else _SYSTEM_STATE.parent, os.W_OK)
@@ -207,6 +212,7 @@ def _mode(text: str) -> int:
 
 
 def _address(text: str) -> tuple[str, int] | tuple[()]:
+    """Read `HOST:PORT`. `off` gives an empty tuple, because None means that no flag was given."""
     if text in ("off", ""):
         return ()
     match = re.fullmatch(r"(?:\[(.+)\]|([^:]*)):([0-9]{1,5})", text)

@@ -1,13 +1,14 @@
-"""The ledger's time, which stands still while the daemon does.
+"""The ledger's clock, which pauses while the daemon is not running.
 
-A stored ledger resumes from its stored time, so no timeout is charged for a restart and no stored
-time stamp needs adjusting. The same goes for a daemon that was stopped or starved.
+After a restart the clock resumes from the stored time. So downtime counts towards no timeout, and
+no stored timestamp needs adjusting. Time for which the daemon was frozen or starved of CPU is left
+out too.
 """
 
 import time
 
-TICK_SECONDS = 1.0  # somebody asks for the time at least this often
-_AWAY_SECONDS = 4.0
+TICK_SECONDS = 1.0  # the daemon reads the clock at least this often
+_AWAY_SECONDS = 4.0  # a longer interval between two reads is a pause, and counts as one tick
 
 
 class Clock:
@@ -25,6 +26,6 @@ class Clock:
         return self._now
 
     def was_away(self) -> bool:
-        """Whether time has been left out since this was last asked."""
+        """Return whether the clock has skipped a pause since the last call."""
         away, self._away = self._away, False
         return away

@@ -1,4 +1,4 @@
-"""Tells the log, the event streams and long polls what the ledger has decided."""
+"""Publishes the ledger's effects to the log, the event streams and long polls."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from gpuledger.daemon import views
 MAX_STREAMS = 64
 _BACKLOG = 4096
 
-Stream = asyncio.Queue[tuple[str, object] | None]  # None ends it
+Stream = asyncio.Queue[tuple[str, object] | None]  # None ends the stream
 
 log = structlog.get_logger()
 
@@ -30,7 +30,7 @@ class Events:
     def publish(self, ledger: Ledger, effects: Iterable[Effect], now: float) -> None:
         changed: dict[str, LeaseEntry] = {}
         for effect in effects:
-            if self._is_news(effect):
+            if self._should_log(effect):
                 _log(effect)
             match effect:
                 case Moved(lease=lease) | Waiting(lease=lease):
@@ -44,7 +44,7 @@ class Events:
                 self._send("lease", views.lease(ledger, lease, now))
 
     async def dequeued(self, lease: LeaseEntry, seconds: float) -> None:
-        """Return once the lease is no longer queued, or after that long."""
+        """Return once the lease is no longer queued, or after `seconds`."""
         if lease.state is State.QUEUED and seconds > 0:
             event = self._polls.setdefault(lease.id, asyncio.Event())
             with contextlib.suppress(asyncio.TimeoutError):
@@ -67,8 +67,11 @@ class Events:
         for event in self._polls.values():
             event.set()
 
-    def _is_news(self, effect: Effect) -> bool:
-        """Every waiter's reason changes at every drain, so each kind of wait is logged once."""
+    def _should_log(self, effect: Effect) -> bool:
+        """Return whether to log an effect.
+
+        Every waiter's reason changes at every drain, so a waiter logs each reason code only once.
+        """
         if isinstance(effect, Moved):
             self._waits_logged.pop(effect.lease.id, None)
         elif isinstance(effect, Waiting):
@@ -82,7 +85,7 @@ class Events:
         for stream in list(self._streams):
             if stream.qsize() < _BACKLOG:
                 stream.put_nowait((kind, document))
-            else:  # a reader this far behind must start again from the status
+            else:  # the reader is too far behind, and must reconnect and read the status
                 stream.put_nowait(None)
                 self._streams.discard(stream)
 

@@ -1,4 +1,4 @@
-"""Opens the daemon's sockets, and makes sure that it is the only daemon to have them."""
+"""Opens the daemon's sockets, and provides the lock that keeps a second daemon out."""
 
 import contextlib
 import fcntl
@@ -8,11 +8,11 @@ from pathlib import Path
 
 
 class CannotServe(Exception):
-    """The daemon cannot start as it is configured. One line, with the fix."""
+    """The daemon cannot start with these settings. The message is one line, with the fix."""
 
 
 class NotInGroup(CannotServe):
-    """The socket's group is a bad setting: unlike a busy port or lock, no retry cures it."""
+    """The daemon is not in the socket's group. Unlike with a busy port, a retry cannot help."""
 
 
 class Lock:
@@ -55,11 +55,11 @@ def is_same_file(path: Path, known: os.stat_result) -> bool:
 
 
 def unix(path: Path, mode: int, gid: int | None) -> socket.socket:
-    """A socket at `path`, bound but not yet listening."""
+    """Return a socket that is bound to `path`, but not yet listening."""
     with contextlib.ExitStack() as undo:
         sock = undo.enter_context(socket.socket(socket.AF_UNIX))
-        # Open to all until it has its group and mode. It does not listen yet, so a client is
-        # told to try again, where "permission denied" would make it give up.
+        # The file is open to all until it has its group and mode. A client that connects in that
+        # time gets "connection refused", and retries. "Permission denied" would make it give up.
         umask = os.umask(0)
         try:
             sock.bind(str(path))
@@ -87,7 +87,7 @@ def tcp(host: str, port: int) -> socket.socket:
 
 
 def answers(path: Path) -> bool:
-    """Whether any process listens on this socket. Never blocks."""
+    """Return whether any process listens on this socket. Never blocks."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:

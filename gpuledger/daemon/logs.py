@@ -21,7 +21,7 @@ _REPEAT_SECONDS = 10
 
 
 class _Stderr:
-    """A file for structlog. Lines beyond the backlog are dropped."""
+    """A file for structlog that writes from a thread. If its queue is full, it drops the line."""
 
     def __init__(self) -> None:
         self._lines: queue.Queue[str | None] = queue.Queue(_BACKLOG_LINES)
@@ -35,8 +35,8 @@ class _Stderr:
         except queue.Full:
             self._dropped += 1
 
-    def confess(self, _logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
-        """The first line after a loss says how many were lost."""
+    def report_drops(self, _logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
+        """Add `lines_dropped` to the first line that is logged after a loss."""
         if self._dropped and not self._lines.full():
             event["lines_dropped"], self._dropped = self._dropped, 0
         return event
@@ -58,7 +58,7 @@ class _Stderr:
 
 @contextlib.contextmanager
 def configured(style: str, level: str) -> Iterator[None]:
-    """`style` is json, console, or auto for console on a terminal."""
+    """Set up the log. `style` is json, console, or auto (console on a terminal)."""
     terminal = sys.stderr is not None and sys.stderr.isatty()
     render: list[Processor] = [structlog.processors.JSONRenderer()]
     if style == "console" or (style == "auto" and terminal):
@@ -66,11 +66,11 @@ def configured(style: str, level: str) -> Iterator[None]:
         console = structlog.dev.ConsoleRenderer(
             colors=colors, sort_keys=False, exception_formatter=structlog.dev.plain_traceback
         )
-        render = [_defuse, console]
+        render = [_escape_text, console]
     stderr = _Stderr()
     structlog.configure(
         processors=[
-            stderr.confess,
+            stderr.report_drops,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso", key="timestamp"),
             structlog.processors.format_exc_info,
@@ -80,7 +80,7 @@ def configured(style: str, level: str) -> Iterator[None]:
         logger_factory=structlog.WriteLoggerFactory(stderr),  # type: ignore[arg-type]
         cache_logger_on_first_use=True,
     )
-    # aiohttp quotes a malformed request, token and all. The client is told, and that is enough.
+    # aiohttp would log a malformed request with its token. The client still gets the error.
     logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
     try:
         yield
@@ -89,7 +89,10 @@ def configured(style: str, level: str) -> Iterator[None]:
 
 
 class LoopErrors:
-    """Logs what asyncio would write straight to stderr, a thousand times a second if it can."""
+    """An asyncio exception handler that logs a repeated error at most every ten seconds.
+
+    The default handler writes straight to stderr, and can do so a thousand times a second.
+    """
 
     def __init__(self) -> None:
         self._last, self._at = "", 0.0
@@ -98,12 +101,12 @@ class LoopErrors:
         error = context.get("exception")
         if repr(error) != self._last or time.monotonic() - self._at >= _REPEAT_SECONDS:
             self._last, self._at = repr(error), time.monotonic()
-            # To format a traceback Python may import a module, and there may be no descriptor.
+            # An OSError may mean that descriptors have run out, and a traceback needs imports.
             cause = {"error": str(error)} if isinstance(error, OSError) else {"exc_info": error}
             structlog.get_logger().error("loop_failed", why=context["message"], **cause)
 
 
-def _defuse(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
+def _escape_text(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
     return {
         key: plain(value) if isinstance(value, str) and key != "exception" else value
         for key, value in event.items()

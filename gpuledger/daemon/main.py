@@ -71,7 +71,7 @@ async def _serve(settings: Settings) -> None:
         unix = folder.bind()
         assert unix
         stack.enter_context(unix)
-        # Before NVML and the store: the launcher is what lets engines start when the daemon cannot.
+        # Before NVML and the store, so that engines can start even if the daemon then fails.
         folder.publish_launcher()
 
         reader = Reader(settings.reader_argv, trust_pids=settings.trust_pids)
@@ -80,7 +80,7 @@ async def _serve(settings: Settings) -> None:
         first_reading = _start_task(_read_first(service, reader), stack)
         await asyncio.wait([first_reading], timeout=_DRIVER_WAIT_SECONDS)
         if first_reading.done():
-            first_reading.result()  # with no driver, exit before anything has been promised
+            first_reading.result()  # with no driver, exit before serving any request
 
         history = stack.enter_context(contextlib.closing(HistoryReader(service.store.path)))
         parts = server.Parts(service, history, folder, asyncio.Event(), settings.expose_processes)
@@ -96,7 +96,7 @@ async def _serve(settings: Settings) -> None:
                 notify(systemd, "READY=1")
             await first_reading
             parts.gpus_known.set()
-            _announce(settings, service, addresses)
+            _log_start(settings, service, addresses)
             if not is_early:
                 notify(systemd, "READY=1")
             await service.poll()
@@ -136,18 +136,21 @@ def _load_service(settings: Settings, reader: Reader, stack: contextlib.AsyncExi
 
 
 async def _read_first(service: Service, reader: Reader) -> None:
+    """Start NVML, and take the first reading."""
     try:
         await reader.start()
     except NoDriver:
-        if not service.ledger.leases:  # with leases to keep, it waits for the driver
+        if not service.ledger.leases:  # a daemon that has leases waits for the driver
             raise
     await service.start()
 
 
 async def _tick(service: Service, folder: SocketFolder, systemd: str | None) -> None:
-    """Keep the clock and the watchdog going while the poller waits for a hung driver.
+    """Once a second, advance the clock, check the store's lock and feed systemd's watchdog.
 
-    An unreachable daemon does not feed the watchdog: systemd can make a folder that it cannot.
+    This is separate from the poller, which may be waiting for a hung driver. The watchdog is not
+    fed while the socket is missing: a restart makes systemd create the socket's folder, which the
+    daemon may have no right to create.
     """
     while True:
         await asyncio.sleep(TICK_SECONDS)
@@ -158,6 +161,7 @@ async def _tick(service: Service, folder: SocketFolder, systemd: str | None) -> 
 
 
 async def _keep_socket(folder: SocketFolder, listen: server.Listen) -> None:
+    """Restore the socket whenever it is deleted or replaced. Each new failure is logged once."""
     problem = None
     while True:
         await asyncio.sleep(TICK_SECONDS)
@@ -173,11 +177,12 @@ async def _keep_socket(folder: SocketFolder, listen: server.Listen) -> None:
 
 
 async def _keep_launcher(folder: SocketFolder) -> None:
+    """Publish the launcher again whenever it is deleted or damaged."""
     while True:
         await asyncio.sleep(TICK_SECONDS)
         if folder.has_launcher() or not folder.is_reachable():
             continue
-        # In a thread: building it takes longer than a turn may go without a reading.
+        # In a thread, because the build takes longer than `--max-gap`.
         if await asyncio.to_thread(folder.publish_launcher):
             log.warning("launcher_restored", folder=str(folder.path.parent))
         else:
@@ -185,6 +190,7 @@ async def _keep_launcher(folder: SocketFolder) -> None:
 
 
 def _listen(settings: Settings) -> socket.socket | None:
+    """Open the TCP socket. A failure is fatal only if the user chose the address."""
     try:
         return listeners.tcp(*settings.listen) if settings.listen else None
     except listeners.CannotServe as error:
@@ -201,7 +207,7 @@ def _url(tcp: socket.socket | None) -> str | None:
     return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
 
 
-def _announce(settings: Settings, service: Service, addresses: dict[str, str | None]) -> None:
+def _log_start(settings: Settings, service: Service, addresses: dict[str, str | None]) -> None:
     for card in service.ledger.cards.values():
         gpu = card.gpu
         log.info("gpu", index=gpu.index, uuid=gpu.uuid, name=gpu.name, bytes=gpu.capacity_bytes)

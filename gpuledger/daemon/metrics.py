@@ -132,6 +132,7 @@ def _queues(ledger: Ledger, now: float) -> Iterator[Metric]:
 
 
 def _leases(ledger: Ledger, now: float) -> Iterator[Metric]:
+    """Leases that share a name are summed, because no label tells them apart."""
     claimed = _gauge("lease_claimed_bytes", "The lease's claim.", *_GPU, "lease")
     used = _gauge("lease_used_bytes", "What its members use, where NVML shows it.", *_GPU, "lease")
     estimated = _gauge("lease_estimated_bytes", "Its estimated use, elsewhere.", *_GPU, "lease")

@@ -1,7 +1,7 @@
 """Keeps the socket, its lock and the launcher in their folder for as long as the daemon runs.
 
-Anything may delete them: a cleaner of /tmp, a package script, or a hand. Without the socket the
-daemon is unreachable, and without the launcher a container cannot start its engine.
+Anything may delete them: a cleaner of /tmp, a package script, or an operator. Without the socket
+the daemon is unreachable, and without the launcher a container cannot start its engine.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ class SocketFolder:
         self._launcher_problem: str | None = None
 
     def is_reachable(self) -> bool:
-        """Whether the path still leads to this daemon's socket."""
+        """Return whether the path still leads to this daemon's socket."""
         return self._socket is not None and listeners.is_same_file(self.path, self._socket)
 
     def bind(self) -> socket.socket | None:
@@ -56,7 +56,11 @@ class SocketFolder:
         return sock
 
     def has_launcher(self) -> bool:
-        """Another daemon's will do. Two that share a folder would replace each other's for ever."""
+        """Return whether this daemon has published a launcher, and a whole one is still there.
+
+        It may be another daemon's. Otherwise two daemons in one folder would overwrite each
+        other's launcher for ever.
+        """
         path = self.path.with_name(bundle.NAME)
         return self._has_published and os.path.isfile(path) and zipfile.is_zipfile(path)
 
@@ -75,13 +79,13 @@ class SocketFolder:
         return True
 
     def close(self) -> None:
-        """Remove the socket, unless it is another's. Containers have the folder, so it stays."""
+        """Remove this daemon's socket. The folder stays, because containers have it mounted."""
         if self.is_reachable():
             self.path.unlink(missing_ok=True)
         self._lock.release()
 
     def _make_folder(self) -> None:
-        """A folder that is made again gets the mode and group that it had."""
+        """Create the folder if it is missing. A re-created folder gets its old mode and group."""
         folder, before = self.path.parent, self._folder
         if not folder.exists():
             mode = 0o700 if str(folder) == private_folder() else 0o755
@@ -95,6 +99,7 @@ class SocketFolder:
             raise CannotServe(f"{folder} has been replaced by a folder of user {owner}: remove it")
 
     def _clear_path(self) -> None:
+        """Remove a stale socket. Any other file is an error at the start, and later is renamed."""
         path = self.path
         if not os.path.lexists(path):
             return
@@ -111,6 +116,6 @@ class SocketFolder:
 
 
 def _set_aside(path: Path) -> None:
-    """Keep what has taken a file's place. Docker makes a folder for a missing mount source."""
+    """Rename whatever has taken a file's place, such as the folder that Docker makes to mount."""
     kept = path.rename(path.with_name(f"{path.name}.replaced-{time.time_ns()}"))
     log.warning("set_aside", path=str(path), kept_as=str(kept))

@@ -6,9 +6,9 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The class whose runtime brings NVML into the pod. "" where the default runtime does.
+# The runtime class that brings NVML into the pod. Use "" if the default runtime does that.
 runtimeClassName: nvidia
-# Without it, turns and admission work, but nobody is named and every verdict is unknown.
+# Without it, turns and admission work, but no process is named and every verdict is unknown.
 hostPID: true
 
 hostPaths:
@@ -75,7 +75,8 @@ monitoring:
   # Where your copy of this repository can be read, such as https://git.example/gpuledger/blob/main.
   # Alerts link to docs/runbook.md under it. Without it, runbook_url is that bare path.
   runbookBaseUrl: ""
-  # What your Prometheus selects PodMonitors and rules by, such as {release: kube-prometheus-stack}.
+  # The labels by which Prometheus selects PodMonitors and rules. For example:
+  # {release: kube-prometheus-stack}.
   labels: {}
-  # What Grafana's sidecar selects ConfigMaps by.
+  # The labels by which Grafana's sidecar selects ConfigMaps.
   dashboardLabels: {grafana_dashboard: "1"}

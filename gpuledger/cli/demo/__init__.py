@@ -45,34 +45,36 @@ def main(argv: Sequence[str]) -> int:
         parser.error("--gpu takes a GPU's index, from 0")
     for number in _STOP_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _leave)
+            signal.signal(number, _exit_on_signal)
     try:
         with tempfile.TemporaryDirectory(prefix="gpuledger-demo-") as name:
             folder = Path(name)
             stage = simulated_stage(folder) if args.gpu is None else real_stage(folder, args.gpu)
-            acts = _perform(stage, (lambda *_: None) if args.json else _say)
+            results = _run_acts(stage, (lambda *_: None) if args.json else _say)
     except BrokenPipeError:
         raise
     except (DemoError, OSError) as error:
         complain(f"the demo cannot run: {error}")
         return 1
-    missed = shortfalls(acts, stage.tolerance_bytes)
+    missed = shortfalls(results, stage.tolerance_bytes)
     if args.json:
-        print(json.dumps(_report(stage, acts, missed), indent=2))
+        print(json.dumps(_as_json(stage, results, missed), indent=2))
     else:
-        _conclude(stage, acts, shown=not missed)
+        _print_summary(stage, results, shown=not missed)
     for sentence in missed:
         complain(f"this run did not show what it should: {sentence}")
     return 1 if missed else 0
 
 
-def shortfalls(acts: dict[str, Act], tolerance_bytes: int) -> list[str]:
-    """Each thing that the demo claims and these acts do not bear out."""
+def shortfalls(results: dict[str, Act], tolerance_bytes: int) -> list[str]:
+    """Return a sentence for each of the demo's claims that these results contradict."""
 
     def change_bytes(act: str, name: str) -> int:
-        return (acts[act][name].kv_cache_bytes or 0) - (acts["alone"][name].kv_cache_bytes or 0)
+        return (results[act][name].kv_cache_bytes or 0) - (
+            results["alone"][name].kv_cache_bytes or 0
+        )
 
-    race, cure = acts["at_once"], acts["with_gpuledger"]
+    race, cure = results["at_once"], results["with_gpuledger"]
     missed = []
     if not any(
         outcome.serving and change_bytes("at_once", name) < -tolerance_bytes
@@ -88,29 +90,29 @@ def shortfalls(acts: dict[str, Act], tolerance_bytes: int) -> list[str]:
     ]
 
 
-def _leave(number: int, _: object) -> NoReturn:
-    # A second Ctrl-C must not cut the cleaning up short.
+def _exit_on_signal(number: int, _: object) -> NoReturn:
+    # A second Ctrl-C must not interrupt the clean-up.
     for each in _STOP_SIGNALS:
         signal.signal(each, signal.SIG_IGN)
     raise SystemExit(128 + number)
 
 
-def _perform(stage: DemoStage, say: Callable[..., None]) -> dict[str, Act]:
+def _run_acts(stage: DemoStage, say: Callable[..., None]) -> dict[str, Act]:
     say("Two inference engines start on one GPU, as in vLLM issue 55827.")
     say()
-    say(_setting(stage))
-    acts = {}
+    say(_describe_setup(stage))
+    results = {}
     for number, (key, (perform, heading)) in enumerate(_ACTS.items(), 1):
         say()
         say(heading, f"{number}. ")
-        acts[key] = perform(stage)
-        for name, outcome in acts[key].items():
-            for line in _account(outcome):
+        results[key] = perform(stage)
+        for name, outcome in results[key].items():
+            for line in _engine_lines(outcome):
                 say(line, f"   {name:<7} | ")
-    return acts
+    return results
 
 
-def _setting(stage: DemoStage) -> str:
+def _describe_setup(stage: DemoStage) -> str:
     size = format_size(stage.gpu.capacity_bytes, 2)
     card = (
         f"The card is simulated ({size}, as an RTX 5090): no GPU is used."
@@ -124,19 +126,19 @@ def _setting(stage: DemoStage) -> str:
     )
 
 
-def _account(outcome: EngineResult) -> list[str]:
+def _engine_lines(outcome: EngineResult) -> list[str]:
     lines = list(outcome.messages)
     if outcome.kv_cache_bytes is not None and not lines:
         lines.append(f"Available KV cache memory: {_gib(outcome.kv_cache_bytes)}")
     return lines + ([outcome.error] if outcome.error else [])
 
 
-def _conclude(stage: DemoStage, acts: dict[str, Act], shown: bool) -> None:
+def _print_summary(stage: DemoStage, results: dict[str, Act], shown: bool) -> None:
     title = "KV cache, simulated" if stage.simulated else "KV cache"
     rows = [[title, "alone", "both at once", "with gpuledger"]] + [
         [
             f"{name} ({stage.fraction(name):.2f})",
-            *(_cell(act[name], acts["alone"][name], stage) for act in acts.values()),
+            *(_cell(act[name], results["alone"][name], stage) for act in results.values()),
         ]
         for name in MODELS
     ]
@@ -162,14 +164,14 @@ def _cell(outcome: EngineResult, solo: EngineResult, stage: DemoStage) -> str:
     return _gib(cache_bytes)
 
 
-def _report(stage: DemoStage, acts: dict[str, Act], missed: list[str]) -> dict[str, object]:
+def _as_json(stage: DemoStage, results: dict[str, Act], missed: list[str]) -> dict[str, object]:
     return {
         "simulated": stage.simulated,
         "gpu": {"name": stage.gpu.name, "capacity_bytes": stage.gpu.capacity_bytes},
         "fractions": {name: stage.fraction(name) for name in MODELS},
         "acts": {
             key: {name: asdict(outcome) for name, outcome in act.items()}
-            for key, act in acts.items()
+            for key, act in results.items()
         },
         "shortfalls": missed,
     }

@@ -1,4 +1,4 @@
-"""The demo's three acts: real processes are started, and each figure is read from their logs."""
+"""The demo's three acts. Each starts real processes, and reads its figures from their logs."""
 
 import re
 import subprocess
@@ -21,21 +21,22 @@ _SERVING = "Starting vLLM server on"
 
 @dataclass(frozen=True)
 class EngineResult:
-    """What one engine logged. The cache is as it printed it, to a hundredth of a GiB."""
+    """What one engine logged. The log gives the cache to a hundredth of a GiB."""
 
     kv_cache_bytes: int | None
     serving: bool
     error: str | None
-    messages: list[str]  # the wrapper's
+    messages: list[str]  # the lines that the wrapper printed
 
 
 Act = dict[str, EngineResult]
 
 
 def alone(stage: DemoStage) -> Act:
+    """Start each engine on its own."""
     act = {}
     for name in MODELS:
-        with _scene(stage) as start:
+        with _children(stage) as start:
             engine = start(name, *stage.command(name))
             engine.expect(_SERVING)
             act[name] = engine.outcome()
@@ -43,13 +44,14 @@ def alone(stage: DemoStage) -> Act:
 
 
 def at_once(stage: DemoStage) -> Act:
-    """The race, held to one order by gates, so that a busy machine shows the same.
+    """Start both engines together, so that they race.
 
-    Both take their snapshot, both load, and then each profiles, `asr` first.
+    Gate files fix the order of their steps, so that the result does not depend on the machine's
+    load. Both take their snapshot, both load, and then each profiles, `asr` first.
     """
     load_gate = stage.folder / "load.gate"
     gates = {name: stage.folder / f"{name}.gate" for name in MODELS}
-    with _scene(stage) as start:
+    with _children(stage) as start:
         engines = {
             name: start(
                 name, *stage.command(name), f"--sim-gate={load_gate}", f"--sim-profile-gate={gate}"
@@ -68,13 +70,13 @@ def at_once(stage: DemoStage) -> Act:
 
 
 def with_gpuledger(stage: DemoStage) -> Act:
-    """The same two commands at the same moment, each behind `gpuledger run`, with no gates."""
+    """Start both engines together under `gpuledger run`, with no gates."""
     path = str(stage.folder / "socket")
     serve = ["serve", "--socket", path, "--state-dir", str(stage.folder / "state")]
     if stage.simulated:
         serve += ["--simulate", "--sim-dir", str(stage.folder)]
     run = [*_GPULEDGER, "run", "--socket", path, "--require-daemon"]
-    with _scene(stage) as start:
+    with _children(stage) as start:
         start("the daemon", *_GPULEDGER, *serve, "--listen", "off").expect('"event": "serving"')
         engines = {
             name: start(name, *run, "--name", name, "--", *stage.command(name)) for name in MODELS
@@ -92,7 +94,7 @@ class _Child:
         self._name = name
         self._log = stage.folder / f"{name}.log"
         with self._log.open("wb") as log:
-            # In a session of its own, Ctrl-C does not reach it: the demo stops things in order.
+            # A new session keeps Ctrl-C from the child, so the demo can stop children in order.
             self._process = subprocess.Popen(
                 command,
                 env=stage.environ,
@@ -105,13 +107,13 @@ class _Child:
     def wait_for(self, text: str) -> None:
         """Return once the process has printed the text, or has exited."""
         if not _poll(lambda: text in self._output() or not self._alive(), _TIMEOUT_SECONDS):
-            raise DemoError(f"{self._name} is stuck after {_TIMEOUT_SECONDS} s: {self._why()}")
+            raise DemoError(f"{self._name} is stuck after {_TIMEOUT_SECONDS} s: {self._failure()}")
 
     def expect(self, text: str) -> None:
         """Wait for the text, and raise DemoError if the process exits."""
         self.wait_for(text)
         if not self._alive():
-            raise DemoError(f"{self._name} did not start: {self._why()}")
+            raise DemoError(f"{self._name} did not start: {self._failure()}")
 
     def outcome(self) -> EngineResult:
         output = self._output()
@@ -119,7 +121,7 @@ class _Child:
         return EngineResult(
             kv_cache_bytes=round(float(sizes[-1]) * GIB) if sizes else None,
             serving=self._alive(),
-            error=None if self._alive() else self._why(),
+            error=None if self._alive() else self._failure(),
             messages=re.findall(r"^gpuledger: (.*)", output, re.MULTILINE),
         )
 
@@ -133,16 +135,16 @@ class _Child:
     def _output(self) -> str:
         return self._log.read_text(errors="replace")
 
-    def _why(self) -> str:
-        """The engine's first error, which is the cause; else the last thing that was said."""
+    def _failure(self) -> str:
+        """Return the first error in the log, which is the cause, or else the last line."""
         output = self._output().strip()
         error = re.search(r" ERROR .*?\] (.*)", output)
         return error[1] if error else output.rpartition("\n")[2] or "it said nothing"
 
 
 @contextmanager
-def _scene(stage: DemoStage) -> Iterator[Callable[..., _Child]]:
-    """Gives `start(name, *command)`. Afterwards they are stopped, and the card is as it was."""
+def _children(stage: DemoStage) -> Iterator[Callable[..., _Child]]:
+    """Yield `start(name, *command)`. On exit, stop every child and wait for its memory to go."""
     before_bytes = stage.used_bytes()
     others = _descendants()
     children: list[_Child] = []
@@ -154,7 +156,7 @@ def _scene(stage: DemoStage) -> Iterator[Callable[..., _Child]]:
     try:
         yield start
     finally:
-        # Asking the kernel also finds a child whose start Ctrl-C cut short.
+        # Ctrl-C during Popen can leave a child that is not in `children`.
         started = _descendants() - others
         try:
             for child in reversed(children):

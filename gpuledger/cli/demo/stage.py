@@ -14,12 +14,12 @@ from gpuledger.sim.models import MODELS, REPORT_FRACTIONS
 from gpuledger.sim.node import engine_environ, install_engine
 from gpuledger.units import HEADROOM_BYTES, MIB, format_size
 
-# A CUDA context does not shrink with the models. Below this, it alone would kill both engines.
+# A CUDA context does not shrink with the models. Below this scale, it would kill both engines.
 _SMALLEST_SCALE = 0.25
 
 
 class DemoError(Exception):
-    """The demo cannot go on. The message is one line for the user."""
+    """The demo cannot continue. The message is one line for the user."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class DemoStage:
     simulated: bool
     environ: dict[str, str]
     used_bytes: Callable[[], int]
-    scale: float = 1  # of the report's models and budgets
+    scale: float = 1  # relative to the models and budgets in vLLM issue 55827
 
     @property
     def tolerance_bytes(self) -> int:
@@ -55,7 +55,7 @@ def simulated_stage(folder: Path) -> DemoStage:
 
 
 def real_stage(folder: Path, index: int) -> DemoStage:
-    """The GPU with this NVML index, with the models scaled to what is free on it."""
+    """Use the GPU with this NVML index, and scale the models to its free memory."""
     gpu, used_bytes = _real_gpu(index)
     if importlib.util.find_spec("torch") is None:
         raise DemoError("--gpu needs torch: install it, or leave --gpu out for a simulated card")
@@ -98,7 +98,7 @@ def _real_gpu(index: int) -> tuple[Gpu, Callable[[], int]]:
 
 
 def _environ() -> dict[str, str]:
-    """The user's environment, without what would lead to their own daemon, GPUs or systemd."""
+    """Copy the environment, without the variables for the user's daemon, GPUs and systemd."""
     return {
         name: value
         for name, value in os.environ.items()

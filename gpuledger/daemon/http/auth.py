@@ -1,4 +1,4 @@
-"""Who is at the other end of the socket, as the kernel tells it."""
+"""Identifies the caller on the Unix socket, from the credentials that the kernel gives."""
 
 import os
 import select
@@ -17,14 +17,14 @@ _UCRED = struct.Struct("iII")
 
 @dataclass(frozen=True)
 class Peer:
-    pid: int  # 0 if it is in a PID namespace that this one cannot see into
+    pid: int  # 0 if the daemon cannot see into the caller's PID namespace
     uid: int
 
     @classmethod
     def of(cls, request: web.Request) -> "Peer":
         sock = request.get_extra_info("socket")
         if sock is None or _hung_up(sock.fileno()):
-            # It gave up while the daemon was away. A lease made for it now would never be used.
+            # The caller timed out while the daemon was stalled. It would never use a new lease.
             raise Rejected("invalid_holder", "the caller has hung up")
         credentials = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
         pid, uid, _ = _UCRED.unpack(credentials)
@@ -32,14 +32,17 @@ class Peer:
 
     @property
     def operator(self) -> bool:
-        """Root in a container is not root here. It would be seen with a longer chain of PIDs."""
+        """Whether the caller is root or the daemon's user, in the daemon's PID namespace.
+
+        Root in a container does not count. Its namespace is nested, so it has more PIDs.
+        """
         if self.uid not in (0, os.geteuid()) or not self.pid:
             return False
         theirs, ours = (proc.pid_in_namespace(pid) for pid in (self.pid, os.getpid()))
         return theirs is not None and len(theirs) == len(ours or ())
 
     def process(self) -> ProcessId | None:
-        """The caller, or None if it is alive and cannot be identified."""
+        """Return the caller's process, or None if it is alive but cannot be identified."""
         if not self.pid:
             return None
         if identity := proc.identify(self.pid):
@@ -49,7 +52,7 @@ class Peer:
         raise Rejected("invalid_holder", "the caller has exited")
 
     def holder(self, holder_pid: int | None) -> ProcessId | None:
-        """The caller, or the ancestor that it knows as `holder_pid`."""
+        """Return the caller, or its ancestor that has `holder_pid` in the caller's namespace."""
         caller = self.process()
         if caller is None or holder_pid is None:
             return caller

@@ -57,7 +57,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Route:
-    """A call of the API. The router and the OpenAPI spec are both built from these."""
+    """One call of the API. The router and the OpenAPI spec are both built from routes."""
 
     method: str
     path: str
@@ -66,15 +66,15 @@ class Route:
     body: Any = None
     query: Any = None
     status: int = 200
-    guarded: bool = False  # takes the lease's token, or an operator
+    guarded: bool = False  # needs the lease's token, unless the caller is an operator
     idempotent: bool = False  # takes an Idempotency-Key
-    probe: bool = False  # says no with a 503 of its own media type
+    probe: bool = False  # a health check: it fails with a plain 503, and not a Problem
     needs_gpus: bool = False  # on the socket, it waits until the driver has listed the GPUs
     media_type: str = "application/json"
 
 
 async def body(request: web.Request, kind: type[T]) -> T:
-    """The body, whatever its Content-Type says: `curl -d` calls everything a form."""
+    """Decode the body as JSON. Content-Type is ignored, because `curl -d` sends a form's."""
     try:
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
@@ -136,6 +136,7 @@ def problem(code: str, detail: str, lease: LeaseState | None = None) -> web.Resp
 
 @web.middleware
 async def problems(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Turn a handler's exception into a problem+json reply."""
     try:
         return await handler(request)
     except Rejected as error:

@@ -36,7 +36,7 @@ _IDLE_SECONDS = 75
 
 @dataclass(frozen=True)
 class Parts:
-    """What both servers answer from."""
+    """The parts of the daemon that both servers use."""
 
     service: Service
     history: HistoryReader
@@ -50,17 +50,19 @@ Listen = Callable[[socket.socket], Awaitable[None]]
 
 @contextlib.asynccontextmanager
 async def serving(parts: Parts, sock: socket.socket) -> AsyncIterator[Listen]:
-    """Serve on `sock`. Yields a function that moves to a new socket and keeps the connections."""
+    """Serve on `sock`. Yield a function that switches sockets and keeps open connections."""
     unix = sock.family == socket.AF_UNIX
     loopback = not unix and _is_loopback(sock.getsockname()[0])
-    middlewares: list[Middleware] = [_heard, problems, *([_check_host] if loopback else [])]
+    middlewares: list[Middleware] = [_mark_busy, problems, *([_check_host] if loopback else [])]
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
     app[SERVICE], app[HISTORY] = parts.service, parts.history
     app[SOCKET_FOLDER] = parts.socket_folder
     app[HIDE_PROCESSES] = not (unix or loopback or parts.expose_processes)
     routes: Sequence[Route] = read_routes.ROUTES
     if unix:
-        routes = [_held(route, parts.gpus_known) for route in (*lease_routes.ROUTES, *routes)]
+        routes = [
+            _after_discovery(route, parts.gpus_known) for route in (*lease_routes.ROUTES, *routes)
+        ]
     _add_routes(app, routes)
     app.add_routes(page.routes())
 
@@ -97,28 +99,32 @@ async def serving(parts: Parts, sock: socket.socket) -> AsyncIterator[Listen]:
 
 
 class _LimitedConnection(asyncio.Protocol):
-    """Passes a connection on to aiohttp, and cuts it off if it stalls or is idle and in the way."""
+    """Wraps aiohttp's protocol, to enforce two timeouts and the limit on connections.
+
+    A connection is aborted if its first request is late, or if it stops reading a reply. At the
+    limit, a new connection replaces the oldest one that has no request in progress.
+    """
 
     def __init__(
         self, inner: asyncio.Protocol, live: dict["_LimitedConnection", None], most: int
     ) -> None:
         self._inner, self._live, self._most = inner, live, most  # `live` is oldest first
-        self.silence: asyncio.TimerHandle | None = None
-        self._unread: asyncio.TimerHandle | None = None
+        self.request_timer: asyncio.TimerHandle | None = None
+        self._write_timer: asyncio.TimerHandle | None = None
         self.busy = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._abort = cast(asyncio.Transport, transport).abort
         self._live[self] = None
-        self.silence = asyncio.get_running_loop().call_later(REQUEST_SECONDS, self._abort)
+        self.request_timer = asyncio.get_running_loop().call_later(REQUEST_SECONDS, self._abort)
         self._inner.connection_made(transport)
         if len(self._live) > self._most:
-            idlest = next(connection for connection in self._live if not connection.busy)
-            del self._live[idlest]
-            idlest._abort()
+            oldest_idle = next(connection for connection in self._live if not connection.busy)
+            del self._live[oldest_idle]
+            oldest_idle._abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        for timer in filter(None, (self.silence, self._unread)):
+        for timer in filter(None, (self.request_timer, self._write_timer)):
             timer.cancel()
         self._live.pop(self, None)
         self._inner.connection_lost(exc)
@@ -127,17 +133,17 @@ class _LimitedConnection(asyncio.Protocol):
         self._inner.data_received(data)
 
     def pause_writing(self) -> None:
-        self._unread = asyncio.get_running_loop().call_later(REQUEST_SECONDS, self._abort)
+        self._write_timer = asyncio.get_running_loop().call_later(REQUEST_SECONDS, self._abort)
         self._inner.pause_writing()
 
     def resume_writing(self) -> None:
-        if self._unread:
-            self._unread.cancel()
+        if self._write_timer:
+            self._write_timer.cancel()
         self._inner.resume_writing()
 
 
-def _held(route: Route, gpus_known: asyncio.Event) -> Route:
-    """Make a call wait for the GPUs. A client would take an answer without them as final."""
+def _after_discovery(route: Route, gpus_known: asyncio.Event) -> Route:
+    """Delay a route until the GPUs are listed. A client would take "no such GPU" as final."""
 
     @functools.wraps(route.handler)
     async def handler(request: web.Request) -> web.StreamResponse:
@@ -156,11 +162,12 @@ def _add_routes(app: web.Application, routes: Sequence[Route]) -> None:
 
 
 @web.middleware
-async def _heard(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _mark_busy(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Cancel the timeout for the first request, and mark the connection as busy meanwhile."""
     connection = request.transport and request.transport.get_protocol()
-    if not (isinstance(connection, _LimitedConnection) and connection.silence):
+    if not (isinstance(connection, _LimitedConnection) and connection.request_timer):
         return await handler(request)
-    connection.silence.cancel()
+    connection.request_timer.cancel()
     connection.busy = True
     try:
         return await handler(request)
@@ -170,7 +177,7 @@ async def _heard(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 @web.middleware
 async def _check_host(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """A web page can point a name of its own at 127.0.0.1, but cannot send a local Host."""
+    """Block DNS rebinding. A web page can point its name at 127.0.0.1, but cannot forge Host."""
     host = request.headers.get("Host", "localhost").lower()
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     if name != "localhost" and not _is_loopback(name):

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-# The first takes a store from format 1 to format 2, and so on. Each runs in a transaction of its
-# own. A new store is made in format 1 and migrated too, so there is one way to each format.
+# The first migration takes a store from format 1 to format 2, and so on. Each runs in its own
+# transaction. A new store is created in format 1 and then migrated, like any other.
 MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = []
 _APPLICATION_ID = 0x47504C47  # "GPLG"
 
@@ -69,10 +69,10 @@ class _Database(sqlite3.Connection):
 
 
 def connect(path: Path) -> sqlite3.Connection:
-    """Open the file for writing, and create it if need be.
+    """Open the file for writing, and create it if it is missing.
 
-    Raises OSError or OperationalError for a disk that will not take it, and any other
-    DatabaseError for a file that is damaged.
+    Raises OSError or OperationalError if the disk is at fault. Any other DatabaseError means that
+    the file is damaged.
     """
     if not path.exists():
         path.touch(0o600)  # it holds the secret that tokens come from
@@ -94,7 +94,7 @@ def connect(path: Path) -> sqlite3.Connection:
 
 
 def connect_to_read(path: Path, *, check: bool = False) -> sqlite3.Connection:
-    # With no log beside it, a WAL database opens on a read-only disk only as immutable.
+    # On a read-only disk, a WAL database with no -wal file opens only as immutable.
     logged = path.with_name(f"{path.name}-wal").exists()
     db = _attach(path, "mode=ro" if logged else "immutable=1", timeout_seconds=2)
     try:
@@ -117,7 +117,7 @@ def set_aside(path: Path) -> Path:
 
 def _attach(path: Path, options: str, timeout_seconds: float) -> sqlite3.Connection:
     db = sqlite3.connect(":memory:", timeout=timeout_seconds, factory=_Database, uri=True)
-    db.text_factory = partial(str, encoding="utf-8", errors="replace")  # one bad row is one row
+    db.text_factory = partial(str, encoding="utf-8", errors="replace")  # bad text costs one row
     try:
         db.execute("PRAGMA temp_store = MEMORY")  # a container may have no folder to sort in
         db.execute("ATTACH ? AS store", (f"{path.absolute().as_uri()}?{options}",))

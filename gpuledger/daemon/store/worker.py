@@ -1,6 +1,6 @@
-"""A thread for calls that a hung disk can block for ever, so that they never block the loop.
+"""A thread for disk calls, so that a hung disk cannot block the event loop.
 
-A ThreadPoolExecutor will not do: the interpreter joins its threads before it exits.
+It is not a ThreadPoolExecutor, because the interpreter joins those threads before it exits.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ _POLLS = 5
 
 
 class Stuck(Exception):
-    """The worker's thread is blocked. Its calls stay queued, and run when it comes back."""
+    """The worker's thread is blocked. Its calls stay queued, and run if it unblocks."""
 
 
 class DiskWorker:
@@ -36,7 +36,7 @@ class DiskWorker:
 
     @property
     def backlog(self) -> int:
-        """The calls that have not begun, cancelled ones included."""
+        """The number of calls that have not begun, including cancelled ones."""
         return self._calls.qsize()
 
     def submit(self, call: Callable[[], T]) -> Future[T]:

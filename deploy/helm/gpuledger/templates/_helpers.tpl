@@ -21,7 +21,7 @@ labels:
   {{- end }}
 {{- end }}
 
-{{/* What both of the pod's containers have. */}}
+{{/* The settings that both of the pod's containers share. */}}
 {{- define "gpuledger.container" -}}
 {{- $repository := required "set image.repository to where you pushed the image built from deploy/Dockerfile" .Values.image.repository -}}
 image: "{{ $repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"

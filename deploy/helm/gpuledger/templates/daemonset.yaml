@@ -32,7 +32,7 @@ spec:
       enableServiceLinks: false
       terminationGracePeriodSeconds: 15
       initContainers:
-        # The kubelet makes a hostPath for root, and fsGroup does not apply to one.
+        # The kubelet creates a hostPath owned by root, and fsGroup does not apply to it.
         - name: own-folders
           {{- include "gpuledger.container" . | nindent 10 }}
           command:
@@ -64,7 +64,7 @@ spec:
           ports:
             - {name: http, containerPort: {{ int .Values.listen.port }}}
           securityContext: {{- toYaml $security | nindent 12 }}
-          # Not /readyz: a restart cures no driver, and one bad node would hold up a rollout.
+          # Not /readyz: a restart cannot fix a driver, and one bad node would block a rollout.
           startupProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 2

@@ -9,9 +9,9 @@ spec:
     - port: http
       interval: {{ .Values.monitoring.interval }}
       relabelings:
-        # The rules and dashboards expect this job, and know a node by its instance.
+        # The rules and dashboards expect this job, and identify a node by `instance`.
         - {action: replace, targetLabel: job, replacement: gpuledger}
         - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_node_name]}
-        # So that a node's series go on when its pod is replaced.
+        # This keeps a node's series the same when its pod is replaced.
         - {action: labeldrop, regex: pod}
 {{- end }}

@@ -24,7 +24,7 @@ _HEADERS = {
 
 
 def routes() -> list[web.RouteDef]:
-    """The files are read now, so that an upgrade on disk cannot mix two versions."""
+    """Return a route for each file. All are read now, so an upgrade cannot mix two versions."""
     found = []
     for file in resources.files(__name__).iterdir():
         if media_type := _MEDIA_TYPES.get(file.name.rpartition(".")[2]):

@@ -1,16 +1,19 @@
-// One GPU's memory by tenant over time, under a lane of its turns.
+// Draws one GPU's memory by tenant over time, with a lane of its turns above.
 
 import { html, svg } from "./dom.js";
 import { DAY, GIB, day, duration, minute, moment, percent, second, size } from "./format.js";
 import { GAP } from "./feed.js";
 import { key } from "./marks.js";
 
-const UNITS = 1000; // the plot's own coordinates, which stretch to fit
+const UNITS = 1000; // the plot's size in SVG units, stretched to fit the page
 const [LANE, TOP, HEIGHT] = [18, 26, 168]; // pixels
 const TICK_SECONDS = [10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, DAY, 2 * DAY];
-const MIN_TURN = 0.008; // of the width, so that a short turn shows on a long chart
+const MIN_TURN = 0.008; // a turn's least share of the width, so that short turns stay visible
 
-/** `view` is {gpu, samples, layers, turns, from, to, pointer}; `pointer` is a share of the width. */
+/**
+ * Draw the chart. `view` is {gpu, samples, layers, turns, from, to, pointer}.
+ * `pointer` is the pointer's position, as a share of the width.
+ */
 export function chart(view) {
   const { gpu, from, to, pointer } = view;
   const x = (at) => Math.min(1, Math.max(0, (at - from) / (to - from)));
@@ -36,7 +39,7 @@ export function chart(view) {
     ),
     svg("svg", { ...plot, preserveAspectRatio: "none" }, areas(stretches, view)),
     svg("g", "", gaps(stretches)),
-    pointer != null && upright("pointer", pointer, 0),
+    pointer != null && verticalLine("pointer", pointer, 0),
   );
   const sample = stretches.find(({ left, right }) => left <= pointer && pointer <= right);
   const caption =
@@ -110,7 +113,7 @@ function timeAxis(from, to, x) {
   for (let at = Math.ceil((from - zone) / step) * step + zone; at < to; at += step) {
     const kind = Math.round(at / step) % 2 ? "tick minor" : "tick";
     const label = x(at) < 0.96 && text("middle", percent(x(at)), TOP + HEIGHT + 14, write(at));
-    ticks.push(svg("g", kind, upright("grid", x(at), TOP), label));
+    ticks.push(svg("g", kind, verticalLine("grid", x(at), TOP), label));
   }
   return ticks;
 }
@@ -140,5 +143,5 @@ const span = (left, right) => ({ x: percent(left), width: percent(right - left) 
 
 const text = (anchor, x, y, words) => svg("text", { "text-anchor": anchor, x, y }, words);
 
-const upright = (kind, share, top) =>
+const verticalLine = (kind, share, top) =>
   svg("line", { class: kind, x1: percent(share), x2: percent(share), y1: top, y2: TOP + HEIGHT });

@@ -1,4 +1,4 @@
-// Builds elements and brings the page into line with them. A string only ever becomes a text node.
+// Builds elements, and patches the page to match them. Strings become text nodes, never markup.
 
 const SVG = "http://www.w3.org/2000/svg";
 
@@ -18,7 +18,7 @@ function fill(element, attributes, children) {
   return element;
 }
 
-/** Give `target` these children. What is unchanged is left alone, so selection and focus stay. */
+/** Give `target` these children. Unchanged nodes are kept, so selection and focus survive. */
 export function show(target, ...children) {
   patch(target, html("div", "", children));
 }

@@ -1,17 +1,17 @@
-// Reads the daemon, and joins its history to what this page has seen since.
+// Polls the daemon, and extends its history with the statuses that arrived since.
 
 import { tenantsNow } from "./tenants.js";
 
-const PATIENCE_MS = 8000;
+const TIMEOUT_MS = 8000;
 const HISTORY_SECONDS = 30;
-const UNSEEN_SECONDS = 15; // a longer pause between two looks is a gap
+const GAP_SECONDS = 15; // a longer pause between two polls is a gap
 const MAX_TRAIL = 1800;
 
 export const GAP = { used_bytes: null, tenants: [] };
 
 export class Feed {
   status = null;
-  at = null; // of the status, by the daemon's clock
+  at = null; // the time of the status, by the daemon's clock
   problem = null; // why the status is old
   historyProblem = null;
   history = { now: -Infinity, entries: [], truncated: false, memory: {} };
@@ -52,7 +52,7 @@ export class Feed {
   #remember(status) {
     const at = Math.max(this.#now(), this.history.now);
     const last = this.#trail.at(-1);
-    if (last && (this.problem || at - last.at > UNSEEN_SECONDS)) {
+    if (last && (this.problem || at - last.at > GAP_SECONDS)) {
       this.#trail.push({ at: last.at, gpus: new Map() });
     }
     const gpus = status.gpus.map((gpu) => [
@@ -63,7 +63,7 @@ export class Feed {
     [this.status, this.at] = [status, at];
   }
 
-  /** History costs the daemon a query, so it is read when a lease has moved, and else seldom. */
+  /** History costs the daemon a query, so it is read when a lease changes state, or every 30 s. */
   async #refreshHistory(status, rangeSeconds) {
     if (status.findings.some((finding) => finding.code === "store_failing")) {
       this.historyProblem = "the store cannot be written";
@@ -79,10 +79,10 @@ export class Feed {
       this.historyProblem = error.message;
       return;
     }
-    // `since` came from this browser's clock. If that is far out, ask again by the daemon's.
+    // `since` came from this browser's clock. If that clock is far off, retry with the daemon's.
     const drift = this.history.now - this.#now();
     this.#skew += drift;
-    this.#historyKey = Math.abs(drift) > UNSEEN_SECONDS ? null : key;
+    this.#historyKey = Math.abs(drift) > GAP_SECONDS ? null : key;
     [this.#trail, this.historyProblem] = [[], null];
   }
 }
@@ -90,7 +90,7 @@ export class Feed {
 async function read(path) {
   let response;
   try {
-    response = await fetch(path, { cache: "no-store", signal: AbortSignal.timeout(PATIENCE_MS) });
+    response = await fetch(path, { cache: "no-store", signal: AbortSignal.timeout(TIMEOUT_MS) });
   } catch (error) {
     throw new Error(error.name === "TimeoutError" ? "the request timed out" : "no connection");
   }

@@ -1,4 +1,4 @@
-// Sizes, times and shares as the page writes them. An unknown figure is never written as zero.
+// Formats sizes, times and shares. An unknown figure is never shown as zero.
 
 export const GIB = 2 ** 30;
 export const DAY = 86400;

@@ -8,7 +8,7 @@ import { findings, queue, recent } from "./lists.js";
 import { chip, notice } from "./marks.js";
 import { Layers } from "./tenants.js";
 
-/** `view` is {from, pointer}: where the chart begins, and where on it the reader points. */
+/** Draw the panel. `view` is {from, pointer}: the chart's start time, and the pointer's position. */
 export function panel(gpu, feed, view) {
   const leases = feed.status.leases.filter((lease) => lease.gpus.includes(gpu.uuid));
   const entries = feed.history.entries.filter((entry) => entry.gpus.includes(gpu.uuid));

@@ -7,7 +7,7 @@ import { holders, tenantsNow, usedBy } from "./tenants.js";
 
 const MAX_PROCESSES = 6;
 
-/** The capacity, left to right. What stays empty is what a new lease could claim. */
+/** Draw the capacity as a bar. The empty part is what a new lease could claim. */
 export function bar(gpu, leases, layers) {
   let filled = 0;
   const part = (colour, bytes, words) => {
@@ -64,7 +64,7 @@ function leaseRow(lease, gpu, layers) {
   return row(layers.of({ kind: "lease", name: lease.name }), lease.name, note, cells);
 }
 
-/** [kind, name, note, bytes] for what has no lease. Beyond loopback, no process is named. */
+/** List memory with no lease as [kind, name, note, bytes]. A redacted status names no process. */
 function outsiders(gpu) {
   const named = gpu.processes
     .filter((process) => process.lease == null)

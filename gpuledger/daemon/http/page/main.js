@@ -1,4 +1,4 @@
-// Keeps the page current, and says plainly when it is not.
+// Redraws the page after each poll, and shows a notice when its figures are out of date.
 
 import { html, show } from "./dom.js";
 import { Feed } from "./feed.js";
@@ -20,7 +20,7 @@ const feed = new Feed();
 const part = (id) => document.getElementById(id);
 const range = () => (RANGES.has(location.hash.slice(1)) ? location.hash.slice(1) : "1h");
 
-let pointer = null; // {uuid, share} while it is over a chart
+let pointer = null; // {uuid, share} while the pointer is over a chart
 let wake = () => {};
 
 function draw() {
@@ -117,7 +117,7 @@ for (;;) {
     try {
       draw();
     } catch (error) {
-      reportError(error); // and look again: the next status may be drawn
+      reportError(error); // keep polling: the next status may draw without an error
     }
   }
   await new Promise((resolve) => {

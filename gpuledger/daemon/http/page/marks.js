@@ -1,4 +1,4 @@
-// The small coloured things that every part of the page uses.
+// Chips, legend keys and notices, which every part of the page uses.
 
 import { html } from "./dom.js";
 

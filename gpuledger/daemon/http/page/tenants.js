@@ -17,7 +17,7 @@ export const holders = (gpu, leases) =>
 export const usedBy = (lease, gpu) =>
   lease.used_bytes[gpu.uuid] ?? lease.estimated_bytes[gpu.uuid] ?? null;
 
-/** The status's figures, in the shape of a history sample's tenants. */
+/** Convert the status's figures to the tenants of a history sample. */
 export function tenantsNow(gpu, leases) {
   if (gpu.stale) return [];
   const leased = holders(gpu, leases).map((lease) => ({
@@ -35,7 +35,7 @@ export function tenantsNow(gpu, leases) {
   return [...leased, ...rest.filter((tenant) => tenant.bytes)];
 }
 
-/** A GPU's layers, bottom first. The latest lease names get one each, and keep their colours. */
+/** A GPU's layers, bottom first. Each recent lease name gets a layer with a stable colour. */
 export class Layers {
   #leases = new Map();
 

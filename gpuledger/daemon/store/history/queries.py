@@ -1,4 +1,4 @@
-"""Answers questions about past entries and memory, in memory that does not grow with the store."""
+"""Answers history queries. The memory that a query takes does not grow with the store."""
 
 import contextlib
 import sqlite3
@@ -63,7 +63,7 @@ def decode_entry(body: str) -> EntryRecord | None:
 
 
 def sampled_gpus(db: sqlite3.Connection) -> list[str]:
-    """One index lookup for each GPU, where SELECT DISTINCT would read the whole index."""
+    """List the GPUs that have samples. SELECT DISTINCT would scan the whole index for this."""
     gpus, gpu = [], ""
     while gpu := db.execute("SELECT min(gpu) FROM samples WHERE gpu > ?", (gpu,)).fetchone()[0]:
         gpus.append(gpu)
@@ -73,7 +73,7 @@ def sampled_gpus(db: sqlite3.Connection) -> list[str]:
 def _choose_entries(
     db: sqlite3.Connection, query: HistoryQuery, now: float
 ) -> tuple[list[int], bool]:
-    """The ids of the newest entries that match and fit, and whether more of them match."""
+    """Return the ids of the newest matching entries that fit a reply, and whether more match."""
     rows = db.execute(
         f"SELECT id, {BODY_BYTES} FROM entries"
         " WHERE (:until IS NULL OR first_at <= :until)"
@@ -95,7 +95,7 @@ def _choose_entries(
 def _choose_samples(
     db: sqlite3.Connection, gpu: str, since: float, until: float, most_points: int, most_bytes: int
 ) -> list[thinning.Point]:
-    """The sample in force at `since`, and then those after it, thinned to fit."""
+    """Return the sample that was current at `since`, and the later ones thinned to fit."""
     select = f"SELECT at, {USED_BYTES}, id, 0 FROM samples WHERE gpu = ?"
     before = f"{select} AND at <= ? ORDER BY at DESC, id DESC LIMIT 1"
     in_force: list[thinning.Point] = db.execute(before, (gpu, since)).fetchall()
@@ -120,7 +120,7 @@ def _entry(db: sqlite3.Connection, row_id: int) -> Entry | None:
 
 
 def _sample(db: sqlite3.Connection, row_id: int) -> Sample:
-    """Read a sample. A row that cannot be read becomes a gap, so that no older figure covers it."""
+    """Read a sample. An unreadable row becomes a gap, so that no older sample covers it."""
     select = f"SELECT at, {USED_BYTES}, tenants FROM samples WHERE id = ?"
     at, used_bytes, body = db.execute(select, (row_id,)).fetchone()
     try:

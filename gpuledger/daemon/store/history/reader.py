@@ -33,7 +33,7 @@ class HistoryReader:
 
     @contextlib.asynccontextmanager
     async def answer(self, query: HistoryQuery, encode: _Encode) -> AsyncIterator[bytes]:
-        """The reply as JSON. Send it within the block, which counts it against the limits."""
+        """Yield the reply as JSON. Send it inside the block, so that the limits cover it."""
         if self._requests >= MAX_REQUESTS:
             raise Rejected("overloaded", f"{MAX_REQUESTS} history queries are waiting: try again")
         self._requests += 1
@@ -51,7 +51,7 @@ class HistoryReader:
             history = queries.read(self._path, query, lambda *item: msgspec.Raw(encode(*item)))
             return encode(history, History)
 
-        if self._worker.backlog > _MAX_REPLIES:  # some were given up on, and are still queued
+        if self._worker.backlog > _MAX_REPLIES:  # queries that timed out are still queued
             raise Rejected("history_unavailable", "the store is still busy with an earlier query")
         try:
             return await self._worker.run(read, _STUCK_SECONDS)

@@ -31,7 +31,7 @@ _SampleRow = tuple[str, float, int | None, str]  # the GPU, the time, used bytes
 class Records:
     """History that has yet to be written. If there is too much, the oldest is dropped."""
 
-    resumed_from: float | None = None  # when the last daemon last wrote
+    resumed_from: float | None = None  # the time of the previous daemon's last write
     entries: deque[Callable[[sqlite3.Connection], object]] = field(
         default_factory=lambda: deque(maxlen=MAX_PENDING)
     )
@@ -46,7 +46,7 @@ class Records:
 
     def write(self, db: sqlite3.Connection) -> None:
         if self.resumed_from is not None:
-            _mark_gap(db, self.resumed_from)
+            _mark_downtime(db, self.resumed_from)
         for operation in self.entries:
             operation(db)
         _add_samples(db, [_gap(gpu, at) for gpu, at in self.dropped_from.items()])
@@ -59,14 +59,14 @@ class Recorder:
     def __init__(self) -> None:
         self._pending = Records()
         self._sampled: dict[str, tuple[float, list[UseRecord] | None]] = {}
-        self._looked_at = float("-inf")
+        self._sampled_at = float("-inf")
 
     @property
     def has_pending(self) -> bool:
         return bool(self._pending.entries or self._pending.samples)
 
     def resume(self, saved_at: float | None) -> None:
-        """Nothing is known of the time since the last daemon last wrote."""
+        """Record a gap from `saved_at`, the time of the previous daemon's last write."""
         self._pending.resumed_from = saved_at
 
     def take(self) -> Records:
@@ -87,21 +87,23 @@ class Recorder:
             match effect:
                 case TurnEnded():
                     entries.append(partial(_add, entry=_turn(effect, at)))
-                    self._looked_at = float("-inf")  # so that its memory steps up within it
+                    self._sampled_at = float("-inf")  # sample now, so the rise shows in the turn
                 case Measured(lease=lease):
                     series = _series("turn", lease.name, None, lease.gpus)
-                    entries.append(partial(_measure, series=series, kv=lease.kv_cache_bytes))
+                    entries.append(partial(_set_kv_cache, series=series, kv=lease.kv_cache_bytes))
                 case TurnRefused():
                     entries.append(partial(_add, entry=_refusal(effect, at)))
                 case Found():
                     key = repr((effect.finding.code.value, *effect.finding.key[1:]))
-                    entries.append(partial(_note, entry=_finding(effect, at), open_key=key))
-        if now - self._looked_at >= _SAMPLE_SECONDS:
-            self._looked_at = now
+                    entries.append(
+                        partial(_open_or_close_finding, entry=_finding(effect, at), open_key=key)
+                    )
+        if now - self._sampled_at >= _SAMPLE_SECONDS:
+            self._sampled_at = now
             self._sample(ledger, at, now)
 
     def _sample(self, ledger: Ledger, at: float, now: float) -> None:
-        for uuid in self._sampled.keys() - ledger.cards.keys():  # or its last sample would hold
+        for uuid in self._sampled.keys() - ledger.cards.keys():  # a removed GPU gets a gap
             del self._sampled[uuid]
             self._pending.add_sample(_gap(uuid, at))
         for uuid, card in ledger.cards.items():
@@ -139,14 +141,15 @@ def _finding(effect: Found, at: float) -> EntryRecord:
     return msgspec.structs.replace(entry, code=finding.code.value, severity=finding.severity.value)
 
 
-def _note(db: sqlite3.Connection, entry: EntryRecord, open_key: str) -> None:
-    """A finding has opened or cleared. One that grows more severe gets a new entry."""
+def _open_or_close_finding(db: sqlite3.Connection, entry: EntryRecord, open_key: str) -> None:
+    """Close the finding's open entry. Add a new entry if it has opened, or grown more severe."""
     db.execute(f"{_CLOSE} WHERE open_key = ?", (entry.started_at, open_key))
     if entry.ended_at is None:
         _add(db, entry, open_key)
 
 
-def _measure(db: sqlite3.Connection, series: str, kv: int | None) -> None:
+def _set_kv_cache(db: sqlite3.Connection, series: str, kv: int | None) -> None:
+    """Add a KV cache size that was reported late to the latest turn of its series."""
     latest = "SELECT id, body FROM entries WHERE series = ? ORDER BY id DESC LIMIT 1"
     row = db.execute(latest, (series,)).fetchone()
     if row and (entry := queries.decode_entry(row[1])):
@@ -175,15 +178,15 @@ def _add(db: sqlite3.Connection, entry: EntryRecord, open_key: str | None = None
     movers = sorted({mover.lease or mover.name or "" for mover in entry.disturbances or ()})
     cache = entry.kv_cache_bytes and entry.kv_cache_bytes // STILL_BYTES
     signature = repr((entry.outcome, entry.verdict, entry.severity, entry.turn == 1, movers, cache))
-    if entry.lease is None:  # then only its words tell one process's finding from another's
+    if entry.lease is None:  # then only the message tells two processes' findings apart
         signature += entry.message
     body = msgspec.json.encode(entry).decode()
-    lately = entry.started_at - _REPEAT_SECONDS, entry.ended_at or entry.started_at
+    window = entry.started_at - _REPEAT_SECONDS, entry.ended_at or entry.started_at
     repeated = db.execute(
         "UPDATE entries SET count = count + 1, ended_at = ?, open_key = ?, body = ?"
         " WHERE id = (SELECT max(id) FROM entries WHERE series = ?)"
         " AND signature = ? AND ended_at BETWEEN ? AND ?",
-        (entry.ended_at, open_key, body, series, signature, *lately),
+        (entry.ended_at, open_key, body, series, signature, *window),
     )
     if not repeated.rowcount:
         insert_entry(db, entry, series, signature, open_key)
@@ -197,13 +200,15 @@ def _add_samples(db: sqlite3.Connection, rows: Iterable[_SampleRow]) -> None:
     db.executemany("INSERT INTO samples VALUES (NULL, ?, ?, ?, ?)", rows)
 
 
-def _mark_gap(db: sqlite3.Connection, at: float) -> None:
-    # With no signature, so that a finding that is found again does not count as a repeat.
+def _mark_downtime(db: sqlite3.Connection, at: float) -> None:
+    """Close every open finding at `at`, and start a gap in each GPU's samples."""
+    # The signature is cleared, so that a finding that reopens does not count as a repeat.
     db.execute(f"{_CLOSE}, signature = '' WHERE open_key NOT NULL", (at,))
     _add_samples(db, [_gap(gpu, at) for gpu in queries.sampled_gpus(db)])
 
 
 def _differ(before: list[UseRecord] | None, after: list[UseRecord] | None) -> bool:
+    """Return whether the tenants have changed enough for a new sample."""
     if before is None or after is None:
         return before is not after
     old, new = ({(t.kind, t.name, t.claimed_bytes): t.bytes for t in ts} for ts in (before, after))

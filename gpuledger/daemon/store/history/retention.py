@@ -1,8 +1,9 @@
 """Keeps 14 days of history in a bounded file: deletes older days, and rolls up the busy hours.
 
 A small file keeps everything. In a larger one, each hour has an allowance of bytes that shrinks
-with its age. An hour within its allowance is left as it is. Otherwise its samples are thinned. Its
-commonest entries are replaced by one summary, but only if entries are many: samples cost none.
+with its age. An hour within its allowance is left as it is. Otherwise its samples are thinned,
+and its commonest entries are replaced by one summary. Entries are summarised only once they fill
+their own budget, so a flood of samples never costs an entry.
 
 The work is done in short transactions, so that the ledger's own writes can go between them.
 """
@@ -28,7 +29,8 @@ ENTRIES_BYTES = 32 * MIB
 
 _HOUR_SECONDS = 3600
 _DAY_SECONDS = 86400
-# The hours younger than this age, and not in an earlier tier, share this part of each budget.
+# Each tier is (the age in hours at which it ends, its part of each budget). Its hours share that
+# part equally. So an hour that is 5 hours old may use 0.25 / (24 - 2) of a budget.
 _TIERS = ((2, 0.25), (24, 0.25), ((KEEP_DAYS + 1) * 24, 0.5))
 _OPEN_HOURS = 2  # this hour and the last may have gained rows since the last pass
 # What SQLite spends on a row and its indexes, beside the JSON.
@@ -41,10 +43,10 @@ _ROWS_PER_STEP = 500
 class Retention:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
-        self._thinned: dict[int, float] = {}  # by hour: the share that it was last held to
+        self._thinned: dict[int, float] = {}  # the share to which each hour was last thinned
 
     def steps(self) -> Iterator[None]:
-        """One pass over the history. It yields after each piece of work, with all committed."""
+        """Make one pass over the history. It yields between transactions."""
         now = time.time()
         yield from self._delete_old_days(int(now // _DAY_SECONDS))
         if self._used_bytes() < ROLL_UP_FROM_BYTES:
@@ -63,7 +65,10 @@ class Retention:
             yield
 
     def _delete_old_days(self, today: int) -> Iterator[None]:
-        """Age is counted in days on which a daemon has run, so a clock that jumps costs one."""
+        """Delete what is older than the last KEEP_DAYS days on which a daemon ran.
+
+        Counting only those days means that a jump of the clock deletes one day at most.
+        """
         db = self._db
         row = db.execute("SELECT value FROM meta WHERE key = 'days'").fetchone()
         days: list[int] = msgspec.json.decode(row[0]) if row else []
@@ -100,7 +105,7 @@ class Retention:
         return total_bytes
 
     def _hours(self) -> list[int]:
-        """The hours that have any history, oldest first. It costs an index lookup for each."""
+        """List the hours that have history, oldest first, with one index lookup for each."""
         hours = set()
         lookups = [("SELECT min(ended_at) FROM entries WHERE ended_at BETWEEN :at AND 1e99", "")]
         first_sample = "SELECT min(at) FROM samples WHERE gpu = :gpu AND at BETWEEN :at AND 1e99"
@@ -113,7 +118,7 @@ class Retention:
         return sorted(hours)
 
     def _thin_samples(self, span: tuple[int, int], allowance_bytes: int) -> Iterator[None]:
-        """The GPUs share the allowance equally, and the busy ones get what the quiet leave."""
+        """Thin an hour's samples. GPUs get equal allowances, and what one leaves goes to others."""
         db, where = self._db, "FROM samples WHERE gpu = ? AND at >= ? AND at < ?"
         cost = f"{queries.TENANTS_BYTES} + {_SAMPLE_OVERHEAD_BYTES}"
         sizes = []
@@ -129,7 +134,7 @@ class Retention:
                 kept = thinning.thin(points, most_bytes // _SAMPLE_OVERHEAD_BYTES, most_bytes)
                 costs = {row_id: cost_bytes for _, _, row_id, cost_bytes in kept}
                 size_bytes = sum(costs.values())
-                # Oldest first: a reading within a widened gap goes before the gap that ends it.
+                # Oldest first, so that a half-done deletion never stretches a reading over a gap.
                 rows = db.execute(f"SELECT id {where} ORDER BY at, id", (gpu, *span))
                 yield from self._delete("samples", (row for row in rows if row[0] not in costs))
             allowance_bytes -= size_bytes
@@ -137,25 +142,26 @@ class Retention:
     def _summarise_entries(self, span: tuple[int, int], allowance_bytes: int) -> Iterator[None]:
         """Keep the rarest entries that fit, and count the others in the hour's summary.
 
-        Entries of each sort take turns, newest first, so that a flood of one sort cannot push out
-        another. A lease's latest entry of a sort goes before any lease's earlier ones.
+        Entries are kept round-robin by category, newest first, so that a flood of one category
+        cannot push out another. Every lease's latest entry of a category is kept before any
+        lease's earlier entries.
         """
         where = f"FROM entries WHERE ended_at >= ? AND ended_at < ? AND kind != '{queries.SUMMARY}'"
         (size_bytes,) = self._db.execute(f"SELECT total({_ENTRY_COST}) {where}", span).fetchone()
         if size_bytes <= allowance_bytes:
             return
-        sorts: Counter[str] = Counter()
+        categories: Counter[str] = Counter()
         seen: set[int] = set()
-        kept: list[tuple[int, int, int]] = []  # a heap, whose first is the next to go
+        kept: list[tuple[int, int, int]] = []  # a heap, with the next to drop on top
         dropped, kept_bytes = array("q"), 0
         select = f"SELECT id, series, body, {_ENTRY_COST} {where} ORDER BY ended_at DESC"
         for row_id, series, body, cost_bytes in self._db.execute(select, span):
             yield
-            sort = _sort(queries.decode_entry(body))
-            sorts[sort] += 1
-            is_repeat = (key := hash((series, sort))) in seen
+            category = _category(queries.decode_entry(body))
+            categories[category] += 1
+            is_repeat = (key := hash((series, category))) in seen
             seen.add(key)
-            heapq.heappush(kept, (-(sorts[sort] + (is_repeat << 32)), row_id, cost_bytes))
+            heapq.heappush(kept, (-(categories[category] + (is_repeat << 32)), row_id, cost_bytes))
             kept_bytes += cost_bytes
             while kept_bytes > allowance_bytes:
                 _, dropped_id, dropped_bytes = heapq.heappop(kept)
@@ -176,7 +182,7 @@ class Retention:
 
 
 def _share(age_hours: int) -> float:
-    """The part of a budget that one hour of this age may use."""
+    """Return the part of a budget that one hour of this age may use."""
     start = 0
     for end, part in _TIERS:
         share, start = part / (end - start), end
@@ -185,8 +191,8 @@ def _share(age_hours: int) -> float:
     return share
 
 
-def _sort(entry: EntryRecord | None) -> str:
-    """What a summary counts the entry as, such as `turn (failed, disturbed)`."""
+def _category(entry: EntryRecord | None) -> str:
+    """Return an entry's category in a summary, such as `turn (failed, disturbed)`."""
     if entry is None:
         return "entry that could not be read"
     details = filter(None, (entry.outcome, entry.verdict, entry.code, entry.severity))
@@ -194,7 +200,10 @@ def _sort(entry: EntryRecord | None) -> str:
 
 
 def _fold(db: sqlite3.Connection, span: tuple[int, int], ids: list[int]) -> None:
-    """Delete these entries, and add them to their hour's summary. Its signature has the counts."""
+    """Delete these entries, and count them in their hour's summary.
+
+    The summary's `signature` column holds its counts, as JSON.
+    """
     series = f"{queries.SUMMARY} {span[0]}"
     rows = db.execute(
         "SELECT id, signature, body, first_at, ended_at, count FROM entries WHERE series = ?"
@@ -209,12 +218,12 @@ def _fold(db: sqlite3.Connection, span: tuple[int, int], ids: list[int]) -> None
     for _, signature, body, _, _, count in rows:
         entry = queries.decode_entry(body)
         is_summary = entry is not None and entry.kind == queries.SUMMARY
-        counts.update(msgspec.json.decode(signature) if is_summary else {_sort(entry): count})
+        counts.update(msgspec.json.decode(signature) if is_summary else {_category(entry): count})
         gpus.update(entry.gpus if entry else ())
         node_wide |= not (entry and entry.gpus)
     first_at, ended_at = min(row[3] for row in rows), max(row[4] for row in rows)
     message = "rolled up to save space: " + ", ".join(
-        f"{count} x {sort}" for sort, count in counts.most_common()
+        f"{count} x {category}" for category, count in counts.most_common()
     )
     uuids = () if node_wide else tuple(sorted(gpus))
     summary = EntryRecord(queries.SUMMARY, first_at, ended_at, first_at, 1, None, uuids, message)
