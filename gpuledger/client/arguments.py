@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuledger.client.gpus import UUID_PREFIXES
 from gpuledger.client.http import Document
+from gpuledger.gpus.selection import is_uuid
 from gpuledger.sizing import least_claim_bytes
 from gpuledger.units import (
     MAX_BYTES,
@@ -92,7 +92,7 @@ def read_gpus(given: GpusLike) -> tuple[int | str, ...]:
     for entry in entries or [""]:
         if ordinal := re.fullmatch(r"(?:cuda:)?([0-9]{1,4})", entry):
             gpus.append(int(ordinal[1]))
-        elif entry.startswith(UUID_PREFIXES):
+        elif is_uuid(entry):
             gpus.append(entry)
         else:
             raise ValueError(f'gpus: {entry!r} is not a GPU: write 0, [0, 1] or "GPU-..."')

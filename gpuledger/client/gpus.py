@@ -1,72 +1,79 @@
-"""Which of the daemon's GPUs a process means, decided without NVML and only where it is certain.
+"""Works out which of the daemon's GPUs a process means, without NVML and without guessing.
 
-A container numbers the cards that it was given from 0, so its `cuda:0` may be any of the daemon's.
+A container numbers its own cards from 0, so its `cuda:0` may be any of the daemon's GPUs.
 """
 
-import contextlib
-import glob
-import os
 import re
 from collections.abc import Mapping, Sequence
 
-from gpuledger.client.http import Document
+from gpuledger.api.documents import Status
 from gpuledger.errors import CommandError
-from gpuledger.gpus.model import Device
-from gpuledger.gpus.selection import VISIBLE, at_ordinals, find_devices, visible_devices
+from gpuledger.gpus.model import Device, Gpu
+from gpuledger.gpus.nvidia.driver import usable_uuids
+from gpuledger.gpus.selection import (
+    VISIBLE,
+    at_ordinals,
+    devices_of,
+    find_devices,
+    is_uuid,
+    visible_devices,
+)
 from gpuledger.text import plain
-
-UUID_PREFIXES = ("GPU-", "MIG-")
 
 _USE_UUIDS = 'pass their UUIDs, which `nvidia-smi -L` lists here, as in gpus="GPU-..."'
 
 
+def listed_gpus(status: Status) -> dict[Gpu, int | None]:
+    """The daemon's GPUs, each with its free bytes. Those are None while its reading is stale."""
+    listed = {}
+    for gpu in status["gpus"]:
+        fields = gpu["uuid"], gpu["index"], gpu["name"], gpu["capacity_bytes"] or 0, gpu["unified"]
+        aliases = tuple(gpu.get("aliases", ()))  # an older daemon lists none
+        listed[Gpu(*fields, aliases=aliases)] = gpu["free_bytes"]
+    return listed
+
+
+def shares_numbering(status: Status, root: str = "/") -> bool:
+    """Whether a GPU's number is certain to mean the same in this process as in the daemon."""
+    if status["daemon"]["simulated"]:
+        return True
+    own, daemons = usable_uuids(root), [gpu["uuid"] for gpu in status["gpus"]]
+    if len(daemons) == 1 and (not own or daemons[0].startswith("MIG-")):
+        return len(own) <= 1  # nothing here shows another card
+    return own == set(daemons)
+
+
 def choose(
-    wanted: Sequence[int | str], status: Document, environ: Mapping[str, str], root: str = "/"
+    wanted: Sequence[int | str], status: Status, environ: Mapping[str, str], root: str = "/"
 ) -> list[str]:
-    """The UUIDs of CUDA ordinals and UUID prefixes or, given none, of the obvious GPUs."""
-    devices = [
-        Device(gpu["uuid"], gpu["index"], gpu["name"], gpu["capacity_bytes"] or 0)
-        for gpu in status["gpus"]
-    ]
-    names = {
-        device._replace(uuid=uuid): device
-        for device, gpu in zip(devices, status["gpus"], strict=True)
-        for uuid in uuids_of(gpu)
-    }
-    chosen = [_by_uuid(names, entry) for entry in wanted if isinstance(entry, str)]
+    """The ledger's UUIDs for these CUDA ordinals and UUID prefixes. Raises ValueError if unsure.
+
+    With nothing in `wanted`, it takes the GPUs in CUDA_VISIBLE_DEVICES, or the only GPU.
+    """
+    devices = devices_of(listed_gpus(status))
+    chosen = [_by_uuid(devices, entry) for entry in wanted if isinstance(entry, str)]
     ordinals = [entry for entry in wanted if isinstance(entry, int)]
     if ordinals or not wanted:
-        if environ.get(VISIBLE, "").lstrip().startswith(UUID_PREFIXES):
-            entries = [
-                _by_uuid(names, entry).uuid if entry.startswith(UUID_PREFIXES) else entry
-                for entry in map(str.strip, environ[VISIBLE].split(","))
-            ]
-            if entries[0].startswith("MIG-"):  # CUDA gives a process only the first instance
-                del entries[1:]
-            environ = {**environ, VISIBLE: ",".join(entries)}
-        elif not (status["daemon"]["simulated"] or _sees_the_same(devices, root)):
+        if is_uuid(environ.get(VISIBLE, "")):
+            # CUDA ends the list at a UUID that it does not know. The daemon may just not see it.
+            for entry in filter(is_uuid, environ[VISIBLE].split(",")):
+                _by_uuid(devices, entry.strip())
+        elif not shares_numbering(status, root):
             raise ValueError(
                 f"cannot tell which of the daemon's GPUs this process uses: {_USE_UUIDS}"
             )
         try:
-            chosen += _by_ordinal(devices, ordinals, environ)
-        except CommandError as error:
+            chosen += [devices[device] for device in _by_ordinal(list(devices), ordinals, environ)]
+        except CommandError as error:  # its fix is the wrapper's, so that part is replaced
             raise ValueError(f"{re.split('[:;] ', str(error))[0]}: {_USE_UUIDS}") from None
-    return list(dict.fromkeys(device.uuid for device in chosen))
+    return list(dict.fromkeys(gpu.uuid for gpu in chosen))
 
 
-def uuids_of(gpu: Document) -> list[str]:
-    """A GPU's UUID in the ledger, then those of its other MIG compute instances."""
-    return [gpu["uuid"], *gpu.get("aliases", ())]  # an older daemon lists none
-
-
-def _by_uuid(names: Mapping[Device, Device], entry: str) -> Device:
-    """`names` maps each GPU, under each of its UUIDs, to the GPU as the ledger has it."""
-    devices = list(names)
-    fitting = list(dict.fromkeys(names[device] for device in find_devices(devices, entry)))
+def _by_uuid(devices: Mapping[Device, Gpu], entry: str) -> Gpu:
+    fitting = list(dict.fromkeys(devices[device] for device in find_devices(devices, entry)))
     if len(fitting) != 1:
         problem = "fits several" if fitting else "is none"
-        choices = ", ".join(device.uuid for device in fitting or devices)
+        choices = ", ".join(gpu.uuid for gpu in fitting or devices)
         raise ValueError(f"{entry!r} {problem} of the daemon's GPUs: choose from {plain(choices)}")
     return fitting[0]
 
@@ -87,23 +94,3 @@ def _by_ordinal(
             f"this process sees {len(visible)} GPUs: say which it uses, with gpus=0 or {VISIBLE}"
         )
     return visible
-
-
-def _sees_the_same(devices: Sequence[Device], root: str) -> bool:
-    own = _usable_uuids(root)
-    if len(devices) == 1 and (not own or devices[0].uuid.startswith("MIG-")):
-        return len(own) <= 1
-    return own == {device.uuid for device in devices}
-
-
-def _usable_uuids(root: str) -> set[str]:
-    """The driver's cards whose device file is open to us. access(2) heeds the device cgroup."""
-    found = set()
-    for path in glob.glob(os.path.join(root, "proc/driver/nvidia/gpus/*/information")):
-        with contextlib.suppress(OSError), open(path, errors="replace") as file:
-            text = file.read()
-            uuid = re.search(r"^GPU UUID:\s*(GPU-[0-9a-f-]+)$", text, re.MULTILINE)
-            minor = re.search(r"^Device Minor:\s*([0-9]+)$", text, re.MULTILINE)
-            if uuid and minor and os.access(f"{root}/dev/nvidia{minor[1]}", os.R_OK | os.W_OK):
-                found.add(uuid[1])
-    return found

@@ -22,7 +22,7 @@ class Gpu:
 
 
 class Device(NamedTuple):
-    """A GPU as NVML shows it in this container. A MIG instance has its card's index."""
+    """A GPU as CUDA can show it: a card, or a MIG compute instance with its card's index."""
 
     uuid: str
     index: int  # type: ignore[assignment]

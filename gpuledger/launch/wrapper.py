@@ -183,6 +183,8 @@ class Wrapper:
         """What to register a running engine with, or None while its GPUs are not known."""
         if not plan.placement.is_certain:
             status = self._client.status()
+            if isinstance(self._local, str):  # NVML may work by now
+                self._local = self._keeper.discover_gpus()
             with contextlib.suppress(CommandError, Failure):
                 environ = self._inherited.environ
                 plan = Plan(self._options, place(self._options, environ, self._local, status))

@@ -22,6 +22,7 @@ def pick(tmp_path):
                 (tmp_path / f"dev/nvidia{minor}").touch()
         gpus = [
             {"uuid": uuid, "index": index, "name": names[index], "capacity_bytes": GIB}
+            | {"free_bytes": GIB, "unified": False}
             for index, uuid in enumerate(daemon)
         ]
         status = {"gpus": gpus, "daemon": {"simulated": None}}

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from gpuledger.gpus.model import Gpu
 from gpuledger.launch import Options
 from gpuledger.launch.placement import place
 from tests.fake_nvml import set_faults
@@ -56,7 +57,7 @@ def test_the_daemon_names_the_instance_for_a_container_with_no_nvml(host):
 
 def test_the_daemon_names_the_instance_for_a_container_that_sees_only_the_second(host):
     host.serve()
-    only_second = [(host.second, 0, "MIG 1c.3g.40gb", 16 << 30, 16 << 30, False, host.second)]
+    only_second = {Gpu(host.second, 0, "MIG 1c.3g.40gb", 16 << 30): 16 << 30}
     options = Options(**dict.fromkeys(Options._fields) | {"command": ["true"]})
     placement = place(options, {}, only_second, host.client.status())
     assert [device.uuid for device in placement.devices] == [host.first]

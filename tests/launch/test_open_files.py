@@ -46,7 +46,7 @@ def test_only_the_nvml_child_has_a_lower_limit_and_it_holds_no_inherited_file(ho
         until(lambda: inits(host.node) > before)
         (keeper,) = psutil.Process(wrapper.pid).children()
         (child,) = keeper.children()
-        assert child.rlimit(resource.RLIMIT_NOFILE) == (4096, HARD)
+        assert child.rlimit(resource.RLIMIT_NOFILE) == (4096, 4096)
         pipe = os.readlink(f"/proc/self/fd/{writer}")
         assert (pipe in files_of(keeper), pipe in files_of(child)) == (True, False)
     set_faults(host.node)

@@ -1,124 +1,126 @@
-"""The GPUs as NVML shows them in this container, asked in a child that may hang or crash."""
+"""Lists this container's GPUs for the wrapper, through a child process that may hang or crash.
+
+The wrapper has threads, so it cannot fork safely. It passes a pipe to its subreaper, which forks
+the child. The child answers on that pipe, so a hung driver never blocks the subreaper.
+"""
 
 import contextlib
-import importlib
-import marshal
 import os
-import select
 import signal
-from collections.abc import Iterator
-from typing import Any
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection, Pipe
 
-_DEADLINE_SECONDS = 15
-_MAX_OPEN_FILES = 4096
+from gpuledger.gpus.backend import Backend, CardError
+from gpuledger.gpus.model import Gpu
+from gpuledger.linux import prctl
 
-# uuid, index, name, capacity_bytes, free_bytes, unified, ledger_uuid. The two UUIDs differ only for
-# a MIG compute instance that is not its GPU instance's first. Plain tuples cross processes.
-Row = tuple[str, int, str, int, int, bool, str]
+CHILD_NAME = "gpuledger-nvml"
+_TIMEOUT_SECONDS = 15
+_RETRY_SECONDS = 5
 
-
-def discover_gpus() -> list[Row] | str:
-    """The devices, or why there are none. Forks, so the caller must have no other thread."""
-    reader, writer = os.pipe()
-    pid = os.fork()
-    if pid == 0:
-        try:
-            with contextlib.suppress(ImportError):
-                importlib.import_module("pynvml")  # the launcher imports through an open file
-            # A child that is stuck in the driver must not hold anybody's pipe open.
-            os.dup2(writer, 3)
-            _close_files_from(4)
-            _lower_open_files_limit()
-            for stream in range(3):
-                os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-            os.write(3, marshal.dumps(_ask()))
-        finally:
-            os._exit(0)
-    os.close(writer)
-    with open(reader, "rb") as answer:
-        poller = select.poll()
-        poller.register(answer, select.POLLIN)
-        if not poller.poll(_DEADLINE_SECONDS * 1000):
-            os.kill(pid, signal.SIGKILL)
-            return f"NVML gave no answer in {_DEADLINE_SECONDS} s"
-        try:
-            rows: list[Row] | str = marshal.load(answer)
-        except EOFError:
-            return "NVML crashed"
-    return rows
+LocalGpus = dict[Gpu, int] | str  # each GPU's free bytes, or why no GPU can be read
 
 
-def _close_files_from(first: int) -> None:
-    """Close only the files that are open.
+class GpuFinder:
+    """The wrapper's end. Any thread may call `find`. At most one child runs at a time.
 
-    A container's limit can be 2**30, and without close_range(2) Python tries every number.
+    `start_child` must have `fork_child` called with the descriptor that it is given.
+    The first child starts at once, so that its answer is ready when it is needed.
     """
-    try:
-        numbers = [int(name) for name in os.listdir("/proc/self/fd")]
-    except OSError:
-        numbers = list(range(_MAX_OPEN_FILES))
-    for number in numbers:
-        if number >= first:
-            with contextlib.suppress(OSError):
-                os.close(number)
+
+    def __init__(self, start_child: Callable[[int], None]) -> None:
+        self._start_child = start_child
+        self._lock = threading.Lock()
+        self._failure, self._retry_at = "", 0.0
+        self._start()
+
+    def find(self) -> LocalGpus:
+        """Ask NVML. A failure is cached for a few seconds, and a success is never cached."""
+        with self._lock:
+            if time.monotonic() < self._retry_at:
+                return self._failure
+            if self._pipe.closed:
+                self._start()
+            found = self._receive()
+            if isinstance(found, str):
+                self._failure, self._retry_at = found, time.monotonic() + _RETRY_SECONDS
+            return found
+
+    def _start(self) -> None:
+        self._deadline = time.monotonic() + _TIMEOUT_SECONDS
+        self._pipe, theirs = Pipe(duplex=False)
+        with theirs:
+            self._start_child(theirs.fileno())
+
+    def _receive(self) -> LocalGpus:
+        # After a timeout the pipe stays open, so no new child starts until the stuck one has died.
+        if self._pipe.poll(max(0, self._deadline - time.monotonic())):
+            with self._pipe, contextlib.suppress(EOFError, OSError):
+                found: LocalGpus = self._pipe.recv()
+                return found
+            if time.monotonic() < self._deadline:
+                return "NVML crashed"
+        return f"NVML gave no answer in {_TIMEOUT_SECONDS} s"
 
 
-def _lower_open_files_limit() -> None:
-    """NVML may size a table by the limit. Only this child's is lowered, never the command's."""
-    with contextlib.suppress(ImportError, OSError, ValueError):  # a minimal Python lacks the module
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, _MAX_OPEN_FILES), hard))
-
-
-def _ask() -> list[Row] | str:
-    os.environ.pop("NVML_MPS_DEVICE_ENUMERATION", None)  # it changes what a device is
-    try:
-        import pynvml
-
-        pynvml.nvmlInit()
-        rows = [row for i in range(pynvml.nvmlDeviceGetCount()) for row in _card(pynvml, i)]
-        pynvml.nvmlShutdown()
-    except Exception as error:  # pynvml's errors have no common base
-        return f"NVML: {error}"
-    return rows or "NVML shows no GPU"
-
-
-def _card(nvml: Any, index: int) -> list[Row]:
-    """A card, or its MIG instances. A lost one is left out, and the others keep their index."""
-    try:
-        card = nvml.nvmlDeviceGetHandleByIndex(index)
-        instances = list(_instances(nvml, card))
-        rows: list[Row] = []
-        first_uuids: dict[int | None, str] = {}  # by GPU instance
-        for handle in instances or [card]:
-            uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
-            instance = nvml.nvmlDeviceGetGpuInstanceId(handle) if instances else None
-            ledger_uuid = first_uuids.setdefault(instance, uuid)
-            rows.append((uuid, index, name, *_memory(nvml, handle), ledger_uuid))
-    except nvml.NVMLError:
-        return []
-    return rows
-
-
-def _instances(nvml: Any, card: Any) -> Iterator[Any]:
-    with contextlib.suppress(nvml.NVMLError):
-        if nvml.nvmlDeviceGetMigMode(card)[0] == nvml.NVML_DEVICE_MIG_ENABLE:
-            for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
-                with contextlib.suppress(nvml.NVMLError_NotFound):
-                    yield nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot)
-
-
-def _memory(nvml: Any, handle: Any) -> tuple[int, int, bool]:
-    with contextlib.suppress(nvml.NVMLError_NotSupported):
+def fork_child(fd: int) -> None:
+    """Start a child that sends LocalGpus on `fd`, and close `fd`. The caller reaps the child."""
+    with Connection(fd) as pipe:
         try:
-            memory = nvml.nvmlDeviceGetMemoryInfo(handle, version=nvml.nvmlMemory_v2)
-        except nvml.NVMLError_FunctionNotFound:
-            memory = nvml.nvmlDeviceGetMemoryInfo(handle)
-        if memory.total:
-            return memory.total - getattr(memory, "reserved", 0), memory.free, False
-    # Unified memory: the GPU's memory is the host's.
-    with open("/proc/meminfo") as file:
-        kib = {line.split()[0]: int(line.split()[1]) for line in file}
-    return kib["MemTotal:"] * 1024, kib["MemAvailable:"] * 1024, True
+            pid = os.fork()
+        except OSError as error:
+            pipe.send(f"no process could be started to ask NVML ({error.strerror})")
+            return
+        if pid == 0:
+            try:
+                pipe.send(_run_child(fd))
+            finally:
+                os._exit(0)
+
+
+def _run_child(fd: int) -> LocalGpus:
+    prctl.set_name(CHILD_NAME)
+    prctl.die_with_parent()
+    signal.set_wakeup_fd(-1)  # the parent's, which is about to be closed
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGALRM})
+    signal.alarm(_TIMEOUT_SECONDS)
+    try:
+        # This comes before the files are closed, as the launcher imports through an open file.
+        from gpuledger.gpus.nvidia import nvml
+
+        nvml.prepare_process()
+        _close_files_except(fd)
+        with contextlib.closing(nvml.NvmlBackend()) as backend:
+            return _read(backend)
+    except Exception as error:  # such as a Python without ctypes: the command must still start
+        return f"NVML: {error}"
+
+
+def _read(backend: Backend) -> LocalGpus:
+    """A card that cannot be read is left out. The others keep their indices."""
+    found = backend.discover(frozenset(), lambda index: None)
+    if found.missing:
+        return found.missing.partition(": ")[0]
+    free_bytes = {}
+    for gpu in found.gpus:
+        with contextlib.suppress(CardError):
+            free_bytes[gpu] = gpu.capacity_bytes - backend.used_bytes(gpu.uuid)
+    whys = (f"GPU {card.number}: {card.why}" for card in found.cards if card.why)
+    return free_bytes or "; ".join(whys) or "NVML shows no GPU"
+
+
+def _close_files_except(fd: int) -> None:
+    """Close every inherited file, so that a child stuck in the driver holds no one's pipe open."""
+    # A container's limit can be 2**30, and without close_range(2) `os.closerange` tries them all.
+    try:
+        numbers = set(map(int, os.listdir("/proc/self/fd")))
+    except OSError:
+        numbers = set(range(4096))
+    for number in numbers - {fd}:
+        with contextlib.suppress(OSError):
+            os.close(number)
+    for _ in range(3):
+        os.open(os.devnull, os.O_RDWR)  # the standard streams

@@ -1,23 +1,24 @@
-"""The keeper: a small process between the wrapper and the command.
+"""The keeper: a small process between the wrapper and the command. It exists for three reasons.
 
-It is the command's parent and subreaper, so its descendants are exactly the command's, however
-they detach. It outlives a wrapper that is killed, and then kills them all. And it has one thread,
-so it can fork safely at any time, which the wrapper cannot.
+- It is the command's parent and subreaper. So its descendants are exactly the command's, even
+  those that detach.
+- It outlives a wrapper that is killed, and then kills those descendants.
+- It has one thread, so it can fork safely at any time. The wrapper cannot.
 """
 
 import contextlib
-import marshal
 import os
 import select
 import signal
-import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+from multiprocessing.connection import Connection, Pipe
+from multiprocessing.reduction import recv_handle, send_handle
+from typing import NamedTuple, NoReturn
 
 from gpuledger.api.environment import KEEPER_NAME
-from gpuledger.gpus.nvidia.discovery import Row, discover_gpus
+from gpuledger.gpus.nvidia import discovery
 from gpuledger.launch.options import Failure
 from gpuledger.launch.process import execution, tree
 from gpuledger.launch.process.execution import Inherited
@@ -35,130 +36,122 @@ class Exit(NamedTuple):
 
 
 class Subreaper:
-    """The wrapper's end. Any thread may send a signal; one thread does everything else."""
+    """The wrapper's end. Any thread may call any method, but only one may `start` and `wait`."""
 
-    def __init__(self, line: socket.socket, since_ticks: int) -> None:
-        self._line = line
+    def __init__(self, keeper: Connection, since_ticks: int) -> None:
+        self._keeper, self._since_ticks = keeper, since_ticks
         self._sending = threading.Lock()
-        self._survey_pending = True  # the keeper makes the first one unasked
         self._program = ""
-        self._since_ticks = since_ticks
+        self._finder = discovery.GpuFinder(lambda fd: self._send("discover_gpus", fds=[fd]))
 
     @classmethod
     @contextlib.contextmanager
     def fork(cls, inherited: Inherited) -> Iterator["Subreaper"]:
         prctl.adopt_orphans()
-        ours, theirs = socket.socketpair()
+        ours, theirs = Pipe()
         since_ticks = proc.now_ticks()
         pid = os.fork()
         if pid == 0:
             try:
                 ours.close()
-                _Service(theirs, inherited).serve()
+                _Keeper(theirs, inherited).serve()
             finally:
                 os._exit(0)
         theirs.close()
-        keeper = cls(ours, since_ticks)
         try:
-            yield keeper
+            yield cls(ours, since_ticks)
         finally:
             ours.close()
-            if not keeper._survey_pending:
-                with contextlib.suppress(ChildProcessError):
-                    os.waitpid(pid, 0)
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(pid, 0)
 
-    def discover_gpus(self) -> list[Row] | str:
-        """The GPUs in this container, or why they cannot be read."""
-        if not self._survey_pending:
-            self._order("discover_gpus")
-        self._survey_pending = False
-        rows: list[Row] | str = self._reply() or "the keeper process has gone"
-        return rows
+    def discover_gpus(self) -> discovery.LocalGpus:
+        """The GPUs in this container, or why they cannot be read. The command may be running."""
+        return self._finder.find()
 
     def start(self, argv: Sequence[str], environ: Mapping[str, str], fds: Sequence[int]) -> None:
-        """Start the command with this stdout and stderr. `wait` says what came of it."""
+        """Start the command with this stdout and stderr. `wait` raises if it cannot start."""
         self._program = argv[0]
-        self._order("start", list(argv), dict(environ), fds=fds)
+        self._send("start", list(argv), dict(environ), fds=fds)
 
     def signal(self, number: int) -> None:
-        self._order("signal", int(number))
+        self._send("signal", int(number))
 
     def stop(self) -> None:
         """End the command: SIGTERM, and SIGKILL if that is not enough."""
-        self._order("stop")
+        self._send("stop")
 
     def wait(self) -> Exit:
         """Wait until the command and all that it started have gone."""
-        if self._survey_pending:
-            self.discover_gpus()
-        match self._reply():
-            case ("exited", status, leftovers):
-                return Exit(status, leftovers)
-            case ("unstarted", code):
-                raise Failure.cannot_execute(self._program, code)
-        # Somebody killed the keeper. The command died with it, and its workers came to us.
+        with contextlib.suppress(EOFError, OSError):
+            match self._keeper.recv():
+                case ("exited", status, leftovers):
+                    return Exit(status, leftovers)
+                case ("unstarted", code):
+                    raise Failure.cannot_execute(self._program, code)
+        # The keeper was killed. The command died with it, and this process adopted the workers.
         return Exit(_KILLED, tree.stop(self.descendants, _LEFTOVER_GRACE_SECONDS))
 
     def descendants(self) -> list[proc.Stat]:
         """The keeper, the command and all that it started."""
         return proc.descendants(since_ticks=self._since_ticks)
 
-    def _order(self, *message: object, fds: Sequence[int] = ()) -> None:
-        with self._sending:
-            _send(self._line, message, fds)
+    def _send(self, *request: object, fds: Sequence[int] = ()) -> None:
+        with self._sending, contextlib.suppress(OSError):  # `wait` notices a keeper that has gone
+            self._keeper.send((request, len(fds)))
+            for fd in fds:
+                send_handle(self._keeper, fd, None)
 
-    def _reply(self) -> Any:
-        return _receive(self._line)[0]
 
-
-class _Service:
+class _Keeper:
     """The keeper's own end."""
 
-    def __init__(self, line: socket.socket, inherited: Inherited) -> None:
-        self._line = line
+    def __init__(self, wrapper: Connection, inherited: Inherited) -> None:
+        self._wrapper, self._wrapper_pid = wrapper, os.getppid()
         self._inherited = inherited
-        self._wrapper = os.getppid()
         self._child = 0
         self._kill_at: float | None = None
-        self._stuck: set[ProcessId] = set()  # NVML children that may never end
-        # At a terminal the command stays in the wrapper's job, so that Ctrl-C, Ctrl-Z and reading
-        # stdin work as ever. Elsewhere it gets a group of its own, or a signal to the wrapper's
-        # group would reach it twice.
+        self._stuck: set[ProcessId] = set()  # earlier processes that SIGKILL did not end
+        # At a terminal the command stays in the wrapper's process group, so that Ctrl-C, Ctrl-Z and
+        # reading stdin work as usual. Elsewhere it gets its own group. Otherwise a signal to the
+        # wrapper's group would reach it twice.
         self._group = os.getpgrp() if inherited.on_terminal else 0
         self._stays = inherited.on_terminal and self._group == os.getsid(0)
 
     def serve(self) -> None:
+        """Handle requests until the wrapper has gone, which raises EOFError or OSError."""
         if not self._stays:
-            os.setpgid(0, 0)  # out of the way of a SIGKILL for the whole job
+            os.setpgid(0, 0)  # so that a SIGKILL for the wrapper's group spares the keeper
         prctl.set_name(KEEPER_NAME)
         prctl.adopt_orphans()
-        _send(self._line, discover_gpus())
         woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})  # the others stay blocked
         poller = select.poll()
         poller.register(woken, select.POLLIN)
-        poller.register(self._line, select.POLLIN)
+        poller.register(self._wrapper, select.POLLIN)
         try:
             while True:
                 ready = dict(poller.poll(None if self._kill_at is None else 100))
                 if woken in ready:
                     os.read(woken, 4096)
-                if self._line.fileno() in ready and not self._obey(*_receive(self._line)):
-                    return
-                self._tend()
+                if self._wrapper.fileno() in ready:
+                    self._handle_request()
+                self._check_command()
         finally:
             if self._child:
-                tree.stop(self._family, grace_seconds=0)
+                tree.stop(self._workers, grace_seconds=0)
                 list(tree.reap())
 
-    def _obey(self, order: Any, fds: list[int]) -> bool:
-        match order:
-            case None:
-                return False
+    def _handle_request(self) -> None:
+        request, fd_count = self._wrapper.recv()
+        fds = [recv_handle(self._wrapper) for _ in range(fd_count)]
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        match request:
             case ("discover_gpus",):
-                _send(self._line, discover_gpus())
+                discovery.fork_child(*fds)
             case ("start", argv, environ):
                 self._start(argv, environ, fds)
             case ("signal", number):
@@ -166,14 +159,13 @@ class _Service:
             case ("stop",) if self._child:
                 self._signal(signal.SIGTERM)
                 self._kill_at = time.monotonic() + _STOP_GRACE_SECONDS
-        return True
 
     def _signal(self, number: int) -> None:
         if self._child:
-            with contextlib.suppress(PermissionError):  # it has become another user
+            with contextlib.suppress(PermissionError):  # the command has changed its user
                 os.kill(self._child, number)
 
-    def _tend(self) -> None:
+    def _check_command(self) -> None:
         if self._kill_at is not None and time.monotonic() >= self._kill_at:
             self._signal(signal.SIGKILL)
         status = dict(tree.reap()).get(self._child)
@@ -181,12 +173,14 @@ class _Service:
             self._child, self._kill_at = 0, None
             leftovers = 0
             if _has_children():
-                leftovers = tree.stop(self._family, _LEFTOVER_GRACE_SECONDS)
+                leftovers = tree.stop(self._workers, _LEFTOVER_GRACE_SECONDS)
                 list(tree.reap())
-            _send(self._line, ("exited", status, leftovers))
+            self._wrapper.send(("exited", status, leftovers))
 
-    def _family(self) -> list[proc.Stat]:
-        return [process for process in proc.descendants() if process.id not in self._stuck]
+    def _workers(self) -> list[proc.Stat]:
+        """The command and its descendants. The NVML child is not the command's."""
+        found = proc.descendants()
+        return [p for p in found if p.id not in self._stuck and p.name != discovery.CHILD_NAME]
 
     def _start(self, argv: list[str], environ: dict[str, str], fds: list[int]) -> None:
         list(tree.reap())
@@ -195,7 +189,7 @@ class _Service:
         try:
             self._child = os.fork()
             if self._child == 0:
-                self._become(argv, environ, fds, writer)
+                self._exec(argv, environ, fds, writer)
         except OSError as error:
             os.write(writer, bytes([error.errno or 0]))
         for fd in (writer, *fds):
@@ -203,9 +197,9 @@ class _Service:
         with open(reader, "rb") as report:
             if code := report.read():
                 self._child = 0
-                _send(self._line, ("unstarted", code[0]))
+                self._wrapper.send(("unstarted", code[0]))
 
-    def _become(
+    def _exec(
         self, argv: list[str], environ: dict[str, str], fds: list[int], report: int
     ) -> NoReturn:
         try:
@@ -214,7 +208,7 @@ class _Service:
                 os.setpgid(0, self._group)
             for stream, fd in enumerate(fds, start=1):
                 os.dup2(fd, stream)
-            if environ.get("LISTEN_PID") == str(self._wrapper):  # systemd's socket activation
+            if environ.get("LISTEN_PID") == str(self._wrapper_pid):  # systemd's socket activation
                 environ["LISTEN_PID"] = str(os.getpid())
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
                 signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -232,24 +226,3 @@ def _has_children() -> bool:
     except ChildProcessError:
         return False
     return True
-
-
-def _send(line: socket.socket, message: Any, fds: Sequence[int] = ()) -> None:
-    body = marshal.dumps(message)
-    with contextlib.suppress(OSError):  # the next read finds out that the other end has gone
-        socket.send_fds(line, [len(body).to_bytes(4, "big")], fds)
-        line.sendall(body)
-
-
-def _receive(line: socket.socket) -> tuple[Any, list[int]]:
-    """The next message with its descriptors, or None once the other end has gone."""
-    try:
-        head, fds, _, _ = socket.recv_fds(line, 4, 2)
-        for fd in fds:
-            os.set_inheritable(fd, False)
-        body, size = b"", int.from_bytes(head, "big")
-        while len(body) < size and (more := line.recv(size - len(body))):
-            body += more
-        return marshal.loads(body), fds
-    except (OSError, EOFError):
-        return None, []
