@@ -1,5 +1,21 @@
 """Makes other people's text safe to print. Any package may import this."""
 
+import re
+
+# The escape character, and how `cat -v`, JSON, syslog, pagers and lossy copies spell it.
+_ESCAPES = "\x1b \u241b \ufffd " + r"^[ \u001b \u001B \\u001b \x1b \033 \e #033 ESC"
+# One flat list of alternatives lets the regex engine skip ahead to their first characters. The
+# last alternative is a colour code that has lost its escape character.
+_COLOUR = re.compile(
+    "".join(rf"{re.escape(escape)}\[[0-9;?]{{0,24}}[A-Za-z]|" for escape in _ESCAPES.split())
+    + r"\[[0-9]{1,2}(?:;[0-9]{1,3}){0,4}m"
+)
+
+
+def uncoloured(line: str) -> str:
+    """Remove a terminal's colour and cursor codes."""
+    return _COLOUR.sub("", line)
+
 
 def plain(text: str) -> str:
     """Spell out control and direction characters, so that a terminal or log shows them as text."""

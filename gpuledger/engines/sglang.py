@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpuledger.engines.interface import Demand, Probe, Progress
-from gpuledger.engines.output import uncoloured
 from gpuledger.engines.parsing.config_file import with_config
 from gpuledger.engines.parsing.flags import Flags, Syntax, model_name, variables
 from gpuledger.engines.parsing.installed import installed_version
@@ -13,6 +12,7 @@ from gpuledger.engines.parsing.prefixes import Invocation
 from gpuledger.engines.parsing.shares import SizedByFraction, spell
 from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.gpus.selection import at_ordinals
+from gpuledger.text import uncoloured
 from gpuledger.units import CONTEXT_BYTES, GIB, MARGIN_BYTES
 
 _FRACTION = "--mem-fraction-static"

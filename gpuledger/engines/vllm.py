@@ -5,7 +5,6 @@ import re
 from collections.abc import Sequence
 
 from gpuledger.engines.interface import Demand, Probe, Progress
-from gpuledger.engines.output import uncoloured
 from gpuledger.engines.parsing.config_file import with_config
 from gpuledger.engines.parsing.flags import Flags, Syntax, bad_value, model_name, variables
 from gpuledger.engines.parsing.installed import installed_version
@@ -14,6 +13,7 @@ from gpuledger.engines.parsing.shares import SizedByFraction, spell
 from gpuledger.errors import CommandError
 from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.gpus.selection import VISIBLE, at_ordinals, find_devices
+from gpuledger.text import uncoloured
 from gpuledger.units import GIB, MAX_BYTES, format_size
 
 _FRACTION = "--gpu-memory-utilization"

@@ -3,24 +3,8 @@
 import re
 from typing import NamedTuple
 
-_ESCAPES = (
-    "\x1b",
-    "^[",
-    "\\u001b",
-    "\\u001B",
-    "\\x1b",
-    "\\033",
-    "\\e",
-    "#033",
-    "\u241b",
-    "\ufffd",
-    "ESC",
-)
-# One flat list of alternatives lets the regex engine skip to their first characters.
-_COLOUR = re.compile(
-    "".join(rf"{re.escape(escape)}\[[0-9;?]{{0,24}}[A-Za-z]|" for escape in _ESCAPES)
-    + r"\\\\u001b\[[0-9;]{0,24}m|\[[0-9]{1,2}(?:;[0-9]{1,3}){0,4}m"
-)
+from gpuledger.text import uncoloured
+
 _SPELLED_SPACE = re.compile(r"\\[nrt]|#01[125]|\^M")
 _DOCKER_END = re.compile(
     r'","stream":"std\w{3}",(?:"attrs":\{[^}]{0,999}\},)?"time":"([^"]{20,40})"\}'
@@ -61,7 +45,7 @@ class Line(NamedTuple):
 
 def parse(raw: str) -> Line:
     """Split one line into its prefixes and its text."""
-    text = _COLOUR.sub("", raw).replace("\xa0", " ")
+    text = uncoloured(raw).replace("\xa0", " ")
     outermost = source = host = time = ""
     if '","stream":"' in text and (end := _DOCKER_END.search(text)):
         text, time = text[: end.start()] + text[end.end() :], end[1]
