@@ -1,16 +1,15 @@
 """`gpuledger explain`: why an engine failed, from its log and the daemon's history."""
 
-import json
 import socket
 import sys
 import time
-from dataclasses import replace
 
+from gpuledger.api.documents import Entry
 from gpuledger.cli import complain
 from gpuledger.cli.arguments import Parser
-from gpuledger.client import Client, Document, LedgerError
+from gpuledger.client import Client, LedgerError
 from gpuledger.explain import Transcript
-from gpuledger.explain.history_match import Turns
+from gpuledger.explain.history_match import TurnFinder
 from gpuledger.explain.log.reading import CutShort, NotText, read_log
 
 _WIDTH = 79
@@ -45,29 +44,24 @@ def main(argv: list[str]) -> int:
         complain(f"cannot read {called}: {error.strerror}")
         return 1
 
-    history = _History(args.socket)
-    report = transcript.report(
-        Turns(history.turns, args.name, socket.gethostname(), time.time()).witness
-    )
-    report = replace(report, notes=report.notes + notes)
-    print(json.dumps(report.document(), indent=2) if args.json else "\n".join(report.lines(_WIDTH)))
+    finder = TurnFinder(_History(args.socket).turns, args.name, socket.gethostname(), time.time())
+    report = transcript.report(finder.find)
+    report.notes.extend(notes)
+    print(report.as_json() if args.json else "\n".join(report.lines(_WIDTH)))
     return 0
 
 
 class _History:
-    """The daemon's turns. The log alone gives an answer, so a daemon that fails is left alone."""
+    """Fetches past turns. The log alone gives an answer, so a failed call is never retried."""
 
     def __init__(self, path: str | None) -> None:
-        self._client: Client | None = Client(
-            path, patience_seconds=0, timeout_seconds=_TIMEOUT_SECONDS
-        )
+        self._client = Client(path, patience_seconds=0, timeout_seconds=_TIMEOUT_SECONDS)
+        self._has_failed = False
 
-    def turns(self, **query: str | float | None) -> list[Document]:
-        if self._client:
+    def turns(self, **query: str | float | None) -> list[Entry]:
+        if not self._has_failed:
             try:
-                return list(
-                    self._client.history(kind="turn", limit=_MOST_TURNS, **query)["entries"]
-                )
+                return self._client.history(kind="turn", limit=_MOST_TURNS, **query)["entries"]
             except LedgerError:
-                self._client = None
+                self._has_failed = True
         return []

@@ -1,5 +1,5 @@
 """A log and the history in, causes and advice out."""
 
-from gpuledger.explain.transcript import Report, Transcript
+from gpuledger.explain.transcript import Transcript
 
-__all__ = ["Report", "Transcript"]
+__all__ = ["Transcript"]

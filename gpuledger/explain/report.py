@@ -3,7 +3,6 @@
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from gpuledger.text import plain
 from gpuledger.units import GIB, format_size
@@ -36,14 +35,14 @@ class FailureReport:
     kind: str
     source: str
     count: int
-    figures: dict[str, Any]
+    figures: dict[str, object]
     diagnosis: Diagnosis
 
     @property
     def confidence(self) -> str:
         return "observed" if self.diagnosis.observed else "likely"
 
-    def document(self) -> dict[str, Any]:
+    def json_fields(self) -> dict[str, object]:
         return {
             "kind": self.kind,
             "confidence": self.confidence,
@@ -56,15 +55,12 @@ class FailureReport:
         }
 
     def lines(self, width: int) -> list[str]:
-        document = self.document()
         times = f", {self.count:,} times" if self.count > 1 else ""
-        title = f"{self.source or 'The engine'} failed{times}: {self.kind}"
-        lines = wrap(title, width)
+        lines = wrap(f"{self.source or 'The engine'} failed{times}: {self.kind}", width)
         lines += wrap(f"Memory at fault ({self.confidence}): {self.diagnosis.memory}", width)
-        lines += wrap(document["cause"], width, "  ")
-        lines += table(self.diagnosis.rows)
-        lines.append("What to do, cheapest first:")
-        for number, step in enumerate(document["advice"], 1):
+        lines += wrap(" ".join(filter(None, self.diagnosis.cause)), width, "  ")
+        lines += [*table(self.diagnosis.rows), "What to do, cheapest first:"]
+        for number, step in enumerate(filter(None, self.diagnosis.advice), 1):
             lines += wrap(step, width, f"  {number}. ")
         return lines
 

@@ -1,19 +1,20 @@
 """A log as it is read, and the report on it."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
+from gpuledger.api.documents import LeaseState
 from gpuledger.explain.diagnosis import oom, sizing
-from gpuledger.explain.diagnosis.evidence import Evidence, LedgerEvidence, listed
+from gpuledger.explain.diagnosis.evidence import Evidence, LedgerEvidence, names
 from gpuledger.explain.log.messages import Stage
 from gpuledger.explain.log.scanner import Scanner
 from gpuledger.explain.log.starts import LoggedStart, Repeat, Starts
 from gpuledger.explain.report import FailureReport, table, wrap
 
-# Given a failed start and whether it is the log's last: the ledger's record of it, if there is
-# one, and a sentence on how that was found.
-Witness = Callable[[LoggedStart, bool], tuple[dict[str, Any] | None, str]]
+# Takes a failed start, and whether it is the last failure in the log. Returns what the ledger saw
+# of that start, and a sentence on how that record was chosen.
+LedgerLookup = Callable[[LoggedStart, bool], tuple[LedgerEvidence | None, str]]
 
 _SUMMARY_WIDTH = 79 - len("gpuledger: ")
 _DIAGNOSES = {
@@ -35,15 +36,14 @@ class Report:
     others: list[Evidence]
     notes: list[str]
 
-    def document(self) -> dict[str, Any]:
-        return {
-            "failures": [failure.document() for failure in self.failures],
-            "starts": [
-                {"source": case.start.name or None, "ready": _ready(case), "figures": case.figures}
-                for case in self.others
-            ],
-            "notes": self.notes,
-        }
+    def as_json(self) -> str:
+        """Return the output of `--json`. docs/explain.md lists its fields."""
+        failures = [failure.json_fields() for failure in self.failures]
+        starts = [
+            {"source": case.start.name or None, "ready": _ready(case), "figures": case.figures}
+            for case in self.others
+        ]
+        return json.dumps({"failures": failures, "starts": starts, "notes": self.notes}, indent=2)
 
     def lines(self, width: int) -> list[str]:
         paragraphs = [failure.lines(width) for failure in self.failures]
@@ -67,18 +67,19 @@ class Transcript:
         """Note that text was left out here, so that what is on either side is not joined."""
         self._scanner.flush()
 
-    def summary(self, lease: dict[str, Any] | None) -> list[str]:
+    def summary(self, lease: LeaseState | None) -> list[str]:
         """The lines that a failed run ends with. `lease` is that of the last start."""
-        report = self.report(lambda _, last: (lease if last else None, ""))
+        audit = LedgerEvidence.of(lease, *lease["rooms"].values()) if lease else None
+        report = self.report(lambda _, is_last: (audit if is_last else None, ""))
         return [line for failure in report.failures for line in failure.lines(_SUMMARY_WIDTH)]
 
-    def report(self, witness: Witness = lambda *_: (None, "")) -> Report:
+    def report(self, look_up: LedgerLookup = lambda *_: (None, "")) -> Report:
         self._scanner.flush()
         repeats = self._starts.failures()
         failures, notes = [], []
         for repeat in repeats:
-            record, note = witness(repeat.start, repeat is repeats[-1])
-            failures.append(self._explain(repeat, LedgerEvidence.of(record or {})))
+            audit, note = look_up(repeat.start, repeat is repeats[-1])
+            failures.append(self._explain(repeat, audit or LedgerEvidence()))
             notes.append(note)
         latest = {(start.name, start.source): start for start in self._starts.recent}
         rest = [start for start in latest.values() if not start.kind]
@@ -97,7 +98,7 @@ class Transcript:
         diagnosis = (oom.out_of_memory if ran_out else _DIAGNOSES[kind])(case)
         if not any(diagnosis.advice):
             diagnosis = replace(diagnosis, advice=["Use a smaller model, or a larger GPU."])
-        figures: dict[str, Any] = dict(case.figures)
+        figures: dict[str, object] = dict(case.figures)
         if start.processes:
             figures["processes"] = [
                 {"pid": pid, "used_bytes": size} for pid, size in start.processes.items()
@@ -150,6 +151,6 @@ def _breakdown(case: Evidence, width: int) -> list[str]:
         requests = f": {tokens / length:.2f} requests of {length:,}" if length else ""
         sentences.append(f"Its KV cache holds {tokens:,} tokens{requests}.")
     if case.rivals:
-        names = listed([rival.name or "another engine" for rival in case.rivals])
-        sentences.append(f"It overlapped {names}, so on a shared GPU it may have lost cache.")
+        rivals = names(case.rivals)
+        sentences.append(f"It overlapped {rivals}, so on a shared GPU it may have lost cache.")
     return wrap(" ".join(sentences), width) + table(case.budget_rows())

@@ -100,7 +100,7 @@ def test_the_history_names_a_neighbour_that_the_log_does_not_show(host):
     failure = only_failure(host, log)
     assert (failure["kind"], failure["confidence"]) == ("no_kv_memory", "observed")
     assert f"pid {outsider.pid}" in failure["cause"]
-    assert "took 8.00 GiB" in failure["cause"]
+    assert "took 8.0 GiB" in failure["cause"]
 
     another_day = re.sub(r" \d\d-\d\d ", f" {date.today() - timedelta(days=3):%m-%d} ", log)
     unstamped = re.sub(r" \d\d-\d\d \S+", "", log)

@@ -307,8 +307,13 @@ def read(log):
     return transcript
 
 
-def failures(log):
-    return read(log).report().document()["failures"]
+def failures(log, *look_up):
+    return json.loads(read(log).report(*look_up).as_json())["failures"]
+
+
+def mover(net_bytes, peak_bytes=None, name="trainer", pid=4242):
+    who = {"pid": pid, "name": name, "lease": None, "lease_id": None, "container": None}
+    return {"gpu": "GPU-a", **who, "bytes": net_bytes, "peak_bytes": peak_bytes or net_bytes}
 
 
 def prose(lines):

@@ -16,12 +16,11 @@ def summary(log, **lease):
     transcript = Transcript()
     for line in log.splitlines():
         transcript.feed(line)
-    return transcript.summary(lease or None)
+    return transcript.summary({"rooms": {}, **lease} if lease else None)
 
 
 def disturbed(net_bytes, peak_bytes=None, name="trainer"):
-    mover = {"pid": 4242, "name": name, "bytes": net_bytes, "peak_bytes": peak_bytes or net_bytes}
-    return {"verdict": "disturbed", "disturbances": [mover]}
+    return {"verdict": "disturbed", "disturbances": [logs.mover(net_bytes, peak_bytes, name)]}
 
 
 @pytest.mark.parametrize("name", FAILURES)
@@ -126,12 +125,13 @@ def test_quoted_source_and_trouble_that_the_engine_survives_are_no_failure(log):
 def test_a_disturbed_turn_makes_the_neighbour_the_observed_cause():
     said = prose(summary(logs.TOO_BIG, **disturbed(3 * GIB)))
     assert "(observed): a neighbour's" in said
-    assert "trainer (pid 4242) took 3.00 GiB" in said
+    assert "pid 4242 trainer took 3.0 GiB" in said
     assert "--quantization" not in said
 
 
 def test_a_neighbour_that_gave_its_memory_back_is_named_with_its_peak():
-    assert "took 3.00 GiB at the peak" in prose(summary(logs.TOO_BIG, **disturbed(0, 3 * GIB)))
+    said = prose(summary(logs.TOO_BIG, **disturbed(0, 3 * GIB)))
+    assert "took 3.0 GiB and gave it back" in said
 
 
 def test_a_neighbour_too_small_to_explain_the_shortfall_is_not_blamed_for_all_of_it():
@@ -143,7 +143,7 @@ def test_a_neighbour_too_small_to_explain_the_shortfall_is_not_blamed_for_all_of
 def test_a_neighbour_that_freed_memory_explains_the_assertion_and_not_a_shortage():
     lease = disturbed(-5 * GIB)
     assert "does not explain this" in prose(summary(logs.TOO_BIG, **lease))
-    assert "saw it: trainer (pid 4242) freed" in prose(summary(FAILURES["released"][0], **lease))
+    assert "saw it: pid 4242 trainer freed" in prose(summary(FAILURES["released"][0], **lease))
 
 
 def test_a_clean_turn_rules_out_a_race_and_its_claim_gives_the_budget():
@@ -160,6 +160,6 @@ def test_a_clean_turn_rules_out_a_race_and_its_claim_gives_the_budget():
 
 
 def test_a_process_name_stays_plain_text():
-    said = "".join(summary(logs.TOO_BIG, **disturbed(3 * GIB, name="\x1b[2J\u202e[b]x\n")))
+    said = "".join(summary(logs.TOO_BIG, **disturbed(3 * GIB, name="\x1b[2J\u202e[b]\nx")))
     assert said.isprintable()
-    assert r"\x1b[2J\u202e[b]x\n" in said
+    assert r"\x1b[2J\u202e[b]\nx" in said

@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 
 import pytest
 
-from gpuledger.explain.history_match import Turns
+from gpuledger.explain.history_match import TurnFinder
 from gpuledger.units import GIB
 from tests.explain import logs
 
@@ -31,7 +31,7 @@ def turn(offset=0, **fields):
         "ended_at": began + 45,
         "outcome": "failed",
         "verdict": "disturbed",
-        "disturbances": [{"pid": 7, "name": "trainer", "bytes": 3 * GIB}],
+        "disturbances": [logs.mover(3 * GIB)],
         "claimed_bytes": {"GPU-a": 16 * GIB},
     } | fields
 
@@ -40,7 +40,7 @@ def blames(log, *history, name=None, host="gpu7", now=FAILED_AT + 5 * DAY):
     def fetch(lease, **_):
         return [entry for entry in history if lease in (None, entry["lease"])]
 
-    report = logs.read(log).report(Turns(fetch, name, host, now).witness)
+    report = logs.read(log).report(TurnFinder(fetch, name, host, now).find)
     return "trainer" in logs.prose(report.lines(79))
 
 

@@ -102,11 +102,11 @@ def test_what_is_not_a_log_is_refused(data, complaint):
 
 def check(transcript, lease=None):
     report = transcript.report()
-    json.dumps(report.document(), allow_nan=False)
+    document = json.loads(report.as_json(), parse_constant=pytest.fail)  # no NaN or Infinity
     for line in report.lines(79) + transcript.summary(lease):
         assert line.isprintable()
         assert len(line) < 80
-    assert all(failure["advice"] and failure["cause"] for failure in report.document()["failures"])
+    assert all(failure["advice"] and failure["cause"] for failure in document["failures"])
 
 
 @seeded
@@ -153,8 +153,9 @@ def test_shuffled_lines_with_absurd_figures_get_a_plain_answer(lines, chance, ve
     transcript = Transcript()
     for line in lines:
         transcript.feed(re.sub(r"\d[\d.]*", spoil, line))
-    mover = {"pid": None, "name": None, "bytes": chance.choice([-(2**31), 0, 2**31])}
-    check(transcript, {"verdict": verdict, "disturbances": [mover], "claimed_bytes": {"g": 2**33}})
+    mover = logs.mover(chance.choice([-(2**31), 0, 2**31]), name=None, pid=None)
+    lease = {"verdict": verdict, "disturbances": [mover], "claimed_bytes": {"g": 2**33}}
+    check(transcript, lease | {"rooms": {}})
 
 
 def test_a_card_of_negative_size_is_no_crash():

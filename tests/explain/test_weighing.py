@@ -2,6 +2,7 @@
 
 import pytest
 
+from gpuledger.explain.diagnosis.evidence import LedgerEvidence
 from gpuledger.units import GIB, MIB
 from tests.explain import logs
 from tests.explain.logs import FAILURES, GAVE_UP, NO_KV, READY, begin, failures, service, vllm
@@ -37,8 +38,8 @@ def test_a_neighbour_is_blamed_for_an_allocation_only_if_its_memory_would_have_c
 def test_so_is_one_that_the_ledger_saw(taken_bytes, blamed):
     log = beside_a_neighbour("Available KV cache memory: 9.00 GiB", "1.00 GiB")
     log = log.replace("Process 61 has 2.00 GiB memory in use.", "").replace("37.37", "39.25")
-    turn = {"verdict": "disturbed", "disturbances": [{"name": "trainer", "bytes": taken_bytes}]}
-    [failure] = logs.read(log).report(lambda *_: (turn, "")).document()["failures"]
+    turn = {"verdict": "disturbed", "disturbances": [logs.mover(taken_bytes)]}
+    [failure] = failures(log, lambda *_: (LedgerEvidence.of(turn), ""))
     assert "trainer took" in failure["cause"]
     assert ("neighbour" in failure["memory"]) == blamed
 

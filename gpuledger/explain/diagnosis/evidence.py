@@ -1,89 +1,75 @@
 """All that is known of one failure: its start, the starts beside it, and the ledger's audit."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from gpuledger.api import wording
+from gpuledger.api.documents import Disturbance, Entry, LeaseState, Room
 from gpuledger.explain.log.starts import LoggedStart
-from gpuledger.explain.report import Row, gib
+from gpuledger.explain.report import Row
 
 _MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Neighbour:
-    """A neighbour whose memory changed during a turn. Negative is freed."""
-
-    name: str
-    net_bytes: int
-    peak_bytes: int
-    gpu: str | None
-    leased: bool
-
-    def __str__(self) -> str:
-        verb = "took" if self.peak_bytes > 0 else "freed"
-        said = f"{self.name} {verb} {gib(abs(self.peak_bytes))}"
-        if gib(self.net_bytes) == gib(self.peak_bytes):
-            return said
-        return f"{said} at the peak ({gib(self.net_bytes)} net)"
-
-
-@dataclass(frozen=True)
 class LedgerEvidence:
-    """What the ledger saw of a start. Sizes are of its tightest GPU."""
+    """What the ledger saw of a start. Sizes are those of its tightest GPU."""
 
     verdict: str | None = None
-    movers: Sequence[Neighbour] = ()
+    movers: Sequence[Disturbance] = ()  # the largest first
     claimed_bytes: int | None = None
     capacity_bytes: int | None = None
     room_bytes: int | None = None
 
     @classmethod
-    def of(cls, document: dict[str, Any]) -> "LedgerEvidence":
-        """From a lease, or a turn in the history."""
-        rooms = (document.get("rooms") or {}).values()
-        movers = map(_mover, document.get("disturbances") or ())
-        claims = (document.get("claimed_bytes") or {}).values()
+    def of(cls, turn: LeaseState | Entry, *rooms: Room) -> "LedgerEvidence":
+        """Read a lease and its rooms, or a turn in the history, which has no rooms."""
         return cls(
-            document.get("verdict"),
-            sorted(movers, key=lambda mover: -abs(mover.peak_bytes)),
-            min(filter(None, claims), default=None),
-            min(filter(None, (room.get("capacity_bytes") for room in rooms)), default=None),
-            min(filter(None, (room.get("suggested_bytes") for room in rooms)), default=None),
+            turn.get("verdict"),
+            sorted(turn.get("disturbances") or (), key=lambda mover: -abs(mover["peak_bytes"])),
+            _least((turn.get("claimed_bytes") or {}).values()),
+            _least(room["capacity_bytes"] for room in rooms),
+            _least(room["suggested_bytes"] for room in rooms),
         )
 
     @property
+    def takers(self) -> list[Disturbance]:
+        """The neighbours that took memory, if the turn was disturbed and not corrected."""
+        return [m for m in self.movers if m["peak_bytes"] > 0 and self.verdict == "disturbed"]
+
+    @property
+    def givers(self) -> list[Disturbance]:
+        """The neighbours that freed memory, if the turn was disturbed and not corrected."""
+        return [m for m in self.movers if m["peak_bytes"] < 0 and self.verdict == "disturbed"]
+
+    @property
     def taken_bytes(self) -> int:
-        """The most that neighbours took on any one GPU."""
-        takers = self.moved(1)
-        gpus = {mover.gpu for mover in takers}
-        return max(sum(mover.peak_bytes for mover in takers if mover.gpu == gpu) for gpu in gpus)
-
-    def moved(self, sign: int) -> list[Neighbour]:
-        """Those that took (1) or freed (-1) memory in a turn that was not corrected for them."""
-        if self.verdict != "disturbed":
-            return []
-        return [mover for mover in self.movers if mover.peak_bytes * sign > 0]
+        """The most that the takers took on any one GPU."""
+        gpus = {taker["gpu"] for taker in self.takers}
+        return max(sum(t["peak_bytes"] for t in self.takers if t["gpu"] == gpu) for gpu in gpus)
 
 
-def _mover(disturbance: dict[str, Any]) -> Neighbour:
-    pid, name = disturbance.get("pid"), disturbance.get("name")
-    lease, container = disturbance.get("lease"), disturbance.get("container")
-    details = [f"pid {pid}" if pid else "", f"lease {lease}" if lease and name else "", container]
-    who = name or lease or ("a process" if pid else "something with no visible process")
-    if any(details):
-        who += f" ({', '.join(map(str, filter(None, details)))})"
-    net_bytes = disturbance.get("bytes") or 0
-    peak_bytes = disturbance.get("peak_bytes") or net_bytes
-    return Neighbour(who, net_bytes, peak_bytes, disturbance.get("gpu"), bool(lease))
+def _least(sizes: Iterable[int]) -> int | None:
+    return min(filter(None, sizes), default=None)
 
 
-def listed(items: Sequence[object]) -> str:
-    """`a, b and c`, and a count of any more."""
-    names = [str(item) for item in items[:_MOST_NAMED]]
+def movements(movers: Sequence[Disturbance]) -> str:
+    """Say who moved and by how much: `pid 4242 trainer took 3.0 GiB`."""
+    parties = [wording.party(m["pid"], m["name"], m["lease"], m["container"]) for m in movers]
+    changes = [wording.movement(m["bytes"], m["peak_bytes"]) for m in movers]
+    return listed([" ".join(pair) for pair in zip(parties, changes, strict=True)])
+
+
+def names(starts: Sequence[LoggedStart], unnamed: str = "another engine") -> str:
+    """List the engines that these starts belong to, each once."""
+    return listed(list(dict.fromkeys(start.name or unnamed for start in starts)))
+
+
+def listed(items: list[str]) -> str:
+    """Join items as `a, b and c`. Beyond three, give only a count of the rest."""
     if len(items) > _MOST_NAMED:
-        names.append(f"{len(items) - _MOST_NAMED} more")
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+        items = [*items[:_MOST_NAMED], f"{len(items) - _MOST_NAMED} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
 
 
 class Evidence:
@@ -118,20 +104,20 @@ class Evidence:
             return "gpuledger saw nothing else move during this start: that rules out a race."
         if self.audit.verdict == "corrected":
             return "The engine's measurement was corrected for its neighbours: no race."
-        if self.audit.movers:
-            return f"During the start {listed(self.audit.movers)}, which does not explain this."
+        if movers := self.audit.movers:
+            return f"During the start {movements(movers)}, which does not explain this."
         return "gpuledger could not tell whether anything else moved." if self.audit.verdict else ""
 
     def budget_rows(self) -> list[Row]:
         """Where the memory went, as far as the figures go."""
         figures = self.figures
-        names = (
+        labels = (
             ("consumed_bytes", "weights and non-torch memory"),
             ("weights_bytes", "" if "consumed_bytes" in figures else "weights"),
             ("non_torch_bytes", "non-torch memory (and what neighbours took)"),
             ("activation_bytes", "peak activations"),
         )
-        rows = [(label, figures[name]) for name, label in names if label and name in figures]
+        rows = [(label, figures[name]) for name, label in labels if label and name in figures]
         budget, cache = figures.get("budget_bytes"), figures.get("kv_cache_bytes")
         if budget and cache is not None and rows and "activation_bytes" not in figures:
             rest = budget - cache - sum(size for _, size in rows)

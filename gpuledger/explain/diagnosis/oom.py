@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from gpuledger.explain.diagnosis import levers
-from gpuledger.explain.diagnosis.evidence import Evidence, listed
+from gpuledger.explain.diagnosis.evidence import Evidence, listed, movements, names
 from gpuledger.explain.log.messages import LLAMA, Stage
 from gpuledger.explain.report import Diagnosis, Row, gib
 from gpuledger.units import GIB, format_size
@@ -45,9 +45,9 @@ def out_of_memory(case: Evidence) -> Diagnosis:
     observed = holders.others_bytes is not None and not holders.guessed and bool(situation.when)
     serving = case.start.stopped_at is Stage.SERVING
     short, held, taken = _shortfall(case), holders.others_bytes or 0, 0
-    if not serving and (takers := case.audit.moved(1)):
+    if not serving and (takers := case.audit.takers):
         taken = figures["neighbour_bytes"] = case.audit.taken_bytes
-        cause.insert(1, f"During its last turn {listed(takers)}.")
+        cause.insert(1, f"During its last turn {movements(takers)}.")
     if taken and taken >= short:
         memory, observed = f"a neighbour's, leaving too little for {memory}", True
         advice.insert(0, "Stop, shrink or move that neighbour, then start again.")
@@ -58,13 +58,12 @@ def out_of_memory(case: Evidence) -> Diagnosis:
         advice.insert(0, f"{levers.FIND_NEIGHBOURS}: this log does not say.")
     elif (taken or held > GIB) and (still := short - max(taken, held)) > 0:
         cause.insert(-1, f"That is secondary: alone on the card it would be {gib(still)} short.")
-    if givers := case.audit.moved(-1):
-        cause.append(f"During its start {listed(givers)}, which can make the cache too large.")
+    if givers := case.audit.givers:
+        cause.append(f"During its start {movements(givers)}, which can make the cache too large.")
     elif case.clean and case.start.stopped_at < Stage.SERVING:
         cause.append(case.audit_sentence())
-    elif case.rivals and not serving and not case.audit.moved(1):
-        names = listed([rival.name or "another engine" for rival in case.rivals])
-        cause.append(f"Its start-up overlaps that of {names} in this log.")
+    elif case.rivals and not serving and not case.audit.takers:
+        cause.append(f"Its start-up overlaps that of {names(case.rivals)} in this log.")
     return Diagnosis(memory, observed, cause, advice, holders.rows)
 
 
@@ -87,10 +86,7 @@ def _larger_than_the_card(case: Evidence) -> Diagnosis:
 def cache_exhausted(case: Evidence) -> Diagnosis:
     """SGLang says "out of memory" of its own pool too, and there the cure is the opposite one."""
     cause = ["SGLang's KV cache had no room for the next batch. The card itself did not run out."]
-    advice = [
-        levers.fewer_sequences(case),
-        levers.smaller_steps(case),
-    ]
+    advice = [levers.fewer_sequences(case), levers.smaller_steps(case)]
     if not levers.at_its_highest(case):
         advice.append(
             "Raise --mem-fraction-static a little. Leaves less for activations and CUDA graphs."

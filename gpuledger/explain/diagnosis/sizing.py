@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from gpuledger.explain.diagnosis import levers
-from gpuledger.explain.diagnosis.evidence import Evidence, LedgerEvidence, listed
+from gpuledger.explain.diagnosis.evidence import Evidence, LedgerEvidence, movements, names
 from gpuledger.explain.log.messages import SGLANG, Stage
 from gpuledger.explain.log.starts import LoggedStart
 from gpuledger.explain.report import Diagnosis, gib
@@ -86,14 +86,14 @@ def kv_cache_too_small(case: Evidence) -> Diagnosis:
 
 def _weigh_race(case: Evidence, alone: Diagnosis, short_bytes: float | None) -> Diagnosis:
     """`alone` is the answer if no neighbour allocated while the engine measured."""
-    if takers := case.audit.moved(1):
+    if takers := case.audit.takers:
         taken = case.figures["neighbour_bytes"] = case.audit.taken_bytes
-        cause = [alone.cause[0], f"During this start {listed(takers)}.", _CHARGED]
+        cause = [alone.cause[0], f"During this start {movements(takers)}.", _CHARGED]
         if short_bytes and taken <= short_bytes:
             cause.append(f"Even without that it would be {gib(short_bytes - taken)} short.")
             return replace(alone, observed=True, cause=cause)
         advice = [levers.RETRY]
-        if not all(mover.leased for mover in takers):
+        if not all(taker["lease"] for taker in takers):
             advice.append("Start the neighbour with `gpuledger run --` too, so that it waits.")
         return Diagnosis(_NEIGHBOUR, True, cause, advice, alone.rows)
     if case.audit.verdict in ("clean", "corrected", "disturbed"):
@@ -118,27 +118,20 @@ def _logged_bytes(rival: LoggedStart) -> float:
 
 
 def _race_in_the_log(case: Evidence, alone: Diagnosis, short_bytes: float | None) -> Diagnosis:
-    names = listed(list(dict.fromkeys(rival.name or "another engine" for rival in case.rivals)))
+    overlap = f"Its start-up overlaps that of {names(case.rivals)} in this log"
     logged = sum(map(_logged_bytes, case.rivals))
     if short_bytes and short_bytes > logged + _UNLOGGED_BYTES * len(case.rivals):
-        aside = (
-            f"Its start-up overlaps that of {names} in this log, but that is secondary: the"
-            f" {gib(logged)} logged there is too little to explain this."
-        )
+        too_little = f"the {gib(logged)} logged there is too little to explain this"
+        aside = f"{overlap}, but that is secondary: {too_little}."
         return replace(alone, cause=[*alone.cause, aside])
-    cause = [
-        alone.cause[0],
-        f"Its start-up overlaps that of {names} in this log, so on a shared GPU a race is the"
-        " likely cause.",
-        _CHARGED,
-    ]
+    cause = [alone.cause[0], f"{overlap}, so on a shared GPU a race is the likely cause.", _CHARGED]
     advice = [levers.IN_TURN]
     if survivors := [rival for rival in case.rivals if not rival.kind]:
-        names = listed(list(dict.fromkeys(rival.name or "the other" for rival in survivors)))
+        who = names(survivors, "the other")
         cache = survivors[0].figures.get("kv_cache_bytes") if len(survivors) == 1 else None
         got = f" (it got {gib(cache)})" if cache else ""
-        cause.append(f"With no error, {names} probably lost cache too{got}.")
-        advice.append(f"Restart {names} in turn as well, to get that cache back.")
+        cause.append(f"With no error, {who} probably lost cache too{got}.")
+        advice.append(f"Restart {who} in turn as well, to get that cache back.")
     advice.append("If it also fails when started alone, explain that log: the cause is another.")
     return Diagnosis(_NEIGHBOUR, False, cause, advice, alone.rows)
 
@@ -156,8 +149,8 @@ def not_enough_free(case: Evidence) -> Diagnosis:
         f"{gib(used)} was already in use at launch, counting the engine's own CUDA context, so"
         f" its budget was {gib(short)} more than was free."
     ]
-    if takers := case.audit.moved(1):
-        cause.append(f"During this start {listed(takers)}.")
+    if takers := case.audit.takers:
+        cause.append(f"During this start {movements(takers)}.")
     elif case.clean:
         cause.append("gpuledger saw nothing else move during this start: it was there before.")
     # The context exists by the time of this check, so only the margin is still to be left.
@@ -193,32 +186,25 @@ def profiling_assertion(case: Evidence) -> Diagnosis:
         f"Nothing was short. Something freed {amount} during the start, which spoiled the"
         " engine's measurement of its own use."
     ]
-    if givers := case.audit.moved(-1):
-        cause.append(f"gpuledger saw it: {listed(givers)}.")
+    if givers := case.audit.givers:
+        cause.append(f"gpuledger saw it: {movements(givers)}.")
     elif case.audit.verdict == "clean":
         cause.append(
             "But gpuledger saw nothing outside the lease move: look for a process that the same"
             " command started."
         )
-    advice = [
-        levers.RETRY,
-        "Start it with `gpuledger run --`, which waits until a stopped engine's memory is gone."
-        if not case.audit.verdict
-        else "",
-    ]
+    wrap = "Start it with `gpuledger run --`, which waits until a stopped engine's memory is gone."
+    advice = [levers.RETRY, "" if case.audit.verdict else wrap]
     return Diagnosis(_NEIGHBOUR, case.audit.verdict != "clean", cause, advice, rows)
 
 
 def unbalanced_gpus(case: Evidence) -> Diagnosis:
     cause = ["One of its GPUs had under 90% of the free memory of another, which SGLang refuses."]
-    takers = case.audit.moved(1)
-    if takers:
-        cause.append(f"During this start {listed(takers)}.")
+    if takers := case.audit.takers:
+        cause.append(f"During this start {movements(takers)}.")
     else:
-        cause.append(
-            "Either a neighbour holds memory on one GPU, or the cards are of unequal size."
-        )
-        cause.append(case.audit_sentence())
+        guess = "Either a neighbour holds memory on one GPU, or the cards are of unequal size."
+        cause += [guess, case.audit_sentence()]
     advice = [
         f"{levers.FIND_NEIGHBOURS}. Stop or move a neighbour, or choose equal, equally free GPUs"
         " with CUDA_VISIBLE_DEVICES.",

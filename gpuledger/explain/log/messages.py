@@ -5,8 +5,8 @@ taken out of both sides. So it makes no difference where a terminal wrapped a li
 """
 
 import re
-from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
+from functools import partial
 
 from gpuledger.units import GIB, MIB
 
@@ -39,16 +39,20 @@ class Role(Enum):
     GAVE_UP = auto()  # the last words of a failed start, with no cause in them
 
 
-@dataclass(frozen=True)
 class Message:
-    """`patterns` read figures from the phrase onwards. `error` is a failure's kind, or "oom"."""
+    """One kind of log line.
 
-    role: Role
-    engine: str
-    stage: Stage
-    phrases: tuple[str, ...]
-    patterns: tuple[re.Pattern[str], ...]
-    error: str
+    `phrases` are the words that identify it, with `|` between alternatives. `patterns` read its
+    figures, from the phrase onwards. `error` is the kind of failure that it reports, or "oom" if
+    the kind depends on the stage.
+    """
+
+    def __init__(
+        self, role: Role, engine: str, stage: Stage, phrases: str, *patterns: str, error: str = ""
+    ) -> None:
+        self.role, self.engine, self.stage, self.error = role, engine, stage, error
+        self.phrases = phrases.replace(" ", "").split("|")
+        self.patterns = [_compile(pattern) for pattern in patterns]
 
     def read(self, text: str) -> tuple[dict[str, float], dict[str, str]]:
         """The figures and the words in this message's text."""
@@ -93,23 +97,15 @@ def _compile(pattern: str) -> re.Pattern[str]:
     return re.compile(re.sub(r"<<(\w+)>>", group, pattern.replace(" ", "")))
 
 
-def _message(
-    role: Role, engine: str, stage: Stage, phrases: str, *patterns: str, error: str = ""
-) -> Message:
-    squeezed = tuple(phrases.replace(" ", "").split("|"))
-    return Message(role, engine, stage, squeezed, tuple(map(_compile, patterns)), error)
-
-
-def _progress(engine: str, stage: Stage, phrases: str, *patterns: str) -> Message:
-    return _message(Role.PROGRESS, engine, stage, phrases, *patterns)
-
-
-def _place(engine: str, stage: Stage, phrases: str) -> Message:
-    return _message(Role.PLACE, engine, stage, phrases)
+_opens = partial(Message, Role.OPENS)
+_progress = partial(Message, Role.PROGRESS)
+_traffic = partial(Message, Role.TRAFFIC)
+_place = partial(Message, Role.PLACE)
+_oom = partial(Message, Role.ERROR, error="oom")
 
 
 def _error(engine: str, error: str, phrases: str, *patterns: str) -> Message:
-    return _message(Role.ERROR, engine, Stage.UNKNOWN, phrases, *patterns, error=error)
+    return Message(Role.ERROR, engine, Stage.UNKNOWN, phrases, *patterns, error=error)
 
 
 _SETTINGS = (
@@ -126,9 +122,8 @@ _FREE = r"^Free memory on device (?:\w{1,8}:<<gpu>>)? \(<<free_bytes>>/<<total_b
 _ASKED = r"GPU memory utilization (?:is)? \(<<fraction>>, <<budget_bytes>>\)"
 
 _VLLM = (
-    _message(Role.OPENS, VLLM, Stage.CONFIGURED, "non-default args:", *_SETTINGS),
-    _message(
-        Role.OPENS,
+    _opens(VLLM, Stage.CONFIGURED, "non-default args:", *_SETTINGS),
+    _opens(
         VLLM,
         Stage.BEGUN,
         "Initializing a V1 LLM engine|Initializing a V0 LLM engine|Initializing an LLM engine",
@@ -176,8 +171,7 @@ _VLLM = (
     _progress(
         VLLM, Stage.ASLEEP, "Sleep mode freed", r"freed <<slept_bytes>> memory, <<kept_bytes>>"
     ),
-    _message(
-        Role.TRAFFIC,
+    _traffic(
         VLLM,
         Stage.SERVING,
         "Avg prompt throughput",
@@ -206,16 +200,14 @@ _VLLM = (
         r"estimated maximum model length is <<longest_tokens>>\.",
         r"stored in KV cache \(<<longest_tokens>>\)",
     ),
-    _message(Role.ERROR, VLLM, Stage.LOADING, "Failed to load model - not enough", error="oom"),
-    _message(
-        Role.ERROR,
+    _oom(VLLM, Stage.LOADING, "Failed to load model - not enough"),
+    _oom(
         VLLM,
         Stage.WARMING,
         "CUDA out of memory occurred when warming up",
         r"with <<max_num_seqs>> dummy requests",
-        error="oom",
     ),
-    _message(Role.ERROR, VLLM, Stage.ASLEEP, "Call to wake_up method failed: CUDA", error="oom"),
+    _oom(VLLM, Stage.ASLEEP, "Call to wake_up method failed: CUDA"),
     _place(VLLM, Stage.LOADING, "Loading safetensors checkpoint"),
     _place(VLLM, Stage.PROFILING, ", in profile_run|, in determine_available_memory"),
     _place(VLLM, Stage.CACHING, ", in initialize_kv_cache|, in _allocate_kv_cache"),
@@ -223,7 +215,7 @@ _VLLM = (
     _place(VLLM, Stage.CAPTURING, ", in capture_model|Capturing CUDA graph|Capturing cudagraphs"),
     _place(VLLM, Stage.SERVING, ", in run_busy_loop|EngineCore encountered a fatal error"),
     _place(VLLM, Stage.ASLEEP, ", in wake_up"),
-    _message(
+    Message(
         Role.GAVE_UP,
         VLLM,
         Stage.UNKNOWN,
@@ -246,7 +238,7 @@ BREAKDOWN = _progress(
 )
 
 _SGLANG = (
-    _message(Role.OPENS, SGLANG, Stage.CONFIGURED, "server_args=ServerArgs(", *_SETTINGS),
+    _opens(SGLANG, Stage.CONFIGURED, "server_args=ServerArgs(", *_SETTINGS),
     _progress(SGLANG, Stage.BEGUN, "Init torch distributed begin"),
     _progress(SGLANG, Stage.LOADING, "Load weight begin", r"^\D{1,30} mem=<<free_bytes>>"),
     _progress(
@@ -263,7 +255,7 @@ _SGLANG = (
         r" (?:KV size: <<kv_cache_bytes>>|K size: <<k_bytes>>, V size: <<v_bytes>>)",
     ),
     _progress(SGLANG, Stage.SERVING, "The server is fired up"),
-    _message(Role.TRAFFIC, SGLANG, Stage.SERVING, "Decode batch", r"req: <<running_requests>>,"),
+    _traffic(SGLANG, Stage.SERVING, "Decode batch", r"req: <<running_requests>>,"),
     _error(
         SGLANG,
         "no_kv_memory",
@@ -279,7 +271,7 @@ _SGLANG = (
 )
 
 _LLAMA = (
-    _message(Role.OPENS, LLAMA, Stage.BEGUN, "ggml_cuda_init: found"),
+    _opens(LLAMA, Stage.BEGUN, "ggml_cuda_init: found"),
     _progress(LLAMA, Stage.LOADING, "llama_model_loader: loaded meta data"),
     _progress(LLAMA, Stage.LOADING, "load_tensors: offloaded", r"^\D{1,30} <<gpu_layers>>/"),
     _progress(
@@ -289,7 +281,7 @@ _LLAMA = (
         r"^\D{1,40} = <<max_model_len>>(?![\d.])",
     ),
     _progress(LLAMA, Stage.SERVING, "server is listening on"),
-    _message(Role.TRAFFIC, LLAMA, Stage.SERVING, "all slots are idle|launch_slot_"),
+    _traffic(LLAMA, Stage.SERVING, "all slots are idle|launch_slot_"),
     _error(
         LLAMA,
         "oom",
