@@ -1,6 +1,7 @@
 """When the wrapper calls a command ready. No daemon is needed to see that."""
 
 import os
+import socket
 import subprocess
 import sys
 import urllib.request
@@ -167,3 +168,15 @@ def test_flat_memory_during_a_download_is_no_plateau():
 @pytest.mark.parametrize("used_bytes", [None, 0, GIB // 2])
 def test_a_command_that_has_loaded_nothing_gets_longer(used_bytes):
     assert first_plateau(lambda _: used_bytes) == 60
+
+
+def test_a_predecessor_that_is_just_leaving_the_port_causes_no_warning(bench, port):
+    gate = bench.folder / "gate"
+    with socket.create_server(("127.0.0.1", port)) as predecessor:
+        predecessor.settimeout(60)
+        job = bench.alone("--ready-port", port, "--", *python(SERVER, port, gate))
+        for _ in range(2):  # the second probe shows that the first has been judged
+            predecessor.accept()[0].close()
+    gate.touch()
+    job.sees("ready after")
+    assert "another process" not in job.err

@@ -17,6 +17,8 @@ from gpuledger.units import format_duration
 
 _POLL_SECONDS = 0.2
 _SERVING_SECONDS = 120
+# An engine that is being replaced frees its GPU memory a moment before it closes its port.
+_FOREIGN_GRACE_SECONDS = 3
 
 
 class Readiness:
@@ -38,7 +40,7 @@ class Readiness:
         self._progress = Progress()
         self._reading = threading.Lock()
         self._matched = self._is_ready = self._is_over = False
-        self._has_warned = False
+        self._warn_at = time.monotonic() + _FOREIGN_GRACE_SECONDS
         self._changed = threading.Event()
         self.excerpt = LogTail()
 
@@ -114,8 +116,8 @@ class Readiness:
         if self._prober and self._prober.answers():
             self._prober = None
             return True
-        if self._prober and self._prober.is_foreign and not self._has_warned:
-            self._has_warned = True
+        if self._prober and self._prober.is_foreign and time.monotonic() >= self._warn_at:
+            self._warn_at = float("inf")  # warn only once
             console.say("warning: another process answers on its port, which does not count")
         return False
 
