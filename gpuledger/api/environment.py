@@ -5,6 +5,7 @@ import os
 from typing import NamedTuple
 
 KEEPER_NAME = b"gpuledger-keep"
+ON_WORDS = ("1", "true", "yes", "on")  # the values that turn a switch's variable on
 
 
 class OuterWrapper(NamedTuple):
@@ -18,7 +19,7 @@ class OuterWrapper(NamedTuple):
 
 
 def is_disabled() -> bool:
-    return os.environ.get("GPULEDGER_DISABLE", "").lower() in ("1", "true", "yes", "on")
+    return os.environ.get("GPULEDGER_DISABLE", "").lower() in ON_WORDS
 
 
 def wrapper() -> OuterWrapper | None:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuledger.api.address import socket_path
+from gpuledger.api.environment import ON_WORDS
 from gpuledger.cli import complain
 from gpuledger.cli.arguments import Parser
 from gpuledger.client import SocketDenied
@@ -183,10 +184,9 @@ def _default_state_dir() -> Path:
 
 
 def _switch(text: str) -> bool:
-    is_on = text.lower() in ("1", "true", "yes", "on")
-    if not is_on and text.lower() not in ("0", "false", "no", "off"):
+    if text.lower() not in (*ON_WORDS, "0", "false", "no", "off"):
         raise ValueError(f"{text!r} is neither on nor off: write 1 or 0")
-    return is_on
+    return text.lower() in ON_WORDS
 
 
 def _one_of(*choices: str) -> Callable[[str], str]:

@@ -14,6 +14,7 @@ from gpuledger.cli.arguments import Parser
 from gpuledger.cli.demo import acts
 from gpuledger.cli.demo.acts import Act, EngineResult
 from gpuledger.cli.demo.stage import DemoError, DemoStage, real_stage, simulated_stage
+from gpuledger.gpus.backend import CardError
 from gpuledger.sim.models import MODELS
 from gpuledger.text import plain
 from gpuledger.units import GIB, format_size
@@ -53,7 +54,7 @@ def main(argv: Sequence[str]) -> int:
             results = _run_acts(stage, (lambda *_: None) if args.json else _say)
     except BrokenPipeError:
         raise
-    except (DemoError, OSError) as error:
+    except (DemoError, CardError, OSError) as error:
         complain(f"the demo cannot run: {error}")
         return 1
     missed = shortfalls(results, stage.tolerance_bytes)

@@ -5,8 +5,8 @@ import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from gpuledger.gpus.model import Gpu
 from gpuledger.sim import REPORT_CAPACITY_BYTES, SimulatedNode
@@ -75,26 +75,18 @@ def real_stage(folder: Path, index: int) -> DemoStage:
 
 
 def _real_gpu(index: int) -> tuple[Gpu, Callable[[], int]]:
-    import pynvml
+    """Return the GPU, and a function that reads its used bytes and may raise CardError."""
+    from gpuledger.gpus.nvidia.nvml import NvmlBackend
 
-    def ask(function: Callable[..., Any], *args: object) -> Any:
-        try:
-            return function(*args)
-        except pynvml.NVMLError as error:
-            raise DemoError(
-                f"cannot read GPU {index} ({error}): leave --gpu out for a simulated card"
-            ) from None
-
-    def memory() -> Any:
-        return ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
-
-    ask(pynvml.nvmlInit)
-    count = ask(pynvml.nvmlDeviceGetCount)
-    if index >= count:
+    backend = NvmlBackend()
+    found = backend.discover(frozenset(), lambda _index: None)
+    if gpu := next((gpu for gpu in found.gpus if gpu.index == index), None):
+        return gpu, partial(backend.used_bytes, gpu.uuid)
+    count = len(found.cards)
+    if index >= count and not found.missing:
         raise DemoError(f"there is no GPU {index}: this machine has {count}, numbered from 0")
-    handle = ask(pynvml.nvmlDeviceGetHandleByIndex, index)
-    uuid, name = (ask(f, handle) for f in (pynvml.nvmlDeviceGetUUID, pynvml.nvmlDeviceGetName))
-    return Gpu(uuid, index, name, memory().total - memory().reserved), lambda: memory().used
+    why = found.missing or found.cards[index].why or "it has no MIG instance"
+    raise DemoError(f"cannot read GPU {index} ({why}): leave --gpu out for a simulated card")
 
 
 def _environ() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The NVIDIA backend. No other module calls NVML, and only child processes import this one."""
+"""The NVIDIA backend. No other module calls NVML. Only the demo uses it outside a child process."""
 
 import ctypes
 import os
