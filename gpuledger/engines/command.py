@@ -6,8 +6,15 @@ from collections.abc import Mapping, Sequence
 from itertools import dropwhile
 
 from gpuledger.engines.interface import Engine, Setting
+from gpuledger.engines.llama import LlamaServer
+from gpuledger.engines.ollama import Ollama
 from gpuledger.engines.parsing.prefixes import Invocation, unwrap
 from gpuledger.engines.parsing.shell import is_assignment
+from gpuledger.engines.sglang import Sglang
+from gpuledger.engines.tensorrt import TensorRt
+from gpuledger.engines.tgi import Tgi
+from gpuledger.engines.unknown import Unknown
+from gpuledger.engines.vllm import Vllm
 from gpuledger.errors import CommandError
 from gpuledger.gpus.selection import ORDER, VISIBLE
 
@@ -75,35 +82,20 @@ def _refuse_containers(found: Invocation) -> None:
 
 
 def _engine(found: Invocation) -> Engine:
-    """Each engine's module is imported only for its own command, to keep the start quick."""
+    """Choose the engine by the program and its first argument."""
     match [] if found.opaque else [found.program, *found.words[1:]]:
-        case ["vllm" | "vllm.entrypoints.cli.main", "serve", *args] | [
-            "vllm.entrypoints.openai.api_server" | "vllm.entrypoints.api_server",
-            *args,
-        ]:
-            from gpuledger.engines.vllm import Vllm
-
+        case ["vllm" | "vllm.entrypoints.cli.main", "serve", *args]:
+            return Vllm(args, found)
+        case ["vllm.entrypoints.openai.api_server" | "vllm.entrypoints.api_server", *args]:
             return Vllm(args, found)
         case ["sglang", "serve", *args] | ["sglang.launch_server", *args]:
-            from gpuledger.engines.sglang import Sglang
-
             return Sglang(args, found)
         case ["trtllm-serve", *args] if not "".join(args[:1]).startswith("disaggregated"):
-            from gpuledger.engines.tensorrt import TensorRt
-
             return TensorRt(args[1:] if args[:1] == ["serve"] else args, found)
         case ["text-generation-launcher", *args]:
-            from gpuledger.engines.tgi import Tgi
-
             return Tgi(args, found)
         case ["llama-server", *args]:
-            from gpuledger.engines.llama import LlamaServer
-
             return LlamaServer(args, found)
         case ["ollama", "serve" | "start"]:
-            from gpuledger.engines.ollama import Ollama
-
             return Ollama(found)
-    from gpuledger.engines.unknown import Unknown
-
     return Unknown(found)

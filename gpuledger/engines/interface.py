@@ -49,9 +49,14 @@ class Engine:
     """One command line, read as its engine reads it."""
 
     kind = "command"
-    known = False  # it has readiness signs of its own, which `read` may be the first to find
     needs_size = False  # it loads on demand, so its start says nothing of its size
     takes_share = False  # its setting is a plain share of the card's capacity
+    _probe: Probe | None = None
+
+    @property
+    def known(self) -> bool:
+        """Whether the engine has a readiness sign of its own. This may change after a `read`."""
+        return self._probe is not None
 
     def name(self) -> str | None:
         """What to call the lease if the user does not: the served model, say."""
@@ -89,7 +94,7 @@ class Engine:
         return None
 
     def probe(self) -> Probe | None:
-        return None
+        return self._probe
 
     def read(self, line: str) -> Progress:
         """Take the next line of its output. Called for every line until it is ready."""

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from gpuledger.engines.interface import Demand, Engine, Probe, Setting
-from gpuledger.engines.parsing.flags import Flags, Syntax, model_name, variables
+from gpuledger.engines.interface import Demand, Probe, Setting
+from gpuledger.engines.parsing.flags import Flags, Syntax, model_name
 from gpuledger.engines.parsing.prefixes import Invocation
+from gpuledger.engines.server import Server
 from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.gpus.selection import at_ordinals
 from gpuledger.units import MIB
@@ -14,73 +15,69 @@ _TARGET = "--fit-target"
 _MODELS = ("--model", "--hf-repo", "--model-url", "--docker-repo")
 _PLACEMENTS = ("--tensor-split", "--override-tensor", "--cpu-moe", "--n-cpu-moe")
 
-# Each can also be given as LLAMA_ARG_ and its name in capitals.
-_SYNTAX = Syntax(
-    single=(
-        "--model -m",
-        "--hf-repo -hf -hfr",
-        "--model-url -mu",
-        "--docker-repo -dr",
-        "--alias -a",
-        "--fit -fit",
-        f"{_TARGET} -fitt",
-        "--n-gpu-layers --gpu-layers -ngl",
-        "--tensor-split -ts",
-        "--override-tensor -ot",
-        "--n-cpu-moe -ncmoe",
-        "--split-mode -sm",
-        "--main-gpu -mg",
-        "--device -dev",
-        "--host",
-        "--port",
-        "--api-prefix",
-        "--ssl-cert-file",
-        "--hf-token -hft",
-    ),
-    switches=("--cpu-moe -cmoe",),
-    underscores=True,
-)
 
-
-class LlamaServer(Engine):
+class LlamaServer(Server):
     kind = "llama-server"
+    variable_prefixes = ("LLAMA_ARG_",)
+    syntax = Syntax(
+        single=(
+            "--model -m",
+            "--hf-repo -hf -hfr",
+            "--model-url -mu",
+            "--docker-repo -dr",
+            "--alias -a",
+            "--fit -fit",
+            f"{_TARGET} -fitt",
+            "--n-gpu-layers --gpu-layers -ngl",
+            "--tensor-split -ts",
+            "--override-tensor -ot",
+            "--n-cpu-moe -ncmoe",
+            "--split-mode -sm",
+            "--main-gpu -mg",
+            "--device -dev",
+            "--host",
+            "--port",
+            "--api-prefix",
+            "--ssl-cert-file",
+            "--hf-token -hft",
+        ),
+        switches=("--cpu-moe -cmoe",),
+        underscores=True,
+    )
 
     def __init__(self, args: Sequence[str], found: Invocation) -> None:
-        self._flags = flags = Flags(args, _SYNTAX)
-        self._environ = found.environ
+        super().__init__(args, found)
+        flags = self.flags
         self._has_flag = _TARGET in flags
-        for entry in _SYNTAX.single:
-            name = entry.split()[0]
-            flags.default(name, found.environ.get("LLAMA_ARG" + name[1:].upper().replace("-", "_")))
+        flags.fill_from(found.environ, "LLAMA_ARG_")
         # With no model, nor a preset that names one, it is a router that loads them on demand.
         presets = [name for name in flags.names() if name.endswith(("-default", "-spec"))]
         self.needs_size = not presets and not any(name in flags for name in _MODELS)
         self._probe = _probe(flags, found)
-        self.known = self._probe is not None
 
     def name(self) -> str | None:
-        alias = (self._flags.text("--alias") or "").partition(",")[0]
-        return model_name(alias or next(filter(None, map(self._flags.text, _MODELS)), None))
+        alias = (self.flags.text("--alias") or "").partition(",")[0]
+        return model_name(alias, *map(self.flags.text, _MODELS))
 
     def demand(self) -> Demand:
         return Demand(source="llama-server has no fraction")
 
     def pick(self, visible: Sequence[Device]) -> Sequence[Device] | None:
         ordinals = list(range(max(len(visible), 1)))
-        if names := self._flags.text("--device"):
+        if names := self.flags.text("--device"):
             if not re.fullmatch(r"CUDA[0-9]{1,4}(,CUDA[0-9]{1,4})*", names):
                 return None  # another back end numbers the cards in its own way
             ordinals = [int(number) for number in re.findall(r"[0-9]+", names)]
-        if self._flags.text("--split-mode") == "none":
-            ordinals = [ordinals[self._flags.integer("--main-gpu", 0, len(ordinals) - 1) or 0]]
+        if self.flags.text("--split-mode") == "none":
+            ordinals = [ordinals[self.flags.integer("--main-gpu", 0, len(ordinals) - 1) or 0]]
         return at_ordinals(visible, ordinals, self._environ, "change --device")
 
     def _fits_itself(self) -> bool:
         """Layers that were placed by hand stay where they are, and a router's margin goes stale."""
-        by_hand = any(name in self._flags for name in _PLACEMENTS)
-        by_hand |= self._flags.text("--split-mode") in ("row", "tensor")
-        by_hand |= self._flags.text("--n-gpu-layers") not in (None, "auto", "-1")
-        off = self._flags.text("--fit") in ("off", "false", "disabled", "0")
+        by_hand = any(name in self.flags for name in _PLACEMENTS)
+        by_hand |= self.flags.text("--split-mode") in ("row", "tensor")
+        by_hand |= self.flags.text("--n-gpu-layers") not in (None, "auto", "-1")
+        off = self.flags.text("--fit") in ("off", "false", "disabled", "0")
         return not (by_hand or off or self.needs_size)
 
     def setting(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> Setting | None:
@@ -91,12 +88,6 @@ class LlamaServer(Engine):
             return Setting((_TARGET, margins))
         # A build from before --fit ignores the variable, where the flag would stop it.
         return Setting(environ={"LLAMA_ARG_FIT_TARGET": margins})
-
-    def probe(self) -> Probe | None:
-        return self._probe
-
-    def configuration(self) -> object:
-        return self._flags.configuration(), variables(self._environ, "LLAMA_ARG_")
 
 
 def _probe(flags: Flags, found: Invocation) -> Probe | None:

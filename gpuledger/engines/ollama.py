@@ -22,7 +22,9 @@ class Ollama(Engine):
 
     def __init__(self, found: Invocation) -> None:
         self._environ = found.environ
-        self.known = self.probe() is not None
+        match = _HOST.fullmatch(self._environ.get("OLLAMA_HOST", "").strip(" \"'"))
+        if match and 0 < (port := int(match[3] or _PORTS[match[1]])) < 65536:
+            self._probe = Probe("/api/version", port, dialled(match[2]))
 
     def name(self) -> str | None:
         return "ollama"
@@ -32,13 +34,6 @@ class Ollama(Engine):
 
     def pick(self, visible: Sequence[Device]) -> Sequence[Device] | None:
         return visible
-
-    def probe(self) -> Probe | None:
-        match = _HOST.fullmatch(self._environ.get("OLLAMA_HOST", "").strip(" \"'"))
-        if not match:
-            return None
-        port = int(match[3] or _PORTS[match[1]])
-        return Probe("/api/version", port, dialled(match[2])) if 0 < port < 65536 else None
 
     def configuration(self) -> object:
         return variables(self._environ, "OLLAMA_")

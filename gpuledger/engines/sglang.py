@@ -4,12 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from gpuledger.engines.interface import Demand, Probe, Progress
-from gpuledger.engines.parsing.config_file import with_config
-from gpuledger.engines.parsing.flags import Flags, Syntax, model_name, variables
-from gpuledger.engines.parsing.installed import installed_version
+from gpuledger.engines.interface import Demand, Progress
+from gpuledger.engines.parsing.flags import Syntax, model_name
 from gpuledger.engines.parsing.prefixes import Invocation
-from gpuledger.engines.parsing.shares import SizedByFraction, spell
+from gpuledger.engines.parsing.shares import spell
+from gpuledger.engines.server import SizedByFraction
 from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.gpus.selection import at_ordinals
 from gpuledger.text import uncoloured
@@ -17,27 +16,6 @@ from gpuledger.units import CONTEXT_BYTES, GIB, MARGIN_BYTES
 
 _FRACTION = "--mem-fraction-static"
 
-SYNTAX = Syntax(
-    single=(
-        _FRACTION,
-        "--model-path --model",
-        "--served-model-name",
-        "--config",
-        "--tp-size --tensor-parallel-size",
-        "--pp-size --pipeline-parallel-size",
-        "--dp-size --data-parallel-size",
-        "--base-gpu-id",
-        "--gpu-id-step",
-        "--nnodes",
-        "--host",
-        "--port",
-        "--api-key",
-        "--admin-api-key",
-        "--ssl-certfile",
-    ),
-    switches=("--enable-dp-attention", "--use-ray"),
-    abbreviates=True,
-)
 
 _READY = "The server is fired up and ready to roll!"
 _GB = re.compile(r"\b(?:K|V|KV) size: ([0-9]{1,6}(?:\.[0-9]+)?) GB")  # it means GiB
@@ -48,22 +26,42 @@ class Sglang(SizedByFraction):
     kind = "sglang"
     known = True
     flag = _FRACTION
+    title = "SGLang"
+    oldest_with_plugin = (1, 0, 1)
+    allows_empty_config = True
+    variable_prefixes = ("SGLANG_", "SGL_", "PYTORCH_")
+    syntax = Syntax(
+        single=(
+            _FRACTION,
+            "--model-path --model",
+            "--served-model-name",
+            "--config",
+            "--tp-size --tensor-parallel-size",
+            "--pp-size --pipeline-parallel-size",
+            "--dp-size --data-parallel-size",
+            "--base-gpu-id",
+            "--gpu-id-step",
+            "--nnodes",
+            "--host",
+            "--port",
+            "--api-key",
+            "--admin-api-key",
+            "--ssl-certfile",
+        ),
+        switches=("--enable-dp-attention", "--use-ray"),
+        abbreviates=True,
+    )
 
     def __init__(self, args: Sequence[str], found: Invocation) -> None:
-        self.flags = flags = Flags(with_config(args, found, may_be_empty=True), SYNTAX)
-        self._environ = found.environ
-        self._version = installed_version("sglang", found)
-        self._config_ignored = bool(flags.text("--config"))
-        self._fraction = flags.fraction(_FRACTION)
-        self._probe = flags.probe(
-            "/health", flags.text("--host"), 30000, tls="--ssl-certfile" in flags
-        )
+        super().__init__(args, found)
+        host, tls = self.flags.text("--host"), "--ssl-certfile" in self.flags
+        self._probe = self.flags.probe("/health", host, 30000, tls=tls)
         self._ready = False
         self._pool_bytes: Counter[str] = Counter()
 
     def name(self) -> str | None:
-        model = self.flags.text("--model-path") or next(iter(self.flags.operands), None)
-        return model_name(self.flags.text("--served-model-name") or model)
+        served, model = map(self.flags.text, ("--served-model-name", "--model-path"))
+        return model_name(served, model, *self.flags.operands[:1])
 
     def demand(self) -> Demand:
         if self._fraction is None:
@@ -97,23 +95,11 @@ class Sglang(SizedByFraction):
         return budget_bytes - MARGIN_BYTES, min(room.free_bytes for room in rooms) - CONTEXT_BYTES
 
     def warnings(self, *, shared: bool, sized: bool) -> list[str]:
-        found = []
+        found = super().warnings(shared=shared, sized=sized)
         if shared and not sized and self._fraction is None:
-            found.append(
-                f"no {_FRACTION} on a shared card: SGLang takes nearly all that is free:"
-                " add --memory"
-            )
-        if self._config_ignored:
-            found.append("SGLang loads a file only for `--config FILE`, in full and with a space")
+            greedy = "SGLang takes nearly all that is free"
+            found.insert(0, f"no {_FRACTION} on a shared card: {greedy}: add --memory")
         return found
-
-    def uncorrectable(self) -> str | None:
-        if self._version and self._version < (1, 0, 1):
-            return f"the plugin does not know SGLang {'.'.join(map(str, self._version))}"
-        return None
-
-    def probe(self) -> Probe | None:
-        return self._probe
 
     def read(self, line: str) -> Progress:
         if "KV Cache is allocated" in line:
@@ -123,7 +109,3 @@ class Sglang(SizedByFraction):
                 self._pool_bytes[" ".join(_RANK.findall(line))] += round(float(size) * GIB)
         self._ready = self._ready or _READY in line
         return Progress(self._ready, min(self._pool_bytes.values(), default=None))
-
-    def configuration(self) -> object:
-        own = variables(self._environ, "SGLANG_", "SGL_", "PYTORCH_")
-        return self._version, self.flags.configuration(), own

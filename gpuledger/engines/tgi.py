@@ -3,46 +3,45 @@
 import re
 from collections.abc import Sequence
 
-from gpuledger.engines.interface import Demand, Engine, Probe, Setting
-from gpuledger.engines.parsing.flags import Flags, Syntax, model_name, variables
+from gpuledger.engines.interface import Demand, Setting
+from gpuledger.engines.parsing.flags import Syntax, model_name
 from gpuledger.engines.parsing.prefixes import Invocation
 from gpuledger.engines.parsing.shares import round_down, spell
+from gpuledger.engines.server import Server
 from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.gpus.selection import VISIBLE, at_ordinals
 
 _FRACTION = "--cuda-memory-fraction"
-_SYNTAX = Syntax(
-    single=(_FRACTION, "--model-id", "--num-shard", "--sharded", "--hostname", "--port -p")
-)
 _ADDRESS = re.compile(r"[0-9]+(\.[0-9]+){3}|[0-9a-fA-F]*:[0-9a-fA-F:.]+")
 
 
-class Tgi(Engine):
+class Tgi(Server):
     kind = "tgi"
+    variable_prefixes = ("MAX_", "QUANTIZE", "DTYPE", "KV_CACHE_", "CUDA_GRAPHS")
+    syntax = Syntax(
+        single=(_FRACTION, "--model-id", "--num-shard", "--sharded", "--hostname", "--port -p")
+    )
 
     def __init__(self, args: Sequence[str], found: Invocation) -> None:
-        self._flags = flags = Flags(args, _SYNTAX)
-        self._environ = found.environ
+        super().__init__(args, found)
+        flags = self.flags
         self._has_flag = _FRACTION in flags
-        for entry in _SYNTAX.single:
-            name = entry.split()[0]
-            flags.default(name, found.environ.get(name[2:].upper().replace("-", "_")))
+        flags.fill_from(found.environ)
         self._fraction = flags.fraction(_FRACTION)
         # In a container HOSTNAME holds a name, and the router then listens on every address.
         host = flags.text("--hostname") or ""
         self._probe = flags.probe("/health", host if _ADDRESS.fullmatch(host) else None, 3000)
-        self.known = self._probe is not None
 
     def name(self) -> str | None:
-        return model_name(self._flags.text("--model-id"))
+        return model_name(self.flags.text("--model-id"))
 
     def demand(self) -> Demand:
         return Demand(source=f"{_FRACTION} {spell(self._fraction or 1)} bounds the whole card")
 
     def pick(self, visible: Sequence[Device]) -> Sequence[Device] | None:
         listed = VISIBLE in self._environ or "NVIDIA_VISIBLE_DEVICES" in self._environ
-        spreads = listed and self._flags.text("--sharded") != "false"
-        count = self._flags.integer("--num-shard") or (max(len(visible), 1) if spreads else 1)
+        spreads = listed and self.flags.text("--sharded") != "false"
+        count = self.flags.integer("--num-shard") or (max(len(visible), 1) if spreads else 1)
         return at_ordinals(visible, range(count), self._environ, "lower --num-shard")
 
     def setting(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> Setting | None:
@@ -59,10 +58,3 @@ class Tgi(Engine):
             f"TGI fills the card up to its {_FRACTION}, neighbours' memory included:"
             " leave that flag out and add --memory"
         ]
-
-    def probe(self) -> Probe | None:
-        return self._probe
-
-    def configuration(self) -> object:
-        own = variables(self._environ, "MAX_", "QUANTIZE", "DTYPE", "KV_CACHE_", "CUDA_GRAPHS")
-        return self._flags.configuration(), own

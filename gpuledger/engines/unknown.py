@@ -1,16 +1,36 @@
 """Any other command: a script, a program of the user's own, a shell string too rich to read."""
 
+import re
+
 from gpuledger.engines.interface import Engine, Progress
 from gpuledger.engines.parsing.flags import Flags, Syntax, model_name
 from gpuledger.engines.parsing.prefixes import Invocation
-from gpuledger.engines.recognition import Recogniser
+from gpuledger.engines.sglang import Sglang
+from gpuledger.engines.vllm import Vllm
 from gpuledger.gpus.selection import VISIBLE
+
+_OPENS = re.compile(
+    r"(?P<vllm>vLLM API server version|non-default args:"
+    r"|(?P<core>Initializing an? (?:V[01] )?LLM engine))"
+    r"|server_args=ServerArgs\(|Init torch distributed begin"
+)
+_FAILED = "Engine core initialization failed"
+_OVERRIDDEN = "Overriding num_gpu_blocks"
 
 
 class Unknown(Engine):
+    """Watches the output for vLLM or SGLang. A script may start several engines."""
+
     def __init__(self, found: Invocation) -> None:
         self._found = found
-        self._recogniser = Recogniser()
+        self._reader: Engine | None = None
+        self._unfinished = self._finished = 0
+        self._kv_cache_bytes: int | None = None
+        self._is_overridden = False
+
+    @property
+    def known(self) -> bool:
+        return bool(self._reader or self._finished)
 
     def name(self) -> str | None:
         # A roughly split string may start with an assignment, and so with a key.
@@ -26,12 +46,34 @@ class Unknown(Engine):
         ]
 
     def read(self, line: str) -> Progress:
-        progress = self._recogniser.read(line)
-        self.known = self._recogniser.has_recognised
-        return progress
+        if opening := _OPENS.search(line):
+            kind = "vllm" if opening["vllm"] else "sglang"
+            if not self._reader or self._reader.kind != kind:
+                self._reader = _new_reader(kind)
+            self._unfinished += bool(opening["core"])
+        elif self._reader and _FAILED in line:
+            self._finish_one(self._reader)
+        elif self._reader and (progress := self._reader.read(line)).allocated:
+            self._finished += 1
+            self._kv_cache_bytes = progress.kv_cache_bytes
+            self._finish_one(self._reader)
+        self._is_overridden |= _OVERRIDDEN in line
+        # The lines of several engines are mixed, and a block override makes the figure a ceiling.
+        is_certain = self._finished == 1 and not (self._reader or self._is_overridden)
+        allocated = bool(self._finished and not self._reader)
+        return Progress(allocated, self._kv_cache_bytes if is_certain else None)
+
+    def _finish_one(self, reader: Engine) -> None:
+        self._unfinished = max(0, self._unfinished - 1)
+        self._reader = _new_reader(reader.kind) if self._unfinished else None
 
     def configuration(self) -> object:
         return Flags(self._found.words, Syntax()).configuration()
 
     def uncorrectable(self) -> str | None:
         return None  # it may be a script that starts vLLM
+
+
+def _new_reader(kind: str) -> Engine:
+    """Make an engine that only reads output. It gets no flags, since they are not known."""
+    return (Vllm if kind == "vllm" else Sglang)([], Invocation([kind], {}, list, on_path=False))

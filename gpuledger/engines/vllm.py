@@ -5,11 +5,10 @@ import re
 from collections.abc import Sequence
 
 from gpuledger.engines.interface import Demand, Probe, Progress
-from gpuledger.engines.parsing.config_file import with_config
-from gpuledger.engines.parsing.flags import Flags, Syntax, bad_value, model_name, variables
-from gpuledger.engines.parsing.installed import installed_version
+from gpuledger.engines.parsing.flags import Flags, Syntax, bad_value, model_name
 from gpuledger.engines.parsing.prefixes import Invocation
-from gpuledger.engines.parsing.shares import SizedByFraction, spell
+from gpuledger.engines.parsing.shares import spell
+from gpuledger.engines.server import SizedByFraction
 from gpuledger.errors import CommandError
 from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.gpus.selection import VISIBLE, at_ordinals, find_devices
@@ -20,42 +19,6 @@ _FRACTION = "--gpu-memory-utilization"
 _KV_BYTES = "--kv-cache-memory-bytes"
 _BLOCKS = "--num-gpu-blocks-override"
 
-SYNTAX = Syntax(
-    single=(
-        "--device-ids",
-        f"{_FRACTION} --device-memory-utilization",
-        _KV_BYTES,
-        _BLOCKS,
-        "--block-size",
-        "--max-model-len",
-        "--model",
-        "--config",
-        "--tensor-parallel-size -tp",
-        "--pipeline-parallel-size -pp",
-        "--prefill-context-parallel-size -pcp",
-        "--data-parallel-size -dp",
-        "--data-parallel-size-local -dpl",
-        "--data-parallel-rank -dpn",
-        "--data-parallel-backend -dpb",
-        "--distributed-executor-backend",
-        "--nnodes -n",
-        "--node-rank -r",
-        "--host",
-        "--port",
-        "--uds",
-        "--ssl-keyfile",
-        "--ssl-certfile",
-    ),
-    several=("--served-model-name", "--api-key", "--hf-token"),
-    switches=(
-        "--headless",
-        "--grpc",
-        "--data-parallel-external-lb -dpe",
-        "--data-parallel-multi-port-external-lb -dpm",
-    ),
-    abbreviates=True,
-    underscores=True,
-)
 
 _ENGINE_READY = re.compile(r"init engine \(profile, create kv cache, warmup model\) took [0-9]")
 _PID = re.compile(r"pid=([0-9]+)")
@@ -72,13 +35,49 @@ class Vllm(SizedByFraction):
     kind = "vllm"
     flag = _FRACTION
     takes_share = True
+    title = "vLLM"
+    oldest_with_plugin = (0, 11, 1)
+    variable_prefixes = ("VLLM_", "PYTORCH_")
+    syntax = Syntax(
+        single=(
+            "--device-ids",
+            f"{_FRACTION} --device-memory-utilization",
+            _KV_BYTES,
+            _BLOCKS,
+            "--block-size",
+            "--max-model-len",
+            "--model",
+            "--config",
+            "--tensor-parallel-size -tp",
+            "--pipeline-parallel-size -pp",
+            "--prefill-context-parallel-size -pcp",
+            "--data-parallel-size -dp",
+            "--data-parallel-size-local -dpl",
+            "--data-parallel-rank -dpn",
+            "--data-parallel-backend -dpb",
+            "--distributed-executor-backend",
+            "--nnodes -n",
+            "--node-rank -r",
+            "--host",
+            "--port",
+            "--uds",
+            "--ssl-keyfile",
+            "--ssl-certfile",
+        ),
+        several=("--served-model-name", "--api-key", "--hf-token"),
+        switches=(
+            "--headless",
+            "--grpc",
+            "--data-parallel-external-lb -dpe",
+            "--data-parallel-multi-port-external-lb -dpm",
+        ),
+        abbreviates=True,
+        underscores=True,
+    )
 
     def __init__(self, args: Sequence[str], found: Invocation) -> None:
-        self.flags = flags = Flags(with_config(args, found, may_be_empty=False), SYNTAX)
-        self._environ = found.environ
-        self._version = installed_version("vllm", found)
-        self._config_ignored = bool(flags.text("--config"))
-        self._fraction = flags.fraction(_FRACTION)
+        super().__init__(args, found)
+        flags = self.flags
         self.kv_bytes = _quantity(flags, _KV_BYTES) or None
         self.blocks = flags.integer(_BLOCKS, 0, MAX_BYTES)
         self._block_tokens = flags.integer("--block-size") or _DEFAULT_BLOCK_TOKENS
@@ -88,22 +87,21 @@ class Vllm(SizedByFraction):
         self._placed_elsewhere = bool({"ray", "external_launcher"} & {*map(flags.text, backends)})
         self._engine_count, self.gpu_count = _local_counts(flags)
         self._probe = _probe(flags, found)
-        self.known = self._probe is not None or self._logs_readiness()
+        spans_nodes = self.gpu_count < _ranks_per_engine(flags)
+        self._only_lends_workers = spans_nodes and flags.integer("--node-rank", 0)
         self._engines_ready: set[object] = set()
         self._kv_logged: dict[int, int] = {}
 
-    def _logs_readiness(self) -> bool:
-        """A node that only lends workers to another has no engine to write the line."""
+    @property
+    def known(self) -> bool:
         level = self._environ.get("VLLM_LOGGING_LEVEL", "INFO").upper()
-        silent = (
-            level not in ("INFO", "DEBUG") or self._environ.get("VLLM_CONFIGURE_LOGGING") == "0"
-        )
-        spans_nodes = self.gpu_count < _ranks_per_engine(self.flags)
-        return not silent and not (spans_nodes and self.flags.integer("--node-rank", 0))
+        logs = level in ("INFO", "DEBUG") and self._environ.get("VLLM_CONFIGURE_LOGGING") != "0"
+        # A node that only lends workers to another node has no engine to log the line.
+        return super().known or (logs and not self._only_lends_workers)
 
     def name(self) -> str | None:
-        model = self.flags.operands[0] if self.flags.operands else self.flags.text("--model")
-        return model_name(self.flags.text("--served-model-name") or model)
+        served, model = map(self.flags.text, ("--served-model-name", "--model"))
+        return model_name(served, *self.flags.operands[:1], model)
 
     def demand(self) -> Demand:
         if self._fraction is None:
@@ -132,9 +130,8 @@ class Vllm(SizedByFraction):
         else:
             fitting = find_devices(visible, entry)
         if len(fitting) != 1:
-            raise bad_value(
-                "--device-ids", entry, f"one of the {len(visible)} visible GPUs, from 0"
-            )
+            wanted = f"one of the {len(visible)} visible GPUs, from 0"
+            raise bad_value("--device-ids", entry, wanted)
         return fitting[0]
 
     def ratio(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> tuple[int, int]:
@@ -142,13 +139,11 @@ class Vllm(SizedByFraction):
 
     def warnings(self, *, shared: bool, sized: bool) -> list[str]:
         found = [self._about_size(shared, sized), self._about_blocks()]
-        if self._config_ignored:
-            found.append("vLLM loads a file only for `--config FILE`, in full and with a space")
+        found += super().warnings(shared=shared, sized=sized)
         if self._version and self._version < (0, 9, 1) and self._environ.get("VLLM_USE_V1") != "0":
             found.append(
-                f"vLLM {'.'.join(map(str, self._version))} counts everything on the card against"
-                " its fraction, so neighbours shrink its cache even when it starts in turn:"
-                " upgrade to 0.9.1 or later"
+                f"{self._release} counts everything on the card against its fraction, so neighbours"
+                " shrink its cache even when it starts in turn: upgrade to 0.9.1 or later"
             )
         return [warning for warning in found if warning]
 
@@ -182,16 +177,8 @@ class Vllm(SizedByFraction):
             f" {needed} {self._block_tokens}-token blocks. Raise it, or lower --max-model-len"
         )
 
-    def uncorrectable(self) -> str | None:
-        if self._version and self._version < (0, 11, 1):
-            return f"the plugin does not know vLLM {'.'.join(map(str, self._version))}"
-        return None
-
     def rank_count(self) -> int | None:
         return None if self._placed_elsewhere else self.gpu_count
-
-    def probe(self) -> Probe | None:
-        return self._probe
 
     def read(self, line: str) -> Progress:
         if "KV " in line or "init engine" in line:
@@ -215,10 +202,6 @@ class Vllm(SizedByFraction):
             return self.kv_bytes
         size_bytes = self._kv_logged[max(self._kv_logged)]
         return size_bytes if size_bytes > 0 else None
-
-    def configuration(self) -> object:
-        own = variables(self._environ, "VLLM_", "PYTORCH_")
-        return self._version, self.flags.configuration(), own
 
 
 def _ranks_per_engine(flags: Flags) -> int:

@@ -70,7 +70,8 @@ def test_the_form_that_vllm_silently_ignores_gets_a_warning(config):
         (b"api-key: !!int hush", "not valid YAML"),
         (b"api-key: !!bool hush", "not valid YAML"),
         (b"revision: 2025-13-45", "not valid YAML"),
-        (b"a: " + b"[" * 2000, "not valid YAML"),
+        (b"a:\n" + b"- " * 2000, "not valid YAML"),  # too deep for Python's stack
+        (b"```yaml\napi-key: hush\n```", "line 1, column 1: .* fence"),
         (b"--api-key hush", "not a mapping"),
         (b"# nothing yet", "is empty"),
         ("model: M".encode("utf-16"), "save it as UTF-8"),

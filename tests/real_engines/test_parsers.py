@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from gpuledger.engines import read_command
-from gpuledger.engines import sglang as sglang_module
-from gpuledger.engines import vllm as vllm_module
 from gpuledger.engines.parsing.flags import Flags
 from gpuledger.engines.parsing.installed import installed_version
 from gpuledger.engines.parsing.prefixes import unwrap
+from gpuledger.engines.sglang import Sglang
+from gpuledger.engines.vllm import Vllm
 from gpuledger.errors import CommandError
 from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.units import GIB
@@ -200,7 +200,7 @@ def misread_flags(real_flags, syntax):
 
 def test_every_abbreviation_of_every_vllm_flag_is_read_as_vllm_reads_it(real_vllm):
     assert len(real_vllm["flags"]) > 200
-    assert misread_flags(real_vllm["flags"], vllm_module.SYNTAX) == []
+    assert misread_flags(real_vllm["flags"], Vllm.syntax) == []
 
 
 def test_vllms_version_is_found_without_importing_it(vllm):
@@ -225,4 +225,4 @@ def test_a_setting_changes_sglangs_fraction_and_nothing_else(real_sglang, line):
 
 def test_every_abbreviation_of_every_sglang_flag_is_read_as_sglang_reads_it(real_sglang):
     assert len(real_sglang["flags"]) > 200
-    assert misread_flags(real_sglang["flags"], sglang_module.SYNTAX) == []
+    assert misread_flags(real_sglang["flags"], Sglang.syntax) == []

@@ -36,21 +36,18 @@ def with_config(args: Sequence[str], found: Invocation, *, may_be_empty: bool) -
 
 def load(path: str) -> dict[object, object]:
     """A YAML file's mapping. No error quotes the file, which may hold a key."""
+    import yaml  # slow to import, and most commands have no config file
+
     shown = f"the config file {plain(path)}"
     content = _read(path, shown)
-    try:
-        import yaml
-    except ImportError:
-        raise CommandError(f"reading {shown} takes PyYAML: pip install PyYAML") from None
     try:
         config = yaml.safe_load(content)
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
         # PyYAML lets Python's own errors out, for a date such as 2025-13-45 or a misused tag.
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise CommandError(
-            f"{shown} is not valid YAML{where}: check its quotes, colons and spaces (plain ones)"
-        ) from None
+        fix = "check its quotes and colons, and look for a tab, a non-breaking space or a ``` fence"
+        raise CommandError(f"{shown} is not valid YAML{where}: {fix}") from None
     if not isinstance(config, dict | None):
         raise CommandError(f"{shown} is not a mapping: write one `name: value` on each line")
     return config or {}
@@ -64,14 +61,11 @@ def _read(path: str, shown: str) -> str:
         with open(path, "rb") as file:
             content = file.read(_MOST_BYTES + 1)
     except OSError as error:
-        raise CommandError(
-            f"cannot read {shown} ({error.strerror}): check the path and its permissions"
-        ) from None
+        fix = "check the path and its permissions"
+        raise CommandError(f"cannot read {shown} ({error.strerror}): {fix}") from None
     if len(content) > _MOST_BYTES:
         raise CommandError(f"{shown} is over 1 MiB: check that it is the right file")
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise CommandError(
-            f"{shown} is not UTF-8, which the engine needs: save it as UTF-8"
-        ) from None
+        raise CommandError(f"{shown} is not UTF-8: save it as UTF-8, as the engine needs") from None

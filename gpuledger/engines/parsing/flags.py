@@ -1,11 +1,15 @@
 """Reads an engine's flags the way its own parser does, knowing only the few that matter here."""
 
+import contextlib
 import re
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from gpuledger.engines.interface import Probe
 from gpuledger.errors import CommandError
+
+N = TypeVar("N", int, float)
 
 _NEGATIVE = re.compile(r"-[0-9]+|-[0-9]*\.[0-9]+")
 # Flags and variables that say who may connect and where, which has no bearing on memory.
@@ -42,8 +46,7 @@ class Flags:
         self._read(words)
 
     def _read(self, words: Sequence[str]) -> None:
-        single = {entry.split()[0] for entry in self._syntax.single}
-        switches = {entry.split()[0] for entry in self._syntax.switches}
+        single, switches = _main_names(self._syntax.single), _main_names(self._syntax.switches)
         name = None  # the flag that the next plain word belongs to
         for word in words:
             if self._is_flag(word):
@@ -89,10 +92,11 @@ class Flags:
     def names(self) -> list[str]:
         return list(self._values)
 
-    def default(self, name: str, value: str | None) -> None:
-        """Give a flag the value of its environment variable, unless the command line has one."""
-        if value:
-            self._values.setdefault(name, [value])
+    def fill_from(self, environ: Mapping[str, str], prefix: str = "") -> None:
+        """Fill in missing flags from their variables: `--model-id` from `MODEL_ID`."""
+        for name in _main_names(self._syntax.single):
+            if value := environ.get(prefix + name[2:].upper().replace("-", "_")):
+                self._values.setdefault(name, [value])
 
     def text(self, name: str) -> str | None:
         if name not in self._values:
@@ -103,26 +107,20 @@ class Flags:
         return None if value in ("", "None") else value
 
     def integer(self, name: str, least: int = 1, most: int = _MOST_RANKS) -> int | None:
-        text = self.text(name)
-        if text is None:
-            return None
-        try:
-            if least <= int(text) <= most:
-                return int(text)
-        except ValueError:
-            pass
-        raise bad_value(name, text, f"a whole number from {least} to {most}")
+        wanted = f"a whole number from {least} to {most}"
+        return self._number(name, int, lambda value: least <= value <= most, wanted)
 
     def fraction(self, name: str) -> float | None:
-        text = self.text(name)
-        if text is None:
+        wanted = "a fraction above 0 and up to 1, such as 0.35"
+        return self._number(name, float, lambda value: 0 < value <= 1, wanted)
+
+    def _number(self, name: str, kind: type[N], fits: Callable[[N], bool], wanted: str) -> N | None:
+        if (text := self.text(name)) is None:
             return None
-        try:
-            if 0 < float(text) <= 1:
-                return float(text)
-        except ValueError:
-            pass
-        raise bad_value(name, text, "a fraction above 0 and up to 1, such as 0.35")
+        with contextlib.suppress(ValueError):
+            if fits(kind(text)):
+                return kind(text)
+        raise bad_value(name, text, wanted)
 
     def probe(self, path: str, host: str | None, port: int, *, tls: bool = False) -> Probe | None:
         """Where to ask a server that takes `--port`. On port 0 only it knows where it listens."""
@@ -133,6 +131,10 @@ class Flags:
         flags = [item for item in self._values.items() if not _INCIDENTAL.search(item[0])]
         operands = [word for word in self.operands if not _INCIDENTAL.search(word.split("=")[0])]
         return sorted(flags), operands
+
+
+def _main_names(entries: Sequence[str]) -> set[str]:
+    return {entry.split()[0] for entry in entries}
 
 
 def bad_value(name: str, text: str, wanted: str) -> CommandError:
@@ -156,13 +158,17 @@ def variables(environ: Mapping[str, str], *prefixes: str) -> list[tuple[str, str
     )
 
 
-def model_name(model: str | None) -> str | None:
-    """A lease's name for a model: its hub name, or the end of its path or URL."""
-    if not model:
-        return None
+def model_name(*candidates: str | None) -> str | None:
+    """Name a lease after the first of these models that has a usable name."""
+    return next(filter(None, map(_short_name, filter(None, candidates))), None)
+
+
+def _short_name(model: str) -> str:
+    """A model's hub name, or the end of its path or URL, in the characters that a name allows."""
     if "://" in model:
         # What comes before the path and after it may hold credentials.
         model = "/" + re.split(r"[?#]", model.split("://", 1)[1])[0].rpartition("@")[2]
     if model.startswith(("/", ".")) or model.endswith(".gguf"):
         model = model.rstrip("/").rpartition("/")[2].removesuffix(".gguf")
-    return re.sub(r"[^A-Za-z0-9._:/@-]+", "-", model).strip("-.")[-128:] or None
+    unaccented = (c for c in unicodedata.normalize("NFKD", model) if not unicodedata.combining(c))
+    return re.sub(r"[^A-Za-z0-9._:/@-]+", "-", "".join(unaccented)).strip("-.")[-128:]
