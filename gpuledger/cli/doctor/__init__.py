@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 
 from gpuledger.cli import arguments
-from gpuledger.cli.doctor.check import Check, CheckStatus
+from gpuledger.cli.doctor.check import BROKEN, LIMITED, Check
 from gpuledger.cli.doctor.daemon import check_daemon
 from gpuledger.cli.doctor.node import check_node
 from gpuledger.text import plain
@@ -35,7 +35,7 @@ def main(argv: Sequence[str]) -> int:
 
     daemon_checks, status = check_daemon(args.socket, args.timeout)
     checks = check_node(status, args.timeout) + daemon_checks
-    healthy = all(check.status is not CheckStatus.BROKEN for check in checks)
+    healthy = all(check.status != BROKEN for check in checks)
     if args.json:
         print(json.dumps({"ok": healthy, "checks": [c._asdict() for c in checks]}, indent=2))
     else:
@@ -51,14 +51,14 @@ def _render(check: Check) -> str:
         for text in paragraphs
         for line in textwrap.wrap(plain(text), width, break_on_hyphens=False)
     ]
-    head = f"{check.status.value:<9}{check.name}".ljust(_MARGIN)
+    head = f"{check.status:<9}{check.name}".ljust(_MARGIN)
     return head + f"\n{'':{_MARGIN}}".join(lines)
 
 
 def _summary(checks: list[Check]) -> str:
     parts = [
-        f"{status.value.capitalize()}: {', '.join(names)}."
-        for status in (CheckStatus.BROKEN, CheckStatus.LIMITED)
-        if (names := dict.fromkeys(check.name for check in checks if check.status is status))
+        f"{status.capitalize()}: {', '.join(names)}."
+        for status in (BROKEN, LIMITED)
+        if (names := dict.fromkeys(check.name for check in checks if check.status == status))
     ]
     return textwrap.fill(" ".join(parts) or "Everything that was checked works.", 80)

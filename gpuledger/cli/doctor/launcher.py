@@ -1,11 +1,11 @@
-"""The doctor's check that no stranger can replace the launcher, which engines run."""
+"""The doctor's check that other users cannot replace the launcher, which engines run."""
 
 import contextlib
 import os
 import stat
 from pathlib import Path
 
-from gpuledger.cli.doctor.check import Check, CheckStatus
+from gpuledger.cli.doctor.check import BROKEN, LIMITED, OK, Check
 
 _NAME = "launcher"
 _LAUNCHER = "gpuledger.pyz"
@@ -15,7 +15,7 @@ def check_launcher(socket_folder: str, mountinfo: str = "/proc/self/mountinfo") 
     folder = Path(socket_folder).resolve()
     launcher = folder / _LAUNCHER
     if _is_empty_dir_volume(folder, mountinfo):
-        return Check(_NAME, CheckStatus.OK, f"only this pod's containers can write to {folder}")
+        return Check(_NAME, OK, f"only this pod's containers can write to {folder}")
     for path in (launcher, folder, *folder.parents):
         mode = _mode(path)
         # In a sticky folder, only an entry's owner can rename or remove it.
@@ -25,14 +25,14 @@ def check_launcher(socket_folder: str, mountinfo: str = "/proc/self/mountinfo") 
                 " the launcher that engines run"
             )
             fix = f"`chmod o-w {path}`, then restart the daemon, which writes the launcher again"
-            return Check(_NAME, CheckStatus.BROKEN, detail, fix)
+            return Check(_NAME, BROKEN, detail, fix)
     if _mode(folder) & stat.S_IWOTH:
         detail = (
             f"every user can create files in {folder}, and so leave a launcher there for engines"
             " to run before the daemon has written its own"
         )
-        return Check(_NAME, CheckStatus.LIMITED, detail, "give --socket a folder of its own")
-    return Check(_NAME, CheckStatus.OK, f"{folder} is not open to every user")
+        return Check(_NAME, LIMITED, detail, "give --socket a folder of its own")
+    return Check(_NAME, OK, f"{folder} is not open to every user")
 
 
 def _mode(path: Path) -> int:
