@@ -67,7 +67,7 @@ class OutOfMemory(MemoryError):
 
 
 class SimulatedCard:
-    """A card's file, mapped. Get one from `Card.at`, which shares it within the process."""
+    """A card's file, mapped. Use `SimulatedCard.at`, which shares it within the process."""
 
     _mapped: ClassVar["WeakValueDictionary[tuple[int, int], SimulatedCard]"] = WeakValueDictionary()
     _mapping = threading.Lock()
@@ -91,7 +91,7 @@ class SimulatedCard:
 
     @classmethod
     def at(cls, path: Path) -> "SimulatedCard":
-        """The process's one mapping of this file: closing a second would drop its locks."""
+        """Return this process's only mapping of the file. Closing a second would drop its locks."""
         with cls._mapping:
             status = path.stat()
             key = status.st_dev, status.st_ino
@@ -108,7 +108,7 @@ class SimulatedCard:
         return header.ljust(_FILE_BYTES, b"\0")
 
     def used_bytes(self) -> int:
-        # Records are read one by one, so memory that changes hands meanwhile can be seen twice.
+        # Records are read one by one, so memory that changes owner can be counted twice.
         return min(self.capacity_bytes, sum(held for _, held in self._holdings()))
 
     def processes(self) -> dict[int, int]:
@@ -133,7 +133,7 @@ class SimulatedCard:
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """Keep other allocators out. Readers are not held up."""
+        """Lock out other allocators. Readers are not blocked."""
         with self._threads:
             fcntl.lockf(self._fd, fcntl.LOCK_EX, 1, 0)
             try:
@@ -142,7 +142,7 @@ class SimulatedCard:
                 self.unlock(0)
 
     def take_record(self) -> tuple[int, memoryview]:
-        """Empty and lock a record that nobody uses. Returns its offset and its fields."""
+        """Clear and lock an unused record. Returns its offset and its fields."""
         with self.exclusive():
             for offset, record in self._records.items():
                 if self._owner(offset) is None and not _lingers(record):
@@ -166,7 +166,7 @@ class Context:
     Like a CUDA context, it does not survive a fork: a child opens its own.
     """
 
-    # Garbage collection must not give memory back, as it would by closing the card's file.
+    # Keeps open contexts alive: garbage collection would close the file, and free their memory.
     _open: ClassVar[set["Context"]] = set()
 
     def __init__(self, card: SimulatedCard, lag_seconds: float = 0) -> None:
@@ -191,7 +191,7 @@ class Context:
         return 0 if self._closed.is_set() else self._record[_HELD]
 
     def allocate(self, size_bytes: int) -> None:
-        """Take this much more, or raise OutOfMemory and take nothing."""
+        """Allocate this many more bytes, or raise OutOfMemory and allocate nothing."""
         with self._card.exclusive():
             self._check(size_bytes)
             free_bytes, capacity_bytes = self.mem_get_info()
@@ -200,7 +200,7 @@ class Context:
             self._record[_HELD] += size_bytes
 
     def free(self, size_bytes: int) -> None:
-        """Give this much back, at once."""
+        """Free this many bytes at once, with no lag."""
         with self._card.exclusive():
             self._check(size_bytes)
             if size_bytes > self.held_bytes:
@@ -212,7 +212,7 @@ class Context:
         return self._card.capacity_bytes - self._card.used_bytes(), self._card.capacity_bytes
 
     def close(self) -> None:
-        """Leave the card as a dying process does, lag included."""
+        """Free all of the memory after the lag, as if the process had died."""
         if self._closed.is_set():
             return
         self._closed.set()
@@ -229,6 +229,6 @@ class Context:
             raise ValueError(f"{size_bytes} is not a number of bytes")
 
     def _beat(self) -> None:
-        # A killed process cannot note the time of its death, so it keeps noting that it lives.
+        # A killed process cannot record when it died, so a heartbeat records that it is alive.
         while not self._closed.wait(_HEARTBEAT_SECONDS):
             self._record[_SEEN] = time.monotonic_ns()

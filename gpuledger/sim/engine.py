@@ -1,4 +1,4 @@
-"""The model engine's front end: it takes the workers through a start-up, then serves HTTP."""
+"""The model engine's front end. It steps the workers through start-up, then serves HTTP."""
 
 import json
 import os
@@ -14,6 +14,7 @@ from pathlib import Path
 from socketserver import ThreadingTCPServer
 from typing import NoReturn
 
+from gpuledger.gpus.selection import ORDER, devices_of, visible_devices
 from gpuledger.sim.executor import STOP_SIGNALS, Executor, WorkerFailed
 from gpuledger.sim.log import log
 from gpuledger.sim.node import SimulatedNode
@@ -26,36 +27,20 @@ _log = partial(log, "APIServer")
 
 def open_simulated(rank: int, options: EngineOptions) -> WorkerDevice:
     node = SimulatedNode.from_environ()
-    visible = _visible([gpu.uuid for gpu in node.gpus()], os.environ.get("CUDA_VISIBLE_DEVICES"))
-    if len(visible) < options.gpu_count:
+    # Simulated cards are numbered by their index, whatever their sizes.
+    visible = visible_devices(list(devices_of(node.gpus())), {**os.environ, ORDER: "PCI_BUS_ID"})
+    if len(visible) < options.tensor_parallel_size:
         raise ValueError(
-            f"{options.gpu_count} GPU(s) needed and {len(visible)} visible:"
+            f"{options.tensor_parallel_size} GPU(s) needed and {len(visible)} visible:"
             " check --tensor-parallel-size and CUDA_VISIBLE_DEVICES"
         )
-    context = node.open(visible[rank], lag_seconds=options.lag_seconds)
+    context = node.open(visible[rank].uuid, lag_seconds=options.sim_lag_seconds)
     context.allocate(CONTEXT_BYTES)
     return context
 
 
-def _visible(uuids: list[str], variable: str | None) -> list[str]:
-    """CUDA's rules: the list ends at the first entry that names no GPU, and a repeat voids it."""
-    if variable is None:
-        return uuids
-    visible: list[str] = []
-    for entry in map(str.strip, variable.split(",")):
-        named = [
-            uuid
-            for index, uuid in enumerate(uuids)
-            if entry == str(index) or (entry.startswith("GPU-") and uuid.startswith(entry))
-        ]
-        if len(named) != 1:
-            break
-        visible += named
-    return visible if len(set(visible)) == len(visible) else []
-
-
 def main(argv: Sequence[str], open_device: OpenDevice = open_simulated) -> int:
-    """`vllm serve ...`. Exits with 0 on SIGTERM or SIGINT, and 1 on a failure."""
+    """Run `vllm serve ...`. Exits with 0 on SIGTERM or SIGINT, and 1 on a failure."""
     options = parse_options(argv)
     for number in STOP_SIGNALS:
         signal.signal(number, _shut_down)
@@ -65,9 +50,9 @@ def main(argv: Sequence[str], open_device: OpenDevice = open_simulated) -> int:
     executor = Executor()
     failure = "RuntimeError: Engine core initialization failed. See root cause above."
     try:
-        for rank in range(options.gpu_count):
+        for rank in range(options.tensor_parallel_size):
             executor.start(Worker(rank, options, open_device))
-        # As in vLLM, the port is bound first and listens last.
+        # As in vLLM, the port is bound before start-up, and listens only after it.
         server = _Server(options, executor)
         _start_up(options, executor)
         server.start()
@@ -85,9 +70,9 @@ def main(argv: Sequence[str], open_device: OpenDevice = open_simulated) -> int:
 
 def _start_up(options: EngineOptions, executor: Executor) -> None:
     executor.call("snapshot")
-    _wait_at(options.load_gate, "Snapshot taken", executor)
+    _wait_at(options.sim_gate, "Snapshot taken", executor)
     executor.call("load")
-    _wait_at(options.profile_gate, "Weights loaded", executor)
+    _wait_at(options.sim_profile_gate, "Weights loaded", executor)
     executor.call("allocate_cache", min(executor.call("profile")))
     executor.call("announce")
 

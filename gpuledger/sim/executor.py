@@ -45,7 +45,7 @@ class Executor:
             raise WorkerFailed from None
 
     def watch(self, seconds: float | None) -> None:
-        """Wait this long, or for ever. Raises WorkerFailed as soon as a worker dies."""
+        """Sleep for this long, or forever if None. Raises WorkerFailed as soon as a worker dies."""
         if wait([process.sentinel for process in self._processes], seconds):
             raise WorkerFailed
 
@@ -60,8 +60,8 @@ def _work(worker: Worker, pipe: Connection) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    # The fork left the front end's side of the pipe open here too. So when the front end is
-    # killed the worker sees no end of file, and stays on with its memory, as vLLM's do.
+    # The fork left the front end's side of the pipe open here too. So a worker sees no end of file
+    # when the front end is killed. It lives on and keeps its memory, as vLLM's workers do.
     while True:
         step, args = pipe.recv()
         try:

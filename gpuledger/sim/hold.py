@@ -1,4 +1,4 @@
-"""An outsider: a process with no lease that holds as much of a simulated card as it is told."""
+"""A process with no lease that holds a given amount of a simulated card's memory."""
 
 import signal
 import sys

@@ -16,8 +16,8 @@ class Model(NamedTuple):
     activations_bytes: int
 
 
-# The activations are fitted: they are what the report's share of the report's card leaves after
-# the weights and the cache that each engine got alone (4.72 and 2.82 GiB).
+# The activations are fitted to the report. Each is the engine's share of the card, less its
+# weights and the cache that it got when it started alone (4.72 and 2.82 GiB).
 MODELS = {
     "asr": Model(3963 * MIB, 2442 * MIB),
     "aligner": Model(1792 * MIB, 1742 * MIB),

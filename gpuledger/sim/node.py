@@ -29,7 +29,7 @@ class SimulatedNode:
     def create(
         cls, directory: str | os.PathLike[str], capacities_bytes: Sequence[int]
     ) -> "SimulatedNode":
-        """Make these cards. One that is already there, with its capacity, is left as it is."""
+        """Create these cards. An existing card with the same capacity is kept as it is."""
         if not capacities_bytes or not all(0 < size <= MAX_BYTES for size in capacities_bytes):
             raise ValueError("a simulated node needs at least one card, of 1 byte to 1 PiB each")
         folder = Path(directory).absolute()
@@ -112,7 +112,7 @@ def _card_paths(folder: Path) -> list[Path]:
 
 
 def _publish(path: Path, content: bytes, mode: int) -> None:
-    """Write a file so that nobody sees half of it."""
+    """Write a file atomically."""
     draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
     draft.write_bytes(content)
     draft.chmod(mode)

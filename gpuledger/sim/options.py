@@ -3,24 +3,24 @@
 import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from gpuledger.sim.models import ANY_OTHER_MODEL, MODELS, Model
 from gpuledger.text import plain
 from gpuledger.units import parse_duration, parse_size
 
 
-class EngineOptions(NamedTuple):
+class EngineOptions(argparse.Namespace):
     name: str
     model: Model
-    fraction: float
-    gpu_count: int
+    gpu_memory_utilization: float
+    tensor_parallel_size: int
     host: str
     port: int
-    load_seconds: float
-    lag_seconds: float
-    load_gate: Path | None
-    profile_gate: Path | None
+    sim_load_seconds: float
+    sim_lag_seconds: float
+    sim_gate: Path | None
+    sim_profile_gate: Path | None
     ignored_flags: list[str]
 
 
@@ -33,7 +33,7 @@ class EngineParser(argparse.ArgumentParser):
     def add_checked(
         self, *names: str, parse: Callable[[str], float], meaning: str, default: float | None = None
     ) -> None:
-        """Add an argument whose ValueError is shown in its own words."""
+        """Add an argument. If `parse` raises ValueError, the user sees that error's message."""
 
         def convert(text: str) -> float:
             try:
@@ -60,13 +60,13 @@ def parse_options(argv: Sequence[str]) -> EngineOptions:
         parser.parse_args(argv)
     if not argv or argv[0] != "serve":
         parser.error("the model engine has one command: vllm serve MODEL")
-    args, rest = parser.parse_known_args([_with_dashes(word) for word in argv[1:]])
-    # Names only: a value may be an API key.
-    ignored = [word.partition("=")[0] for word in rest if word.startswith("--")]
-    name = args.model or args.model_tag
-    if misspelt := [flag for flag in ignored if flag.startswith("--sim-")]:
+    args, rest = parser.parse_known_args(list(map(_with_dashes, argv[1:])), EngineOptions())
+    # Only the names are kept, because a value may be an API key.
+    args.ignored_flags = [word.partition("=")[0] for word in rest if word.startswith("--")]
+    args.name = args.model_flag or args.model_tag
+    if misspelt := [flag for flag in args.ignored_flags if flag.startswith("--sim-")]:
         parser.error(f"there is no flag {misspelt[0]}")
-    if not name:
+    if not args.name:
         parser.error("name a model: asr, aligner, or any other name")
     if not 0 < args.gpu_memory_utilization <= 1:
         parser.error("--gpu-memory-utilization must be above 0 and at most 1")
@@ -74,23 +74,12 @@ def parse_options(argv: Sequence[str]) -> EngineOptions:
         parser.error("--tensor-parallel-size must be from 1 to 64")
     if not 0 <= args.port <= 65535:
         parser.error("--port must be from 0 to 65535")
-    model = MODELS.get(name, ANY_OTHER_MODEL)
-    return EngineOptions(
-        name=name,
-        model=Model(
-            model.weights_bytes if args.sim_weights is None else args.sim_weights,
-            model.activations_bytes if args.sim_activations is None else args.sim_activations,
-        ),
-        fraction=args.gpu_memory_utilization,
-        gpu_count=args.tensor_parallel_size,
-        host=args.host,
-        port=args.port,
-        load_seconds=args.sim_load_seconds,
-        lag_seconds=args.sim_lag_seconds,
-        load_gate=args.sim_gate,
-        profile_gate=args.sim_profile_gate,
-        ignored_flags=ignored,
+    model = MODELS.get(args.name, ANY_OTHER_MODEL)
+    args.model = Model(
+        model.weights_bytes if args.sim_weights is None else args.sim_weights,
+        model.activations_bytes if args.sim_activations is None else args.sim_activations,
     )
+    return args
 
 
 def _with_dashes(word: str) -> str:
@@ -107,7 +96,7 @@ def _parser() -> EngineParser:
     )
     add, checked = parser.add_argument, parser.add_checked
     add("model_tag", nargs="?", metavar="MODEL", help="asr, aligner, or any other name")
-    add("--model", help=argparse.SUPPRESS)
+    add("--model", dest="model_flag", help=argparse.SUPPRESS)
     add("--served-model-name", nargs="+", help=argparse.SUPPRESS)
     add("--gpu-memory-utilization", type=float, default=0.92, metavar="F", help="(default: 0.92)")
     add("--tensor-parallel-size", "-tp", type=int, default=1, metavar="N", help="how many GPUs")

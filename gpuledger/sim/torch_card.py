@@ -1,4 +1,4 @@
-"""Real GPU memory, through torch, behind the calls that the model engine makes of a card."""
+"""The model engine's `WorkerDevice` on a real GPU, through torch."""
 
 
 class TorchContext:

@@ -1,6 +1,7 @@
 """One GPU's part of the model engine: the steps by which vLLM 0.30 sizes its KV cache."""
 
 import time
+from collections.abc import Callable
 from typing import Protocol
 
 from gpuledger.correction.meter import Meter
@@ -22,24 +23,22 @@ class WorkerDevice(Protocol):
     def mem_get_info(self) -> tuple[int, int]: ...
 
 
-class OpenDevice(Protocol):
-    """Makes a CUDA context on the `rank`-th visible GPU. It is called in the worker's process."""
-
-    def __call__(self, rank: int, options: EngineOptions) -> WorkerDevice: ...
+# Makes a CUDA context on the rank-th visible GPU. It is called in the worker's process.
+OpenDevice = Callable[[int, EngineOptions], WorkerDevice]
 
 
 class Worker:
-    """The front end calls these in the order in which they stand here."""
+    """The front end calls these methods in the order in which they are defined."""
 
     def __init__(self, rank: int, options: EngineOptions, open_device: OpenDevice) -> None:
-        self.title = "EngineCore" if options.gpu_count == 1 else f"Worker_TP{rank}"
+        self.title = "EngineCore" if options.tensor_parallel_size == 1 else f"Worker_TP{rank}"
         self._rank = rank
         self._options = options
         self._open_device = open_device
 
     def snapshot(self) -> None:
-        """Note the whole card's free memory. From here on, a neighbour's change is counted."""
-        name, fraction = self._options.name, self._options.fraction
+        """Record the card's free memory. Any later change by a neighbour distorts the cache."""
+        name, fraction = self._options.name, self._options.gpu_memory_utilization
         self._log(f"Initializing a V1 LLM engine (v0.30.0) with config: model={name!r}")
         self._meter = Meter.from_environ()  # under --exact, where vLLM would load the plugin
         if self._meter:
@@ -64,7 +63,7 @@ class Worker:
         began = time.monotonic()
         weights_bytes = self._options.model.weights_bytes
         for shard in range(_SHARDS):
-            time.sleep(self._options.load_seconds / _SHARDS)
+            time.sleep(self._options.sim_load_seconds / _SHARDS)
             self._device.allocate((weights_bytes + shard) // _SHARDS)
         self._loaded = time.monotonic()
         self._log(
@@ -73,7 +72,7 @@ class Worker:
         )
 
     def profile(self) -> int:
-        """The bytes left for the cache, with the whole card's change taken for this engine's."""
+        """Return the bytes left for the cache. Like vLLM, count the card's whole change as ours."""
         activations_bytes = self._options.model.activations_bytes
         self._device.allocate(activations_bytes)
         time.sleep(_PROFILE_SECONDS)
@@ -95,7 +94,7 @@ class Worker:
         return cache_bytes
 
     def allocate_cache(self, cache_bytes: int) -> None:
-        """Take the cache, and warm up: torch keeps the activations' memory from then on."""
+        """Allocate the cache and warm up. After warm-up, torch keeps the activations' memory."""
         if cache_bytes <= 0:
             raise ValueError(
                 "No available memory for the cache blocks. Try increasing"
@@ -116,7 +115,7 @@ class Worker:
             self._meter.finish()
 
     def announce(self) -> None:
-        """Say that allocation is over: a step of its own, as every rank must have finished."""
+        """Log that allocation is over. This is a separate step, so every rank has finished."""
         seconds = time.monotonic() - self._loaded
         self._log(f"init engine (profile, create kv cache, warmup model) took {seconds:.2f} s")
 

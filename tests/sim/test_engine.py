@@ -173,7 +173,11 @@ def test_flags_are_read_as_vllm_reads_them_and_the_rest_are_named_without_values
         " --max-model-len 2048 --served-model-name a b --sim-weights 3GiB --sim-activations 0"
     )
     options = parse_options(line.split())
-    assert (options.name, options.fraction, options.gpu_count) == ("org/a_b", 0.25, 2)
+    assert (options.name, options.gpu_memory_utilization, options.tensor_parallel_size) == (
+        "org/a_b",
+        0.25,
+        2,
+    )
     assert options.model == (3 * GIB, 0)
     assert options.ignored_flags == ["--api-key", "--max-model-len"]
 
