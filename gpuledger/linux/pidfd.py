@@ -4,6 +4,7 @@ import ctypes
 import os
 import resource
 import select
+from contextlib import suppress
 
 from gpuledger.linux.identity import ProcessId
 from gpuledger.linux.proc import identify
@@ -30,7 +31,6 @@ class ExitWatch:
     def __init__(self) -> None:
         self._epoll = select.epoll()
         self._pidfds: dict[ProcessId, int] = {}
-        self._by_pidfd: dict[int, ProcessId] = {}
         self._polled: set[ProcessId] = set()
 
     def fileno(self) -> int:
@@ -40,17 +40,9 @@ class ExitWatch:
         """Watch a process. Returns False if it has already exited."""
         if process in self._pidfds or process in self._polled:
             return _may_be_alive(process)
-        pidfd = self._register(process.pid)
-        if pidfd is not None:
-            try:
-                # Checked after the open, so that the pidfd is known to be this process's.
-                if identify(process.pid) == process:
-                    self._pidfds[process] = pidfd
-                    self._by_pidfd[pidfd] = process
-                    return True
-            except OSError:
-                pass  # the pidfd took the last descriptor
-            self._unregister(pidfd)
+        with suppress(OSError):
+            self._pidfds[process] = self._register(process)
+            return True
         if not _may_be_alive(process):
             return False
         self._polled.add(process)
@@ -58,15 +50,15 @@ class ExitWatch:
 
     def discard(self, process: ProcessId) -> None:
         self._polled.discard(process)
-        pidfd = self._pidfds.pop(process, None)
-        if pidfd is not None:
-            del self._by_pidfd[pidfd]
-            self._unregister(pidfd)
+        if (pidfd := self._pidfds.pop(process, None)) is not None:
+            # Closing is not enough while a child between fork and exec holds a copy.
+            self._epoll.unregister(pidfd)
+            os.close(pidfd)
 
     def exited(self) -> list[ProcessId]:
         """The watched processes that have exited. Each is reported once. Never blocks."""
-        events = self._epoll.poll(0, len(self._pidfds) + 1)
-        gone = [self._by_pidfd[pidfd] for pidfd, _ in events]
+        ready = dict(self._epoll.poll(0, len(self._pidfds) + 1))
+        gone = [process for process, pidfd in self._pidfds.items() if pidfd in ready]
         gone += [process for process in self._polled if not _may_be_alive(process)]
         for process in gone:
             self.discard(process)
@@ -77,24 +69,20 @@ class ExitWatch:
             self.discard(process)
         self._epoll.close()
 
-    def _register(self, pid: int) -> int | None:
+    def _register(self, process: ProcessId) -> int:
+        """Open the process's pidfd and add it to the epoll set, or raise OSError."""
         if len(self._pidfds) >= resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4:
-            return None  # the other descriptors are kept for clients, and for reading /proc
+            raise OSError("the other descriptors are kept for clients, and for reading /proc")
+        pidfd = open_pidfd(process.pid)
         try:
-            pidfd = open_pidfd(pid)
-        except OSError:
-            return None
-        try:
+            # Checked after the open, so that the pidfd is known to be this process's.
+            if identify(process.pid) != process:
+                raise ProcessLookupError
             self._epoll.register(pidfd, select.EPOLLIN)
         except OSError:
             os.close(pidfd)
-            return None
+            raise
         return pidfd
-
-    def _unregister(self, pidfd: int) -> None:
-        # Closing is not enough while a child between fork and exec holds a copy.
-        self._epoll.unregister(pidfd)
-        os.close(pidfd)
 
 
 def _may_be_alive(process: ProcessId) -> bool:

@@ -1,4 +1,4 @@
-"""Turns the driver's PIDs into processes, and remembers them while they are listed."""
+"""Turns the driver's PIDs into processes, and caches them while they are listed."""
 
 from collections.abc import Iterable, Mapping
 
@@ -8,7 +8,7 @@ from gpuledger.linux.proc import ancestors, read_file, stat
 
 
 class ProcessCache:
-    """A known process costs one read of /proc, which shows whether its PID has been reused."""
+    """A cached process costs one read of /proc, which shows whether its PID has been reused."""
 
     def __init__(self) -> None:
         self._known: dict[int, Process] = {}
