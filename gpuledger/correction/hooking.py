@@ -8,8 +8,10 @@ from typing import Any
 from gpuledger.correction.meter import CannotCorrect, Meter
 from gpuledger.correction.torch_devices import leased_gpu
 
+Call = Callable[..., Any]
 
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+
+def wrap(owner: Any, name: str, around: Call) -> None:
     """Make `owner.name(...)` call `around(original, ...)`."""
     original = getattr(owner, name)
 
@@ -21,14 +23,14 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
 
 @contextlib.contextmanager
-def wrapping(meter: Meter, owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+def wrapping(meter: Meter, owner: Any, name: str, around: Call) -> Iterator[None]:
     """`wrap` for the length of a block, which runs all the same if that cannot be done."""
     with contextlib.ExitStack() as undo:
         if meter.is_correcting:
             with meter.guard():
                 own = vars(owner).get(name)
                 wrap(owner, name, around)
-                if own is None:
+                if own is None:  # the original is inherited, so deleting the patch uncovers it
                     undo.callback(delattr, owner, name)
                 else:
                     undo.callback(setattr, owner, name, own)

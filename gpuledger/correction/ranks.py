@@ -17,15 +17,9 @@ _NAMES = f"{plugin.NAME},gpuledger"  # the second is the installed package's, wh
 class Correction:
     """One start's plugin and ranks. With no `folder`, `problem` says why there is none."""
 
-    def __init__(
-        self,
-        gpus: list[str],
-        rank_count: int | None,
-        folder: str | None,
-        problem: str | None = None,
-    ) -> None:
+    def __init__(self, gpus: list[str], rank_count: int | None) -> None:
         self._gpus, self._rank_count = gpus, rank_count
-        self._folder, self._problem = folder, problem
+        self._folder = self._problem = ""
 
     @classmethod
     @contextlib.contextmanager
@@ -33,20 +27,20 @@ class Correction:
         cls, gpus: list[str], rank_count: int | None, environ: Mapping[str, str]
     ) -> Iterator["Correction"]:
         """The folder lasts as long as the command, which may start more workers at any time."""
+        correction = cls(gpus, rank_count)
         with contextlib.ExitStack() as cleanup:
             try:
                 folder = _make_folder(environ)
                 cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
                 plugin.unpack(folder)
-                correction = cls(gpus, rank_count, folder)
+                correction._folder = folder
             except OSError as error:
-                problem = f"the plugin cannot be written ({error}): set TMPDIR"
-                correction = cls(gpus, rank_count, None, problem)
+                correction._problem = f"the plugin cannot be written ({error}): set TMPDIR"
             yield correction
 
     def environ(self, environ: Mapping[str, str]) -> dict[str, str]:
         """The command's environment, with the plugin in it."""
-        if self._folder is None:
+        if not self._folder:
             return dict(environ)
         added = {
             FOLDER_VARIABLE: self._folder,

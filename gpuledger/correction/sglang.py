@@ -11,11 +11,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from gpuledger.correction.hooking import attach, wrapping
+from gpuledger.correction.hooking import Call, attach, wrapping
 from gpuledger.correction.meter import CannotCorrect, Meter
 from gpuledger.units import GIB, MARGIN_BYTES
-
-Call = Callable[..., Any]
 
 _BASELINE = "sglang.srt.distributed.bootstrap.measure_pre_model_load_memory"
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator"

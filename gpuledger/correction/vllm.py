@@ -4,16 +4,14 @@ It moves the baseline that a measurement is compared with, and not the result. S
 assertion and log lines come out right, and what it reads as free stays true.
 """
 
+import contextlib
 import importlib
 import sys
-from collections.abc import Callable
 from typing import Any
 
-from gpuledger.correction.hooking import attach, wrap, wrapping
+from gpuledger.correction.hooking import Call, attach, wrap, wrapping
 from gpuledger.correction.meter import CannotCorrect, Meter
 from gpuledger.units import MIB
-
-Call = Callable[..., Any]
 
 _RUNNERS = "vllm.v1.worker."
 _NOTICEABLE_BYTES = 64 * MIB
@@ -75,15 +73,12 @@ class _VllmRank:
         meter, runner = self._meter, getattr(self._worker, "model_runner", None)
         if self._is_over or not meter.is_correcting:
             return original(*args, **kwargs)
-        try:
-            with wrapping(meter, self._snapshots, "measure", self._measure):
-                if hasattr(runner, "profile_cudagraph_memory"):
-                    with wrapping(meter, runner, "profile_cudagraph_memory", self._estimate):
-                        result = original(*args, **kwargs)
-                else:
-                    result = original(*args, **kwargs)
-        finally:
-            self._shift(0)
+        with contextlib.ExitStack() as hooks:
+            hooks.callback(self._shift, 0)
+            hooks.enter_context(wrapping(meter, self._snapshots, "measure", self._measure))
+            if hasattr(runner, estimate := "profile_cudagraph_memory"):
+                hooks.enter_context(wrapping(meter, runner, estimate, self._estimate))
+            result = original(*args, **kwargs)
         with meter.guard():
             is_fixed = self._worker.cache_config.kv_cache_memory_bytes
             self._expect(is_fixed or "profile" in self._measured, "its profile")
@@ -172,6 +167,7 @@ class _VllmRank:
         """Make the baseline what it would have been, had the neighbours been as they are now."""
         with self._meter.guard():
             baseline, change_bytes = self._baseline, moved_bytes - self._shift_bytes
+            # One assignment, so that a missing attribute leaves all three unchanged.
             baseline.free_memory, baseline.cuda_memory, baseline.non_torch_memory = (
                 baseline.free_memory - change_bytes,
                 baseline.cuda_memory + change_bytes,

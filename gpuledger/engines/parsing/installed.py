@@ -2,6 +2,7 @@
 
 import os
 import re
+from glob import escape, glob
 
 from gpuledger.engines.parsing.prefixes import Invocation
 
@@ -11,10 +12,10 @@ def installed_version(package: str, found: Invocation) -> tuple[int, ...] | None
     pattern = re.compile(rf"{package}-([0-9]+)\.([0-9]+)(?:\.([0-9]+))?.*\.dist-info")
     extra = filter(None, found.environ.get("PYTHONPATH", "").split(os.pathsep))
     for folders in ([*map(found.path, extra)], *map(_site_folders, _roots(found))):
-        matches = (pattern.fullmatch(name) for folder in folders for name in _names(folder))
-        versions = [tuple(map(int, match.groups("0"))) for match in matches if match]
-        if versions:
-            return versions[0] if len(set(versions)) == 1 else None
+        names = (name for folder in folders for name in glob(f"{package}-*", root_dir=folder))
+        matches = filter(None, map(pattern.fullmatch, names))
+        if versions := {tuple(map(int, match.groups("0"))) for match in matches}:
+            return versions.pop() if len(versions) == 1 else None
     return None
 
 
@@ -37,13 +38,4 @@ def _roots(found: Invocation) -> list[str]:
 
 
 def _site_folders(root: str) -> list[str]:
-    lib = os.path.join(root, "lib")
-    pythons = [name for name in _names(lib) if name.startswith("python3")]
-    return [f"{lib}/{python}/{kind}-packages" for python in pythons for kind in ("site", "dist")]
-
-
-def _names(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except OSError:
-        return []
+    return glob(f"{escape(root)}/lib/python3*/*-packages")

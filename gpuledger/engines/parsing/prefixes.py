@@ -38,6 +38,9 @@ class Invocation:
     def path(self, name: str) -> str:
         return os.path.join(self.folder, name)
 
+    def enter(self, folder: str) -> None:
+        self.folder = self.path(folder)
+
     def assign(self, word: str) -> None:
         name, _, value = word.partition("=")
         self.environ[name] = value
@@ -107,20 +110,16 @@ def unwrap(argv: Sequence[str], environ: Mapping[str, str]) -> Invocation:
 
 def _skip_prefix(found: Invocation) -> bool:
     for length in (1, 2, 3):
-        prefix = _PREFIXES.get(" ".join([found.program, *found.words[1:length]]))
-        if prefix:
+        if prefix := _PREFIXES.get(" ".join([found.program, *found.words[1:length]])):
             break
-    else:
-        return False
-    parsed = _options(found.words[length:], prefix)
-    if parsed is None:
+    if not prefix or not (parsed := _options(found.words[length:], prefix)):
         return False
     options, rest = parsed
     if found.program == "env":
         rest = _apply_env(found, options, rest)
     for name, value in options:
         if name in ("--chdir", "--cwd", "--directory") or (found.program, name) == ("env", "-C"):
-            found.folder = found.path(value)
+            found.enter(value)
     found.on_path &= prefix.on_path
     found.words = rest[prefix.operands :]
     return True
@@ -182,20 +181,22 @@ def _enter_shell(found: Invocation) -> bool:
     if not any("c" in option and option[1] != "-" for option in options):
         return False
     script = found.words[-1]
-    commands = split_script(script)
-    if not commands or not all(map(_is_preamble, commands[:-1])):
+    commands = split_script(script) or []
+    preamble = [[word.text for word in command] for command in commands[:-1]]
+    if not commands or not all(map(_is_preamble, preamble)):
         found.words, found.opaque = script.split(), True
         found.sets.update(re.findall(r"\b([A-Z_][A-Z0-9_]*)=", script))
         return True
-    for command in commands[:-1]:
-        _apply_preamble(found, [word.text for word in command])
+    effects = {"export": found.assign, "unset": found.unset, "cd": found.enter}
+    for name, *arguments in preamble:
+        for argument in arguments if name in effects else ():
+            effects[name](argument)
     _enter_command(found, script, commands[-1])
     return True
 
 
-def _is_preamble(command: list[Word]) -> bool:
+def _is_preamble(words: list[str]) -> bool:
     """Whether all that this command does to the ones after it can be followed."""
-    words = [word.text for word in command]
     match words:
         case ["export", *assignments]:
             return all(map(is_assignment, assignments))
@@ -206,16 +207,6 @@ def _is_preamble(command: list[Word]) -> bool:
         case ["echo" | "mkdir" | "sleep" | "ulimit" | "umask", *_]:
             return True
     return _SET_OPTIONS.fullmatch(" ".join(words)) is not None
-
-
-def _apply_preamble(found: Invocation, words: list[str]) -> None:
-    for word in words[1:]:
-        if words[0] == "export":
-            found.assign(word)
-        elif words[0] == "unset":
-            found.unset(word)
-        elif words[0] == "cd":
-            found.folder = found.path(word)
 
 
 def _enter_command(found: Invocation, script: str, command: list[Word]) -> None:

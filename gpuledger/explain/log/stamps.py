@@ -1,7 +1,8 @@
 """A log's time stamps, which seldom have a year or a time zone."""
 
+import contextlib
 import re
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timezone
 from typing import NamedTuple
 
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
@@ -30,11 +31,9 @@ class Stamp(NamedTuple):
         years = [self.reading.year] if self.has_year else [this_year - 1, this_year]
         moments = set()
         for year in years:
-            try:
+            with contextlib.suppress(ValueError):  # 29 February
                 reading = self.reading.replace(year=year)
-            except ValueError:  # 29 February
-                continue
-            moments |= {reading.timestamp(), reading.replace(tzinfo=timezone.utc).timestamp()}
+                moments |= {reading.timestamp(), reading.replace(tzinfo=timezone.utc).timestamp()}
         return moments
 
 
@@ -47,16 +46,8 @@ def read_stamp(text: str) -> Stamp | None:
         year = int(match["year"] or _LEAP_YEAR)
         month = _MONTHS.index(match["name"]) + 1 if match["name"] else int(match["month"])
         day, hour, minute, second = map(int, match.group(4, 5, 6, 7))
-        reading = datetime(year, month, day, hour, minute, second, tzinfo=_zone(match["zone"]))
+        zone = datetime.strptime(match["zone"], "%z").tzinfo if match["zone"] else None
+        reading = datetime(year, month, day, hour, minute, second, tzinfo=zone)
     except ValueError:
         return None
     return Stamp(reading, bool(match["year"])) if 1970 < year < 3000 else None
-
-
-def _zone(text: str | None) -> timezone | None:
-    if not text:
-        return None
-    if text == "Z":
-        return timezone.utc
-    offset = timedelta(hours=int(text[1:3]), minutes=int(text[-2:]))
-    return timezone(-offset if text[0] == "-" else offset)

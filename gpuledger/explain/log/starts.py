@@ -179,7 +179,6 @@ def _record(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
     start.engine = start.engine or message.engine
     if seen.process.startswith("EngineCore"):
         start.core = start.core or seen.process
-    figures, words = message.read(seen.text)
     match message.role:
         case Role.GAVE_UP:
             start.gave_up = True
@@ -188,18 +187,17 @@ def _record(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
             if not start.error or message.engine == LLAMA or message.stage is Stage.ASLEEP:
                 start.place = message.stage
         case Role.ERROR:
-            _record_error(start, seen, mark, figures)
+            _record_error(start, seen, mark)
         case Role.TRAFFIC:
             if not start.error and start.stage is not Stage.ASLEEP:
                 start.place = Stage.SERVING
-                start.figures |= figures
+                start.figures |= message.read(seen.text)[0]
         case _:
-            _record_progress(start, seen, mark, figures, words)
+            _record_progress(start, seen, mark)
 
 
-def _record_error(
-    start: LoggedStart, seen: Sighting, mark: Mark, figures: dict[str, float]
-) -> None:
+def _record_error(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
+    figures, _ = seen.message.read(seen.text)
     if start.error and start.error.message.error != seen.message.error:
         return
     if start.error and seen.raised:
@@ -208,12 +206,10 @@ def _record_error(
         return  # another rank's figures are of another GPU
     if seen.message.error == "oom" and not start.error:
         start.figures.pop("free_bytes", None)  # what was free at launch
+    in_sleep_allocator = "cumem_allocator" in seen.text[:200]
     if seen.message.stage is not Stage.UNKNOWN:
         start.place = seen.message.stage
-    elif "cumem_allocator" in seen.text[:200] and start.stopped_at in (
-        Stage.UNKNOWN,
-        Stage.SERVING,
-    ):
+    elif in_sleep_allocator and start.stopped_at in (Stage.UNKNOWN, Stage.SERVING):
         start.place = Stage.ASLEEP
     start.figures |= figures
     start.processes = processes(seen.text) or start.processes
@@ -224,9 +220,8 @@ def _record_error(
             start.began = mark  # its start-up is long over, and must overlap no later one
 
 
-def _record_progress(
-    start: LoggedStart, seen: Sighting, mark: Mark, figures: dict[str, float], words: dict[str, str]
-) -> None:
+def _record_progress(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
+    figures, words = seen.message.read(seen.text)
     stage = seen.message.stage
     if start.error and not start.error.raised and stage is Stage.SERVING:
         start.error = None  # it was a warning, or the engine found another way
