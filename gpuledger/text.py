@@ -1,4 +1,4 @@
-"""Makes other people's text safe to print. Any package may import this."""
+"""Cleans up other programs' text. Any package may import this."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Sizes and durations as people type and read them. Any package may import this."""
+"""Parses and formats sizes and durations. Any package may import this."""
 
 import math
 import re
@@ -7,7 +7,7 @@ from typing import NamedTuple
 MIB = 1 << 20
 GIB = 1 << 30
 
-# Both sit outside an engine's own budget, so every suggested size leaves room for them.
+# The CUDA context and a safety margin are outside an engine's budget. Suggestions allow for both.
 CONTEXT_BYTES = GIB // 2
 MARGIN_BYTES = GIB
 HEADROOM_BYTES = CONTEXT_BYTES + MARGIN_BYTES
@@ -29,20 +29,20 @@ _TIME_UNITS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 8
 
 
 class Size(NamedTuple):
-    """Bytes on each GPU, a fraction of each GPU's capacity or, with neither, the rest."""
+    """A size on each GPU: bytes, or a fraction of capacity. With neither, it means the rest."""
 
     bytes: int | None = None
     fraction: float | None = None
 
     def on(self, capacity_bytes: int) -> int | None:
-        """The bytes that this comes to on one card, or None for the rest."""
+        """Return the bytes on a card of this capacity, or None for the rest."""
         if self.fraction is not None:
             return int(capacity_bytes * self.fraction)
         return self.bytes
 
 
 def headroom_bytes(*, unified: bool) -> int:
-    """What an engine needs on a GPU beside its budget."""
+    """Return the bytes that an engine needs on a GPU beyond its budget."""
     return HEADROOM_BYTES + (HOST_BYTES if unified else 0)
 
 
@@ -86,14 +86,14 @@ def parse_duration(text: str, most_seconds: float = MAX_SECONDS) -> float:
 
 
 def format_size(size_bytes: float, decimals: int = 1) -> str:
-    """`6.3 GiB`, or whole MiB below one GiB."""
+    """Format as `6.3 GiB`, or as whole MiB below one GiB."""
     if 0 < abs(size_bytes) < GIB - MIB / 2:
         return f"{math.copysign(max(1, abs(size_bytes) / MIB), size_bytes):.0f} MiB"
     return f"{size_bytes / GIB:.{decimals}f} GiB"
 
 
 def format_duration(seconds: float) -> str:
-    """`0.4 s`, `41 s`, `13 min`, `2.5 h` or `7 d`."""
+    """Format as `0.4 s`, `41 s`, `13 min`, `2.5 h` or `7 d`."""
     if seconds < 120:
         return f"{round(seconds, 1 if seconds < 10 else 0):g} s"
     if seconds < 2 * 3600:

@@ -1,4 +1,4 @@
-"""What the engines' plugins have in common: passing patches, and a meter on torch's device."""
+"""What the engines' plugins share: patching a method, and pointing a meter at a CUDA device."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ def wrap(owner: Any, name: str, around: Call) -> None:
 
 @contextlib.contextmanager
 def wrapping(meter: Meter, owner: Any, name: str, around: Call) -> Iterator[None]:
-    """`wrap` for the length of a block, which runs all the same if that cannot be done."""
+    """Apply `wrap` within a block. If patching fails, the meter gives up and the block runs."""
     with contextlib.ExitStack() as undo:
         if meter.is_correcting:
             with meter.guard():
@@ -42,7 +42,7 @@ def attach(meter: Meter, ordinal: int) -> None:
     import torch
 
     def find(uuids: list[str]) -> str | None:
-        # There the engine's host memory counts against it too, and NVML does not show that.
+        # On an integrated GPU the engine's host memory counts too, and NVML does not show it.
         if getattr(torch.cuda.get_device_properties(ordinal), "is_integrated", False):
             raise CannotCorrect("its GPU shares the host's memory")
         try:

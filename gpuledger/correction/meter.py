@@ -1,11 +1,15 @@
-"""Tells one rank of an engine how much of the card's change was someone else's.
+"""Tells one rank of an engine how much of the change in free memory was its neighbours'.
 
-CUDA and NVML are never read at the same instant. Two equal figures for the neighbours, one either
-side of the engine's read, would not show that they kept still in between. The engine does keep
-still while it measures, so the bracket is on its own memory, and the neighbours' share at the
-instant of the read is whatever else was missing from the free memory then:
+CUDA's free memory and the daemon's figures cannot be read at the same instant. Equal figures for
+the neighbours before and after CUDA's read would prove nothing, as a neighbour may come and go in
+between. But the engine allocates nothing while it measures. So the meter asks for the engine's own
+memory before and after the read, and retries until the two figures agree. All other memory that
+was not free at that instant belongs to the neighbours:
 
     moved = (free + own) at the baseline - (free + own) now
+
+For example, the baseline has 70 GiB free and 1 GiB own. After loading, 51 GiB are free and 12 GiB
+are own. The neighbours took (70 + 1) - (51 + 12) = 8 GiB.
 """
 
 import contextlib
@@ -25,21 +29,25 @@ from gpuledger.units import MIB, format_size
 
 PATIENCE_SECONDS = 10  # for one measurement; it covers a restart of the daemon
 
-_PAUSE_SECONDS = 0.003
+_POLL_SECONDS = 0.003
 _SLACK_BYTES = 64 * MIB
 
 
 class Measurement(NamedTuple):
     free_bytes: int  # as the engine read it
-    moved_bytes: int  # taken by others since the baseline; 0 if the measurement is left alone
+    moved_bytes: int  # taken by others since the baseline; 0 if there is no correction
 
 
 class CannotCorrect(Exception):
-    """The measurement must be left alone. The message says why."""
+    """The measurement must stay uncorrected. The message says why."""
 
 
 class Meter:
-    """Nothing here raises but the engine's own `read`. After one problem, it corrects no more."""
+    """One rank's corrections.
+
+    A method raises only if the engine's own `read` does. After any other problem the meter records
+    the reason, and makes no more corrections.
+    """
 
     def __init__(self, folder: str, lease_id: str, token: str | None) -> None:
         self._folder, self._lease_id, self._token = folder, lease_id, token
@@ -53,7 +61,7 @@ class Meter:
 
     @classmethod
     def from_environ(cls) -> "Meter | None":
-        """A meter, if a wrapper has asked for one. It opens no socket until `join`."""
+        """Return a meter if a wrapper asked for one. It opens no socket until `join`."""
         folder, wrapper = os.environ.get(FOLDER_VARIABLE), environment.wrapper()
         if not (folder and wrapper and wrapper.lease_id):
             return None
@@ -64,9 +72,12 @@ class Meter:
         return self._note.problem is None
 
     def join(self) -> None:
-        """Become a member, as a Ray worker is not by descent. Call it before touching the GPU."""
+        """Join the lease. Call this before touching the GPU.
+
+        A Ray worker does not descend from the wrapper, so it is not a member until it joins.
+        """
         self._note = self._note._replace(began_at=time.monotonic())
-        self._tell()
+        self._write_note()
         with self.guard():
             try:
                 lease = self._client.join(self._lease_id, self._token)
@@ -79,7 +90,11 @@ class Meter:
     def attach(
         self, find: Callable[[list[str]], str | None], held_bytes: Callable[[], int] = lambda: 0
     ) -> None:
-        """`find` picks this rank's GPU from the lease's. It holds at least `held_bytes()` there."""
+        """Choose this rank's GPU.
+
+        `find` picks it from the lease's GPUs. `held_bytes` returns a lower bound on the rank's
+        memory there, which is used to check NVML's figure.
+        """
         if self.is_correcting:
             with self.guard():
                 gpu = find(self._gpus)
@@ -90,19 +105,22 @@ class Meter:
                 self._note, self._held_bytes = self._note._replace(gpu=gpu), held_bytes
 
     def take_baseline(self, read: Callable[[], int]) -> int:
-        """Call `read` for the free memory, perhaps more than once, and count from that moment."""
+        """Return the free memory, and count from now. `read` may be called more than once."""
         free_bytes, own_bytes = self._bracket(read)
         self._origin_bytes = None if own_bytes is None else free_bytes + own_bytes
         return free_bytes
 
     def count_from_grant(self) -> None:
-        """For an engine whose fraction was worked out from what was free at the grant."""
+        """Count from the grant, for an engine whose fraction is of the memory free then."""
         if self.is_correcting:
             with self.guard():
                 self._origin_bytes = self._rooms[self._note.gpu or ""]["free_bytes"]
 
     def measure(self, read: Callable[[], int], room_bytes: int | None = None) -> Measurement:
-        """Call `read`. If others have taken over `room_bytes`, the full cache no longer fits."""
+        """Read the free memory, and work out what the neighbours took since the baseline.
+
+        If they took more than `room_bytes`, the full cache no longer fits, and the meter gives up.
+        """
         if self._origin_bytes is None:
             self.give_up("the engine measured with no baseline, in a way that is not known")
         free_bytes, own_bytes = self._bracket(read)
@@ -110,28 +128,28 @@ class Meter:
             return Measurement(free_bytes, 0)
         moved_bytes = self._origin_bytes - free_bytes - own_bytes
         if room_bytes is not None and moved_bytes > max(room_bytes, 0) + _SLACK_BYTES:
-            self.squeezed(moved_bytes)
+            self.give_up_for_room(moved_bytes)
             return Measurement(free_bytes, 0)
         largest_bytes = max(self._note.corrected_bytes, moved_bytes, key=abs)
         self._note = self._note._replace(corrected_bytes=largest_bytes)
         return Measurement(free_bytes, moved_bytes)
 
-    def squeezed(self, moved_bytes: int) -> None:
+    def give_up_for_room(self, moved_bytes: int) -> None:
         self.give_up(f"others took {format_size(moved_bytes)}, so its full cache no longer fits")
 
     def give_up(self, why: str) -> None:
         if self.is_correcting:
             self._note = self._note._replace(problem=why)
-            self._tell()
+            self._write_note()
 
     def finish(self) -> None:
-        """This rank has made its last measurement, and its last allocation."""
+        """Report that this rank has made its last measurement and its last allocation."""
         self._note = self._note._replace(finished=True, finished_at=time.monotonic())
-        self._tell()
+        self._write_note()
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
-        """Around the correction's own code, so that no fault in it stops the engine."""
+        """Give up on any exception in the block, so that our code never stops the engine."""
         try:
             yield
         except (CannotCorrect, LedgerError) as error:
@@ -140,7 +158,7 @@ class Meter:
             self.give_up(f"this engine's layout is not known ({type(error).__name__}: {error})")
 
     def _bracket(self, read: Callable[[], int]) -> tuple[int, int | None]:
-        """The free memory, and the lease's own at that moment."""
+        """Return the free memory, and the lease's own memory at that instant if it is known."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         after = self._own_bytes(deadline)
         while True:
@@ -151,28 +169,29 @@ class Meter:
                 self.give_up("its own memory kept changing while it measured")
 
     def _own_bytes(self, deadline: float) -> int | None:
+        """Poll the daemon until it has a figure for the lease's memory, or until the deadline."""
         while self.is_correcting:
             with self.guard():
-                if (own_bytes := self._ask()) is not None:
+                if (own_bytes := self._fetch_own_bytes()) is not None:
                     return own_bytes
                 if time.monotonic() >= deadline:
                     raise CannotCorrect("the daemon had no steady reading that shows its memory")
-                time.sleep(_PAUSE_SECONDS)
+                time.sleep(_POLL_SECONDS)
         return None
 
-    def _ask(self) -> int | None:
+    def _fetch_own_bytes(self) -> int | None:
         figures = self._client.neighbours(self._lease_id, self._token)[self._note.gpu or ""]
         if figures["bytes"] is None or figures["used_bytes"] is None:
             if self._client.get(self._lease_id)["attribution"] == "device":
                 raise CannotCorrect("NVML does not show the daemon which memory is its own")
             return None
         own_bytes = figures["used_bytes"] - figures["bytes"]
-        # With this rank missing from NVML's list, its weights would pass for a neighbour's.
+        # If NVML did not list this rank, its weights would be counted as a neighbour's.
         if own_bytes + _SLACK_BYTES < self._held_bytes():
             raise CannotCorrect("NVML shows less of its memory than it has allocated")
         return own_bytes
 
-    def _tell(self) -> None:
+    def _write_note(self) -> None:
         try:
             self._note.write(self._folder, self._name)
         except OSError as error:

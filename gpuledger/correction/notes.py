@@ -1,6 +1,6 @@
-"""What each rank of an engine tells its wrapper under `--exact`: one small file apiece.
+"""The notes in which an engine's ranks report to the wrapper: one small file for each rank.
 
-Only the wrapper sees every rank, so only it can say that all have allocated and all corrected.
+Only the wrapper sees every rank, so only the wrapper can say that all of them were corrected.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ UNIFIED_UNCORRECTABLE = "on unified memory its own host memory cannot be told fr
 class Note(NamedTuple):
     gpu: str | None = None
     corrected_bytes: int = 0
-    problem: str | None = None  # why a measurement was left alone
+    problem: str | None = None  # why a measurement was not corrected
     finished: bool = False
     began_at: float = 0  # on the node's monotonic clock
     finished_at: float = 0

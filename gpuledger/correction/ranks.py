@@ -1,4 +1,4 @@
-"""The wrapper's side of `--exact`: put the plugin in the engine's way, and hear from its ranks."""
+"""The wrapper's side of `--exact`: installs the plugin for a start, and reads its ranks' notes."""
 
 import contextlib
 import os
@@ -11,11 +11,11 @@ from gpuledger.correction import plugin
 from gpuledger.correction.notes import FOLDER_VARIABLE, Note, read_notes
 
 _RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
-_NAMES = f"{plugin.NAME},gpuledger"  # the second is the installed package's, which loads the first
+_NAMES = f"{plugin.NAME},gpuledger"  # "gpuledger" is the installed package's entry point
 
 
 class Correction:
-    """One start's plugin and ranks. With no `folder`, `problem` says why there is none."""
+    """One start's plugin and ranks."""
 
     def __init__(self, gpus: list[str], rank_count: int | None) -> None:
         self._gpus, self._rank_count = gpus, rank_count
@@ -26,7 +26,11 @@ class Correction:
     def prepare(
         cls, gpus: list[str], rank_count: int | None, environ: Mapping[str, str]
     ) -> Iterator["Correction"]:
-        """The folder lasts as long as the command, which may start more workers at any time."""
+        """Write the plugin into a temporary folder, and remove the folder after the block.
+
+        Stay in the block until the command exits, since it may start more workers at any time. If
+        the plugin cannot be written, `problem` says why.
+        """
         correction = cls(gpus, rank_count)
         with contextlib.ExitStack() as cleanup:
             try:
@@ -39,7 +43,7 @@ class Correction:
             yield correction
 
     def environ(self, environ: Mapping[str, str]) -> dict[str, str]:
-        """The command's environment, with the plugin in it."""
+        """Return the command's environment, with the variables that load the plugin."""
         if not self._folder:
             return dict(environ)
         added = {
@@ -47,7 +51,8 @@ class Correction:
             "PYTHONPATH": _append(environ.get("PYTHONPATH"), self._folder, os.pathsep),
             _RAY_PREFIXES: _append(environ.get(_RAY_PREFIXES), "GPULEDGER_"),
         }
-        # To start a list would turn every other plugin off. An empty one means all to SGLang.
+        # Only extend a list that exists: a new list would turn every other plugin off.
+        # SGLang treats an empty list as no list.
         if "VLLM_PLUGINS" in environ:
             added["VLLM_PLUGINS"] = _append(environ["VLLM_PLUGINS"], _NAMES)
         if environ.get("SGLANG_PLUGINS"):
@@ -55,18 +60,18 @@ class Correction:
         return {**environ, **added}
 
     def all_allocated(self) -> bool:
-        """Only where the command says how many ranks there are: more might be yet to start."""
+        """Whether every rank has finished allocating. False if the rank count is unknown."""
         if self._rank_count is None:
             return False
         notes = self._notes()
         return len(notes) >= self._rank_count and all(note.finished for note in notes)
 
     def problem(self) -> str | None:
-        """Why a rank has left a measurement alone, if one has."""
+        """Return why a measurement was not corrected, if there is a known reason."""
         return self._problem or next(filter(None, (note.problem for note in self._notes())), None)
 
     def outcome(self) -> tuple[dict[str, int], str | None]:
-        """The bytes corrected for on each GPU if every rank corrected. Else none, and why."""
+        """Return the correction on each GPU, or no corrections and the reason."""
         notes = self._notes()
         if problem := self.problem():
             return {}, problem
@@ -74,7 +79,7 @@ class Correction:
             return {}, "no rank of vLLM or SGLang has loaded the plugin"
         if len(notes) < (self._rank_count or 0) or not all(note.finished for note in notes):
             return {}, "not every rank had finished measuring"
-        # A rank is told what is not its lease's, so it takes a sibling's memory for its own.
+        # The daemon's figures are per lease, so two ranks on a GPU count each other's memory.
         in_order = sorted(notes, key=lambda note: (note.gpu or "", note.began_at))
         if any(a.gpu == b.gpu and b.began_at < a.finished_at for a, b in pairwise(in_order)):
             return {}, "two of its engines measured on one GPU at once: wrap each by itself"
@@ -92,7 +97,7 @@ def _append(listed: str | None, entry: str, separator: str = ",") -> str:
 
 
 def _make_folder(environ: Mapping[str, str]) -> str:
-    """A container with a read-only root still has /dev/shm, as the engines need it."""
+    """Create the plugin's folder. A container with a read-only root still has /dev/shm."""
     for parent in filter(None, (environ.get("TMPDIR"), "/tmp")):
         if os.pathsep not in parent:
             with contextlib.suppress(OSError):

@@ -1,9 +1,10 @@
-"""The SGLang plugin: its two sizing reads see the card as the neighbours had it at the grant.
+"""The SGLang plugin: hides the neighbours' changes since the grant from the two sizing reads.
 
     cache = free after loading - free before loading * (1 - fraction)
 
-The fraction is of what is free, and the claim was worked out from what was free at the grant. So
-both reads are corrected back to then, each on its own rank before SGLang takes their minimum.
+The fraction is of the free memory, and the claim was computed from the free memory at the grant.
+So both reads are corrected back to the grant. Each rank corrects its own read, before SGLang takes
+the minimum over all ranks.
 """
 
 import importlib
@@ -18,13 +19,13 @@ from gpuledger.units import GIB, MARGIN_BYTES
 _BASELINE = "sglang.srt.distributed.bootstrap.measure_pre_model_load_memory"
 _CONFIGURATOR = "sglang.srt.mem_cache.kv_cache_configurator"
 _SIZING = f"{_CONFIGURATOR}.KVCacheConfigurator._profile_available_bytes"
-_PAGED_EXPERTS = "sglang.srt.layers.moe.paged_experts.sizing"  # imported only for use
+_PAGED_EXPERTS = "sglang.srt.layers.moe.paged_experts.sizing"  # imported only when in use
 
 _is_registered = False
 
 
 def register() -> None:
-    """SGLang calls this in every one of its processes, so it touches no GPU and no socket."""
+    """Install the hooks. Every SGLang process calls this, so it opens no GPU and no socket."""
     global _is_registered
     meter = Meter.from_environ()
     if meter and not _is_registered:
@@ -36,7 +37,7 @@ def register() -> None:
 
 
 class _SglangRank:
-    """The scheduler in this process, if it has one."""
+    """The hooks for the scheduler in this process, if there is one."""
 
     def __init__(self) -> None:
         self._meter: Meter | None = None
@@ -72,7 +73,7 @@ class _SglangRank:
 
 
 def _corrected(meter: Meter, room_bytes: int | None, step: Callable[[], Any]) -> Any:
-    """Run one of the two steps, which allocate nothing, with its reads corrected."""
+    """Run a measuring step with its reads of the free memory corrected. It must not allocate."""
     samples = []
 
     def read(original: Call, *args: Any, **kwargs: Any) -> tuple[int, int]:

@@ -1,10 +1,14 @@
-"""Which of a lease's GPUs a CUDA ordinal is, by torch's word."""
+"""Maps torch's CUDA ordinals to a lease's GPUs."""
 
 from collections.abc import Sequence
 
 
 def leased_gpu(ordinal: int, uuids: Sequence[str]) -> str | None:
-    """CUDA's numbers need not be NVML's, so only the UUID says which card this is."""
+    """Return the UUID of the lease's GPU with this ordinal, or None if it is not leased.
+
+    CUDA may number the cards differently from NVML, so they are matched by UUID. Raises ValueError
+    if torch does not say enough to match them.
+    """
     import torch
 
     uuid = getattr(torch.cuda.get_device_properties(ordinal), "uuid", None)

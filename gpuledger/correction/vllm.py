@@ -1,7 +1,8 @@
-"""The vLLM plugin: takes the neighbours out of each measurement that a worker sizes its cache from.
+"""The vLLM plugin: takes the neighbours out of each measurement that sizes a worker's cache.
 
-It moves the baseline that a measurement is compared with, and not the result. So vLLM's own
-assertion and log lines come out right, and what it reads as free stays true.
+The plugin shifts the baseline that a measurement is compared with, and leaves the measurement
+itself alone. So vLLM's own assertion and log lines come out right, and it still sees the true free
+memory.
 """
 
 import contextlib
@@ -20,7 +21,7 @@ _is_registered = False
 
 
 def register() -> None:
-    """vLLM calls this in every one of its processes, so it touches no GPU and no socket."""
+    """Install the hooks. Every vLLM process calls this, so it opens no GPU and no socket."""
     global _is_registered
     meter = Meter.from_environ()
     if meter and not _is_registered:
@@ -51,7 +52,7 @@ class _VllmRank:
         if hasattr(self._snapshots, "process_memory"):
             raise CannotCorrect("this vLLM measures its own process, and needs no help")
         self._baseline: Any = None
-        self._shift_bytes = 0  # by how much the baseline stands moved
+        self._shift_bytes = 0  # how far the baseline is shifted now
         self._estimate_bytes = 0  # what had moved at the graph estimate's last read
         self._measured: set[str] = set()
         self._is_over = False
@@ -120,7 +121,7 @@ class _VllmRank:
     def _measure(self, original: Call, snapshot: Any) -> None:
         room_bytes = None
         with self._meter.guard():
-            if not self._is_extensible():  # which checks what is physically free for itself
+            if not self._is_extensible():  # the extensible cache checks the free memory itself
                 free_bytes = self._baseline.free_memory + self._shift_bytes
                 room_bytes = int(free_bytes - self._worker.requested_memory)
         sample = self._meter.measure(lambda: _free_bytes(original, snapshot), room_bytes)
@@ -128,14 +129,14 @@ class _VllmRank:
         self._shift(sample.moved_bytes)
 
     def _read_for_estimate(self, original: Call, *args: Any, **kwargs: Any) -> Any:
-        """The runner takes differences of its reads. A model that asks gets the truth."""
+        """Correct the model runner's reads of the free memory. Other callers get the truth."""
         info = original(*args, **kwargs)
-        # Two frames up: past this one and the wrapping.
+        # The caller is two frames up, past this method and the function that `wrap` made.
         if not sys._getframe(2).f_globals.get("__name__", "").startswith(_RUNNERS):
             return info
         sample = self._meter.measure(lambda: original(*args, **kwargs)[0])
         self._measured.add("graphs")
-        if self._meter.is_correcting:  # else the last figure stays, and drops out of a difference
+        if self._meter.is_correcting:  # otherwise keep the last figure, which cancels out
             self._estimate_bytes = sample.moved_bytes
         return (sample.free_bytes + self._estimate_bytes, *info[1:])
 
@@ -158,13 +159,13 @@ class _VllmRank:
                 if figures["requested_memory"] == int(self._worker.requested_memory):
                     alone_bytes = size(free_bytes + moved_bytes, initial_bytes)
                     if alone_bytes - size_bytes > _NOTICEABLE_BYTES:
-                        meter.squeezed(moved_bytes)
+                        meter.give_up_for_room(moved_bytes)
                 self._measured.add("warm-up")
                 return size_bytes
         return original(*args, **figures)
 
     def _shift(self, moved_bytes: int) -> None:
-        """Make the baseline what it would have been, had the neighbours been as they are now."""
+        """Set the baseline to what it would have been with the neighbours' present memory."""
         with self._meter.guard():
             baseline, change_bytes = self._baseline, moved_bytes - self._shift_bytes
             # One assignment, so that a missing attribute leaves all three unchanged.
@@ -176,11 +177,12 @@ class _VllmRank:
             self._shift_bytes = moved_bytes
 
     def _is_extensible(self) -> bool:
-        """Asked each time, as vLLM may turn it off during the start."""
+        """Whether the extensible cache is on. vLLM may turn it off during the start."""
         config = getattr(self._worker, "cache_config", None)
         return bool(getattr(config, "enable_extensible_kv_cache", False))
 
     def _expect(self, was_seen: object, what: str) -> None:
+        """Give up unless the hooks saw this measurement."""
         if not was_seen:
             raise CannotCorrect(f"this vLLM measures {what} in a way that is not known")
 

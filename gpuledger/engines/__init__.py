@@ -1,4 +1,9 @@
-"""What each engine's flags, fraction, readiness and log lines mean."""
+"""Knows each engine's flags, memory fraction, readiness signs and log lines.
+
+`read_command` turns a command line into a `Command`, whose `engine` answers the wrapper's
+questions. interface.py lists those questions. Each engine has one module, and parsing/ has their
+shared helpers. docs/engines.md says how to add an engine.
+"""
 
 from gpuledger.engines.command import Command, read_command
 from gpuledger.engines.interface import Demand, Engine, Probe, Progress, Setting

@@ -1,4 +1,4 @@
-"""Reads a whole command line: which engine it starts, in what environment, and how to add to it."""
+"""Reads a command line: which engine it starts, in what environment, and how to add flags."""
 
 import hashlib
 import os
@@ -18,13 +18,13 @@ from gpuledger.engines.vllm import Vllm
 from gpuledger.errors import CommandError
 from gpuledger.gpus.selection import ORDER, VISIBLE
 
-# Each hands the work to a service, which starts it outside the wrapper's tree of processes.
+# These tools ask a service to start the engine, so the engine is not the wrapper's descendant.
 _RUNTIMES = ("docker", "podman", "nerdctl", "ctr", "kubectl", "docker-compose", "podman-compose")
 _STARTS = ("run", "exec", "start", "restart", "up", "create", "apply")
 
 
 class Command:
-    """A command line that has been read. Its `repr` shows none of it, since it may hold keys."""
+    """A parsed command line. Its `repr` shows no arguments, since they may hold API keys."""
 
     def __init__(self, argv: list[str], leading: dict[str, str], found: Invocation) -> None:
         self._argv, self._leading, self._found = argv, leading, found
@@ -36,18 +36,18 @@ class Command:
         self.config_key = hashlib.sha256(described.encode()).hexdigest()[:32]
 
     def accepts(self, setting: Setting) -> bool:
-        """Whether the engine is certain to get this setting, and nothing will override it."""
+        """Whether this setting is certain to reach the engine, with nothing overriding it."""
         found = self._found
         if self.engine.kind == Engine.kind or (setting.args and "--" in found.words):
             return False
         return not setting.environ or self.passes_on(*setting.environ)
 
     def passes_on(self, *variables: str) -> bool:
-        """Whether its prefixes leave these as the wrapper sets them."""
+        """Whether these variables reach the engine unchanged by prefixes such as `env`."""
         return self._found.inherits and self._found.sets.isdisjoint(variables)
 
     def launch(self, setting: Setting | None) -> tuple[list[str], dict[str, str]]:
-        """The argv to exec, and the variables to add to its environment."""
+        """Return the argv to execute, and the variables to add to its environment."""
         if setting is None or not self.accepts(setting):
             return list(self._argv), dict(self._leading)
         found = self._found

@@ -1,4 +1,4 @@
-"""What the wrapper asks of an engine's command. The defaults describe an unknown command."""
+"""The questions that the wrapper asks about an engine. The defaults suit an unknown command."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,16 +9,16 @@ from gpuledger.gpus.model import Device, GpuMemory
 
 @dataclass(frozen=True)
 class Demand:
-    """What the command itself asks for on each GPU. With no figure, it takes the rest."""
+    """The memory that the command's own flags ask for on each GPU. No figure means the rest."""
 
     fraction: float | None = None  # of the card's capacity
     free_fraction: float | None = None  # of what is free when it starts
-    source: str = ""  # where that was read: "--gpu-memory-utilization 0.20"
+    source: str = ""  # where the figure came from: "--gpu-memory-utilization 0.20"
 
 
 @dataclass(frozen=True)
 class Setting:
-    """The flags and variables that hold an engine to a budget."""
+    """The flags and variables that limit an engine to a budget."""
 
     args: tuple[str, ...] = ()
     environ: Mapping[str, str] = field(default_factory=dict)
@@ -46,10 +46,10 @@ class Progress(NamedTuple):
 
 
 class Engine:
-    """One command line, read as its engine reads it."""
+    """One command line, interpreted as its engine would interpret it."""
 
     kind = "command"
-    needs_size = False  # it loads on demand, so its start says nothing of its size
+    needs_size = False  # it loads models on demand, so the user must give a size
     takes_share = False  # its setting is a plain share of the card's capacity
     _probe: Probe | None = None
 
@@ -59,47 +59,56 @@ class Engine:
         return self._probe is not None
 
     def name(self) -> str | None:
-        """What to call the lease if the user does not: the served model, say."""
+        """Return a default name for the lease, such as the served model's."""
         return None
 
     def demand(self) -> Demand:
+        """Return the size that the command's own flags ask for."""
         return Demand()
 
     def default_fraction(self) -> float | None:
-        """The least share of the card's capacity that it takes when it is given no size."""
+        """Return the least share of the card that the engine takes if it is given no size."""
         return None
 
     def pick(self, visible: Sequence[Device]) -> Sequence[Device] | None:
-        """The GPUs that it will use of those CUDA shows it, or None if that cannot be known."""
+        """Return the visible GPUs that the engine will use, or None if that cannot be known."""
         return None
 
     def setting(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> Setting | None:
-        """What holds it to this many bytes on each GPU, or None if nothing does."""
+        """Return what limits the engine to this budget on each GPU, or None if nothing can."""
         return None
 
     def suggest(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> str | None:
-        """The same for a person to type, rounded down: "--gpu-memory-utilization 0.30"."""
+        """Return a rounded-down flag for a person to type: "--gpu-memory-utilization 0.30"."""
         return None
 
     def warnings(self, *, shared: bool, sized: bool) -> list[str]:
-        """What to say before the start, on a `shared` card or not, with a `setting` or not."""
+        """Return the warnings to print before the start.
+
+        `shared` means that the card has other tenants. `sized` means that the wrapper adds a
+        `setting` to the command.
+        """
         return []
 
     def uncorrectable(self) -> str | None:
-        """Why `--exact` cannot correct its measurement, or None if it may."""
+        """Return why `--exact` cannot correct this engine, or None if it may be able to."""
         return f"there is no plugin for {self.kind}"
 
     def rank_count(self) -> int | None:
-        """How many of its workers on this node tell the plugin that they have allocated."""
+        """Return how many workers on this node will load the `--exact` plugin, if known."""
         return None
 
     def probe(self) -> Probe | None:
+        """Return the address to poll for readiness, if there is one."""
         return self._probe
 
     def read(self, line: str) -> Progress:
-        """Take the next line of its output. Called for every line until it is ready."""
+        """Take the next line of output. The wrapper calls this until the engine is ready."""
         return Progress()
 
     def configuration(self) -> object:
-        """Whatever decides its cache size, as plain values in a fixed order, with no secrets."""
+        """Return all that decides the cache size, as plain values in a fixed order.
+
+        The result is hashed into the lease's `config_key`. It must hold no secrets.
+        """
         return None

@@ -1,4 +1,4 @@
-"""llama.cpp's server, which has no fraction: it fits itself into what is free, less a margin."""
+"""llama.cpp's server. It has no fraction, and fits itself into the free memory less a margin."""
 
 import re
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ class LlamaServer(Server):
         flags = self.flags
         self._has_flag = _TARGET in flags
         flags.fill_from(found.environ, "LLAMA_ARG_")
-        # With no model, nor a preset that names one, it is a router that loads them on demand.
+        # With no model and no preset, the server is a router that loads models on demand.
         presets = [name for name in flags.names() if name.endswith(("-default", "-spec"))]
         self.needs_size = not presets and not any(name in flags for name in _MODELS)
         self._probe = _probe(flags, found)
@@ -73,7 +73,11 @@ class LlamaServer(Server):
         return at_ordinals(visible, ordinals, self._environ, "change --device")
 
     def _fits_itself(self) -> bool:
-        """Layers that were placed by hand stay where they are, and a router's margin goes stale."""
+        """Whether `--fit-target` will limit its memory.
+
+        It does not move layers that were placed by hand. A router loads models later, when a margin
+        worked out now would be out of date.
+        """
         by_hand = any(name in self.flags for name in _PLACEMENTS)
         by_hand |= self.flags.text("--split-mode") in ("row", "tensor")
         by_hand |= self.flags.text("--n-gpu-layers") not in (None, "auto", "-1")
@@ -86,7 +90,7 @@ class LlamaServer(Server):
         margins = ",".join(str(max(0, -((budget_bytes - r.free_bytes) // MIB))) for r in rooms)
         if self._has_flag:
             return Setting((_TARGET, margins))
-        # A build from before --fit ignores the variable, where the flag would stop it.
+        # A build that predates --fit would reject the flag, but ignores the variable.
         return Setting(environ={"LLAMA_ARG_FIT_TARGET": margins})
 
 

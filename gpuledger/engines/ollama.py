@@ -1,14 +1,15 @@
-"""Ollama, which loads models on demand, so that its start says nothing of its size.
+"""Ollama. It loads models on demand, so its start says nothing about its size.
 
-It gets no setting. OLLAMA_GPU_OVERHEAD is taken off whatever is free at each load, so a figure
-that is right at the grant would push its models onto the CPU once a neighbour had started.
+The wrapper adds no setting. Ollama subtracts OLLAMA_GPU_OVERHEAD from the memory that is free at
+each load. A value that is right at the grant would push models onto the CPU after a neighbour
+starts.
 """
 
 import re
 from collections.abc import Sequence
 
 from gpuledger.engines.interface import Demand, Engine, Probe
-from gpuledger.engines.parsing.flags import dialled, variables
+from gpuledger.engines.parsing.flags import address_to_dial, variables
 from gpuledger.engines.parsing.prefixes import Invocation
 from gpuledger.gpus.model import Device
 
@@ -24,7 +25,7 @@ class Ollama(Engine):
         self._environ = found.environ
         match = _HOST.fullmatch(self._environ.get("OLLAMA_HOST", "").strip(" \"'"))
         if match and 0 < (port := int(match[3] or _PORTS[match[1]])) < 65536:
-            self._probe = Probe("/api/version", port, dialled(match[2]))
+            self._probe = Probe("/api/version", port, address_to_dial(match[2]))
 
     def name(self) -> str | None:
         return "ollama"

@@ -1,4 +1,4 @@
-"""SGLang, whose fraction is of the memory free before it loads, and covers weights and cache."""
+"""SGLang. Its fraction is of the memory free before loading, and covers weights and cache."""
 
 import re
 from collections import Counter
@@ -18,7 +18,7 @@ _FRACTION = "--mem-fraction-static"
 
 
 _READY = "The server is fired up and ready to roll!"
-_GB = re.compile(r"\b(?:K|V|KV) size: ([0-9]{1,6}(?:\.[0-9]+)?) GB")  # it means GiB
+_GB = re.compile(r"\b(?:K|V|KV) size: ([0-9]{1,6}(?:\.[0-9]+)?) GB")  # SGLang's GB are GiB
 _RANK = re.compile(r"\b[DPT]P[0-9]+\b")
 
 
@@ -78,7 +78,7 @@ class Sglang(SizedByFraction):
         )
         base = self.flags.integer("--base-gpu-id", 0) or 0
         if "--enable-dp-attention" in self.flags:
-            dp = 1  # its groups divide the tensor-parallel ranks among them
+            dp = 1  # the data-parallel groups share the tensor-parallel ranks
         local_pp, local_tp = max(pp // nodes, 1), max(tp // max(nodes // pp, 1), 1)
         ordinals = (
             base + replica * tp * pp * step + stage * local_tp + rank * step
@@ -90,8 +90,8 @@ class Sglang(SizedByFraction):
         return at_ordinals(visible, ordinals, self._environ, fix)
 
     def ratio(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> tuple[int, int]:
-        # Activations and graphs come on top of the fraction. It measures once its context exists,
-        # and all ranks go by the one that has least.
+        # Activations and graphs come on top of the fraction. SGLang measures the free memory after
+        # creating its CUDA context, and every rank uses the smallest measurement.
         return budget_bytes - MARGIN_BYTES, min(room.free_bytes for room in rooms) - CONTEXT_BYTES
 
     def warnings(self, *, shared: bool, sized: bool) -> list[str]:

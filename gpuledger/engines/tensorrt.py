@@ -1,4 +1,4 @@
-"""TensorRT-LLM, whose fraction is of what the weights leave free, and bounds only the cache."""
+"""TensorRT-LLM. Its fraction is of the memory that the weights leave, and limits only the cache."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Text Generation Inference, whose fraction is a ceiling on the whole card, neighbours included."""
+"""Text Generation Inference. Its fraction is a ceiling on the whole card, neighbours included."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Any other command: a script, a program of the user's own, a shell string too rich to read."""
+"""Any other command: a script, the user's own program, or a shell string too complex to parse."""
 
 import re
 
@@ -33,7 +33,7 @@ class Unknown(Engine):
         return bool(self._reader or self._finished)
 
     def name(self) -> str | None:
-        # A roughly split string may start with an assignment, and so with a key.
+        # The first word of an unparsed string may be an assignment that holds an API key.
         strange = self._found.opaque or "=" in "".join(self._found.words[:1])
         return None if strange else model_name(self._found.program)
 
@@ -58,7 +58,7 @@ class Unknown(Engine):
             self._kv_cache_bytes = progress.kv_cache_bytes
             self._finish_one(self._reader)
         self._is_overridden |= _OVERRIDDEN in line
-        # The lines of several engines are mixed, and a block override makes the figure a ceiling.
+        # The cache size is uncertain if several engines' lines are mixed, or with a block override.
         is_certain = self._finished == 1 and not (self._reader or self._is_overridden)
         allocated = bool(self._finished and not self._reader)
         return Progress(allocated, self._kv_cache_bytes if is_certain else None)

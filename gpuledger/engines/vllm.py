@@ -1,4 +1,4 @@
-"""vLLM 0.8 to 0.35, whose fraction is a share of each card's capacity."""
+"""vLLM 0.8 to 0.35. Its fraction is a share of each card's capacity."""
 
 import math
 import re
@@ -23,7 +23,7 @@ _BLOCKS = "--num-gpu-blocks-override"
 _ENGINE_READY = re.compile(r"init engine \(profile, create kv cache, warmup model\) took [0-9]")
 _PID = re.compile(r"pid=([0-9]+)")
 _GIB = r"(-?[0-9]{1,6}(?:\.[0-9]+)?) ?GiB"
-# In the order in which they overrule each other: the extensible cache first logs only a ceiling.
+# A later pattern overrides an earlier one: the extensible cache first logs only an upper limit.
 _KV_LINES = (
     re.compile(rf"(?:Available KV cache memory:|memory reserved for KV Cache is) {_GIB}"),
     re.compile(rf"Extended KV cache to [0-9,]+ blocks \({_GIB}"),
@@ -124,7 +124,10 @@ class Vllm(SizedByFraction):
         return at_ordinals(visible, range(self.gpu_count), self._environ, fix)
 
     def _device(self, visible: Sequence[Device], entry: str) -> Device:
-        """An entry of --device-ids: a place in CUDA_VISIBLE_DEVICES, an NVML index or a UUID."""
+        """Find the GPU for an entry of --device-ids.
+
+        The entry is a position in CUDA_VISIBLE_DEVICES, an NVML index or a UUID.
+        """
         if self._environ.get(VISIBLE) and entry.isdecimal() and len(entry) < 10:
             fitting = list(visible[int(entry) : int(entry) + 1])
         else:
@@ -191,7 +194,7 @@ class Vllm(SizedByFraction):
             self._engines_ready.add(pid[1] if pid else line)
         for stage, pattern in enumerate(_KV_LINES):
             if match := pattern.search(line):
-                # Every rank is cut down to the smallest.
+                # vLLM gives every rank the smallest rank's cache size.
                 size_bytes = round(float(match[1]) * GIB)
                 self._kv_logged[stage] = min(size_bytes, self._kv_logged.get(stage, size_bytes))
 
@@ -210,7 +213,7 @@ def _ranks_per_engine(flags: Flags) -> int:
 
 
 def _local_counts(flags: Flags) -> tuple[int, int]:
-    """How many data-parallel engines run on this node, and on how many GPUs in all."""
+    """Return the number of data-parallel engines on this node, and of their GPUs in all."""
     ranks = _ranks_per_engine(flags)
     engines = flags.integer("--data-parallel-size") or 1
     local = flags.integer("--data-parallel-size-local", 0)
@@ -226,7 +229,7 @@ def _local_counts(flags: Flags) -> tuple[int, int]:
 
 
 def _probe(flags: Flags, found: Invocation) -> Probe | None:
-    # With a port for each engine, the first one's answer says nothing of the others.
+    # The last mode has a port for each engine, and one port says nothing about the other engines.
     if any(f in flags for f in ("--headless", "--grpc", "--data-parallel-multi-port-external-lb")):
         return None
     tls = bool(flags.text("--ssl-keyfile") and flags.text("--ssl-certfile"))
@@ -236,7 +239,7 @@ def _probe(flags: Flags, found: Invocation) -> Probe | None:
 
 
 def _quantity(flags: Flags, name: str) -> int | None:
-    """A number as vLLM reads it: `10G` is binary and `10g` decimal."""
+    """Read a number as vLLM does: `10G` is binary and `10g` is decimal."""
     text = flags.text(name)
     if text is None:
         return None

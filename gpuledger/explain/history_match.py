@@ -10,7 +10,7 @@ from gpuledger.explain.diagnosis.evidence import LedgerEvidence
 from gpuledger.explain.log.messages import Stage
 from gpuledger.explain.log.starts import LoggedStart
 
-# Stamps are cut to the second, and a collector's come a little after the event.
+# Time stamps are truncated to the second, and a log collector's lag a little behind the event.
 _SLACK_SECONDS = 2
 _WIDEST_ZONE_SECONDS = 14 * 3600
 _BUDGET_TOLERANCE = 0.02
@@ -45,6 +45,7 @@ class TurnFinder:
         return None, f"No turn of {self.name} in the history matches this log, so none was used."
 
     def _around(self, moments: set[float], slack: float) -> list[Entry]:
+        """Fetch the turns that include one of these moments, give or take `slack` seconds."""
         return [
             turn
             for moment in sorted(moments, reverse=True)
@@ -53,6 +54,7 @@ class TurnFinder:
         ]
 
     def _fits(self, start: LoggedStart, turn: Entry) -> bool:
+        """Whether the turn's outcome, host and claim agree with the log."""
         if not _ended_alike(start, turn):
             return False
         if self.name:
@@ -68,7 +70,7 @@ class TurnFinder:
 
 
 def _ended_alike(start: LoggedStart, turn: Entry) -> bool:
-    """Whether the turn could be this start's. A failure while serving is in no turn."""
+    """Whether the turn ended as this start did. A failure while serving belongs to no turn."""
     if start.kind == "oom_serving" and start.stopped_at is not Stage.UNKNOWN:
         return False
     survived = start.kind == "oom_waking" or not start.error

@@ -1,4 +1,4 @@
-"""What an explanation consists of, and how it reads on a terminal."""
+"""The parts of an explanation, and their layout on a terminal."""
 
 import textwrap
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ Row = tuple[str, float]
 
 
 def gib(size_bytes: float) -> str:
-    """A size to the two decimals that the engines print, so that it can be found in the log."""
+    """Format a size with two decimals, as the engines do, so that it can be found in the log."""
     if 0 < abs(size_bytes) < GIB / 10:
         return format_size(size_bytes)
     return f"{size_bytes / GIB:.2f} GiB"
@@ -19,12 +19,12 @@ def gib(size_bytes: float) -> str:
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """Why a start failed. `memory` is which memory was short, and `advice` is cheapest first."""
+    """Why a start failed. Empty sentences in `cause` and `advice` are left out of the report."""
 
-    memory: str
-    observed: bool
+    memory: str  # which memory was short
+    observed: bool  # the cause is established, and not only likely
     cause: Sequence[str]
-    advice: Sequence[str]
+    advice: Sequence[str]  # cheapest first
     rows: Sequence[Row] = ()
 
 
@@ -66,7 +66,7 @@ class FailureReport:
 
 
 def wrap(text: str, width: int, lead: str = "") -> list[str]:
-    """Plain text in lines, with no flag split at a hyphen and no size parted from its unit."""
+    """Wrap text, without splitting a flag at a hyphen or a size from its unit."""
     glued = plain(text).replace(" GiB", "\0GiB").replace(" MiB", "\0MiB")
     lines = textwrap.wrap(
         glued, width, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False

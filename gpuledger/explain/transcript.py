@@ -1,4 +1,4 @@
-"""A log as it is read, and the report on it."""
+"""Collects an engine's output, and builds the report on it."""
 
 import json
 from collections.abc import Callable
@@ -30,10 +30,10 @@ _DIAGNOSES = {
 
 @dataclass(frozen=True)
 class Report:
-    """The failures in a log, the latest start of each engine that has none, and other remarks."""
+    """The whole answer for one log."""
 
     failures: list[FailureReport]
-    others: list[Evidence]
+    others: list[Evidence]  # the latest start of each engine, if it did not fail
     notes: list[str]
 
     def as_json(self) -> str:
@@ -53,7 +53,7 @@ class Report:
 
 
 class Transcript:
-    """Reads an engine's output, and keeps only what bears on its memory."""
+    """Reads an engine's output, and keeps only what concerns GPU memory."""
 
     def __init__(self) -> None:
         self._starts = Starts()
@@ -64,11 +64,11 @@ class Transcript:
         self._scanner.feed(line)
 
     def skip(self) -> None:
-        """Note that text was left out here, so that what is on either side is not joined."""
+        """Mark a gap in the input, so that the text before and after it is not joined."""
         self._scanner.flush()
 
     def summary(self, lease: LeaseState | None) -> list[str]:
-        """The lines that a failed run ends with. `lease` is that of the last start."""
+        """Return the lines to print after a failed run. `lease` is the last start's lease."""
         audit = LedgerEvidence.of(lease, *lease["rooms"].values()) if lease else None
         report = self.report(lambda _, is_last: (audit if is_last else None, ""))
         return [line for failure in report.failures for line in failure.lines(_SUMMARY_WIDTH)]

@@ -1,7 +1,8 @@
-"""The installed package's entry points, for a worker that did not inherit the wrapper's path.
+"""The installed package's entry points, for a worker that lacks the wrapper's PYTHONPATH.
 
-A Ray worker that was started earlier gets the wrapper's variables too late for PYTHONPATH. These
-load the wrapper's own copy of the plugin, so the two always agree, whatever is installed here.
+A Ray worker that was already running gets the wrapper's variables too late for PYTHONPATH to take
+effect. These functions load the wrapper's own copy of the plugin. So the plugin always matches the
+wrapper, whichever version is installed here.
 """
 
 import importlib

@@ -12,7 +12,7 @@ _MOST_BYTES = 1 << 20
 
 
 def with_config(args: Sequence[str], found: Invocation, *, may_be_empty: bool) -> list[str]:
-    """The arguments with `--config FILE` replaced by its flags, put first so that the rest win."""
+    """Replace `--config FILE` by the file's flags. They go first, so the other flags win."""
     if "--config" not in args:
         return list(args)
     at = args.index("--config")
@@ -35,7 +35,7 @@ def with_config(args: Sequence[str], found: Invocation, *, may_be_empty: bool) -
 
 
 def load(path: str) -> dict[object, object]:
-    """A YAML file's mapping. No error quotes the file, which may hold a key."""
+    """Read a YAML file's mapping. Errors never quote the file, since it may hold an API key."""
     import yaml  # slow to import, and most commands have no config file
 
     shown = f"the config file {plain(path)}"
@@ -43,7 +43,7 @@ def load(path: str) -> dict[object, object]:
     try:
         config = yaml.safe_load(content)
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
-        # PyYAML lets Python's own errors out, for a date such as 2025-13-45 or a misused tag.
+        # PyYAML also raises built-in errors, for a date such as 2025-13-45 or a misused tag.
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         fix = "check its quotes and colons, and look for a tab, a non-breaking space or a ``` fence"

@@ -1,4 +1,4 @@
-"""Reads an engine's flags the way its own parser does, knowing only the few that matter here."""
+"""Parses an engine's flags as the engine does, given only the few flags that matter here."""
 
 import contextlib
 import re
@@ -22,17 +22,17 @@ _MOST_RANKS = 1 << 16
 
 
 class Syntax(NamedTuple):
-    """One engine's flags. Each entry is a flag and then its aliases, with spaces between."""
+    """One engine's flags. Each entry is a flag's main name and its aliases, space-separated."""
 
     single: Sequence[str] = ()  # take one value
     several: Sequence[str] = ()
     switches: Sequence[str] = ()
     abbreviates: bool = False
-    underscores: bool = False  # they count as dashes
+    underscores: bool = False  # an underscore in a flag counts as a dash
 
 
 class Flags:
-    """The last value of each flag, under its main name. Flags that are not known are kept too."""
+    """The last value of each flag, under its main name. Unknown flags are kept too."""
 
     def __init__(self, words: Sequence[str], syntax: Syntax) -> None:
         self._syntax = syntax
@@ -72,14 +72,14 @@ class Flags:
         return word.startswith("-") and word != "-" and not spaced and not _NEGATIVE.fullmatch(word)
 
     def _split(self, word: str) -> tuple[str, str | None]:
-        """A flag's main name, and the value that is joined to it."""
+        """Return a flag's main name, and any value that is joined to it."""
         name, equals, value = word.partition("=")
         if self._syntax.underscores and name.startswith("--"):
             stem, dot, keys = name.partition(".")
             name = stem.replace("_", "-") + dot + keys
         if name not in self._names and self._syntax.abbreviates and name != "--":
-            # The engine refuses a prefix that fits several flags, unless it is a version that has
-            # only the oldest of them, which is listed first.
+            # The engine rejects an ambiguous abbreviation. An older version may know only one of
+            # the flags that match, so take the oldest, which the syntax lists first.
             if fitting := [alias for alias in self._names if alias.startswith(name)]:
                 name = fitting[0]
             elif word[:2] in self._names:
@@ -99,6 +99,7 @@ class Flags:
                 self._values.setdefault(name, [value])
 
     def text(self, name: str) -> str | None:
+        """Return a flag's value. "None" and an empty string count as no value."""
         if name not in self._values:
             return None
         if not self._values[name]:
@@ -123,11 +124,12 @@ class Flags:
         raise bad_value(name, text, wanted)
 
     def probe(self, path: str, host: str | None, port: int, *, tls: bool = False) -> Probe | None:
-        """Where to ask a server that takes `--port`. On port 0 only it knows where it listens."""
+        """Build the probe for a server that takes `--port`. Port 0 is random, so it has none."""
         given = self.integer("--port", 0, 65535)
-        return None if given == 0 else Probe(path, given or port, dialled(host), tls=tls)
+        return None if given == 0 else Probe(path, given or port, address_to_dial(host), tls=tls)
 
     def configuration(self) -> object:
+        """Return the flags and operands, without those that hold secrets and addresses."""
         flags = [item for item in self._values.items() if not _INCIDENTAL.search(item[0])]
         operands = [word for word in self.operands if not _INCIDENTAL.search(word.split("=")[0])]
         return sorted(flags), operands
@@ -138,19 +140,20 @@ def _main_names(entries: Sequence[str]) -> set[str]:
 
 
 def bad_value(name: str, text: str, wanted: str) -> CommandError:
-    # A value in the wrong place may be a key, so only what looks like a figure is repeated.
+    """Build the error for an invalid value."""
+    # A misplaced value may be an API key, so the error quotes only what looks like a number.
     figure = re.fullmatch(r"-?[0-9.,]{1,12} ?([kKmMgGtT]i?[bB]?|%)?", text)
     return CommandError(f"{name}{f' {text}' if figure else ''} is not valid: write {wanted}")
 
 
-def dialled(host: str | None) -> str:
-    """The address at which to reach a server that listens on this one."""
+def address_to_dial(host: str | None) -> str:
+    """Return the address to connect to, for a server that listens on `host`."""
     host = (host or "").strip("[]")
     return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
 def variables(environ: Mapping[str, str], *prefixes: str) -> list[tuple[str, str]]:
-    """An engine's own variables, without those that hold secrets and addresses."""
+    """Return an engine's own variables, without those that hold secrets and addresses."""
     return sorted(
         (name, value)
         for name, value in environ.items()
@@ -164,7 +167,7 @@ def model_name(*candidates: str | None) -> str | None:
 
 
 def _short_name(model: str) -> str:
-    """A model's hub name, or the end of its path or URL, in the characters that a name allows."""
+    """Return a model's hub name, or the end of its path or URL, as a valid lease name."""
     if "://" in model:
         # What comes before the path and after it may hold credentials.
         model = "/" + re.split(r"[?#]", model.split("://", 1)[1])[0].rpartition("@")[2]

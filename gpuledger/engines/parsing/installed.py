@@ -8,7 +8,7 @@ from gpuledger.engines.parsing.prefixes import Invocation
 
 
 def installed_version(package: str, found: Invocation) -> tuple[int, ...] | None:
-    """The version that this command will import, or None if that cannot be told."""
+    """Return the version that this command will import, or None if that is unclear."""
     pattern = re.compile(rf"{package}-([0-9]+)\.([0-9]+)(?:\.([0-9]+))?.*\.dist-info")
     extra = filter(None, found.environ.get("PYTHONPATH", "").split(os.pathsep))
     for folders in ([*map(found.path, extra)], *map(_site_folders, _roots(found))):
@@ -20,7 +20,7 @@ def installed_version(package: str, found: Invocation) -> tuple[int, ...] | None
 
 
 def _roots(found: Invocation) -> list[str]:
-    """The installation prefixes that the program may belong to, likeliest first."""
+    """Return the installation prefixes that the program may belong to, likeliest first."""
     program = found.python or found.words[0]
     if os.sep in program:
         places = [found.path(program)]

@@ -1,4 +1,4 @@
-"""Finds the program at the end of a command's prefixes: env, nice, uv run, python -m, sh -c."""
+"""Finds the real program behind a command's prefixes: env, nice, uv run, python -m, sh -c."""
 
 import os
 import re
@@ -18,18 +18,18 @@ _MOST_PREFIXES = 32
 
 @dataclass
 class Invocation:
-    """The program that a command line comes down to, and what it will find around it."""
+    """The program that a command line finally runs, with its environment and directory."""
 
     words: list[str]
     environ: dict[str, str]
-    # Gives the whole argv back, with these words in place of the program's last one.
+    # Returns the whole argv, with the given words in place of the program's last word.
     rewrite: Callable[[Sequence[str]], list[str]]
     sets: set[str] = field(default_factory=set)  # variables that the prefixes set or unset
     inherits: bool = True  # false after `env -i`
     folder: str = ""  # its working directory, relative to ours
     python: str | None = None  # the interpreter, where one is named
     on_path: bool = True  # false under uv or conda, which choose an environment themselves
-    opaque: bool = False  # the words are a shell string's, and only roughly split
+    opaque: bool = False  # the words come from a shell string that could not be parsed
 
     @property
     def program(self) -> str:
@@ -52,7 +52,7 @@ class Invocation:
 
 
 class _Prefix(NamedTuple):
-    """A program that runs the rest of its arguments. An option not listed makes it unreadable."""
+    """A program that runs the rest of its arguments. Parsing stops at an unlisted option."""
 
     switches: str = ""
     valued: str = ""
@@ -98,7 +98,7 @@ _PREFIXES = {
 
 
 def unwrap(argv: Sequence[str], environ: Mapping[str, str]) -> Invocation:
-    """Look through every prefix that is understood, and stop at the first word that is not."""
+    """Skip every known prefix, and stop at the first word that is not one."""
     found = Invocation(list(argv), dict(environ), lambda words: [*argv[:-1], *words])
     for _ in range(_MOST_PREFIXES):
         if found.opaque or not (_enter_shell(found) or _skip_prefix(found)):
@@ -126,7 +126,7 @@ def _skip_prefix(found: Invocation) -> bool:
 
 
 def _options(words: list[str], prefix: _Prefix) -> tuple[_Options, list[str]] | None:
-    """A prefix's options and the words after them, or None if one of them is strange."""
+    """Return a prefix's options and the words after them, or None if an option is unknown."""
     options: _Options = []
     rest = list(words)
     while rest and rest[0].startswith("-"):
@@ -156,7 +156,7 @@ def _apply_env(found: Invocation, options: _Options, rest: list[str]) -> list[st
 
 
 def _skip_python(found: Invocation) -> None:
-    """Leave the script or the module as the program."""
+    """Skip the interpreter and its options, so that the script or module is the program."""
     rest = found.words[1:]
     while rest and rest[0].startswith("-"):
         match = re.fullmatch(r"-[bBdEIOPqsSuv]*(?:([mWX])(.*))?", rest.pop(0))
@@ -196,7 +196,7 @@ def _enter_shell(found: Invocation) -> bool:
 
 
 def _is_preamble(words: list[str]) -> bool:
-    """Whether all that this command does to the ones after it can be followed."""
+    """Whether this command's whole effect on later commands is known."""
     match words:
         case ["export", *assignments]:
             return all(map(is_assignment, assignments))

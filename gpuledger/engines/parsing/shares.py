@@ -1,14 +1,14 @@
-"""Writes a number of bytes as a fraction that never comes to more."""
+"""Writes a number of bytes as a fraction, always rounding down."""
 
 _FINE_DECIMALS = 5  # a step is under 1 MiB on an 80 GiB card
 
 
 def round_down(part_bytes: int, whole_bytes: int, decimals: int = _FINE_DECIMALS) -> str | None:
-    """The largest fraction with so many decimals that fits, or None if that is zero."""
+    """Return the largest fraction with this many decimals that fits, or None if that is 0."""
     if whole_bytes <= 0:
         return None
     scale = 10**decimals
-    # A part that was itself made from 0.35 has lost a fraction of a byte, and is still 0.35.
+    # A part that was computed as 0.35 of the whole lost a fraction of a byte. The +1 restores 0.35.
     steps = min(scale, (part_bytes + 1) * scale // whole_bytes)
     if int(whole_bytes * (steps / scale)) > part_bytes:
         steps -= 1
@@ -16,5 +16,5 @@ def round_down(part_bytes: int, whole_bytes: int, decimals: int = _FINE_DECIMALS
 
 
 def spell(fraction: float) -> str:
-    """`0.20`, `0.375`."""
+    """Format a fraction with at least two decimals: `0.20`, `0.375`."""
     return f"{fraction:.9f}".rstrip("0").ljust(4, "0")

@@ -1,4 +1,4 @@
-"""Splits a string for `sh -c` into words, but only where no shell could read it otherwise."""
+"""Splits a string for `sh -c` into words, but only if every shell would split it the same way."""
 
 import re
 from typing import NamedTuple
@@ -28,7 +28,7 @@ def is_assignment(text: str) -> bool:
 
 
 def split_script(script: str) -> list[list[Word]] | None:
-    """The simple commands of a `;` or `&&` list, or None if the script does anything more."""
+    """Return the simple commands of a `;` or `&&` list, or None for anything more complex."""
     commands: list[list[Word]] = [[]]
     at = 0
     while at < len(script):

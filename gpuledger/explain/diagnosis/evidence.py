@@ -1,4 +1,4 @@
-"""All that is known of one failure: its start, the starts beside it, and the ledger's audit."""
+"""The evidence on one failure: its start, the overlapping starts, and the ledger's audit."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -73,7 +73,11 @@ def listed(items: list[str]) -> str:
 
 
 class Evidence:
-    """`figures` are the log's and the ledger's, and a diagnosis adds those that it works out."""
+    """What is known about one start.
+
+    `rivals` are the starts in the same log that overlap this one. `figures` come from the log and
+    the ledger, and a diagnosis adds the figures that it works out.
+    """
 
     def __init__(
         self, start: LoggedStart, rivals: Sequence[LoggedStart], audit: LedgerEvidence
@@ -99,7 +103,7 @@ class Evidence:
         return self.audit.verdict in ("clean", "corrected")
 
     def audit_sentence(self) -> str:
-        """What the ledger saw, where that does not explain the failure."""
+        """Say what the ledger saw, for a failure that no neighbour explains."""
         if self.audit.verdict == "clean":
             return "gpuledger saw nothing else move during this start: that rules out a race."
         if self.audit.verdict == "corrected":
@@ -109,7 +113,7 @@ class Evidence:
         return "gpuledger could not tell whether anything else moved." if self.audit.verdict else ""
 
     def budget_rows(self) -> list[Row]:
-        """Where the memory went, as far as the figures go."""
+        """Return a table of where the memory went, as far as the figures show."""
         figures = self.figures
         labels = (
             ("consumed_bytes", "weights and non-torch memory"),

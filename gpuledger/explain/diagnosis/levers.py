@@ -1,6 +1,7 @@
-"""The settings that act on each kind of memory, in each engine's words, with what they cost.
+"""The levers: the settings that reduce or enlarge each kind of memory, and what they cost.
 
-A lever is empty where it is of no use: the engine has none, the log shows it already pulled, or
+Each function returns one piece of advice, with the flags of the engine that failed. It returns an
+empty string if the engine has no such setting, if the log shows that it is already in use, or if
 the figures show that it cannot help.
 """
 
@@ -40,7 +41,7 @@ def at_its_highest(case: Evidence) -> bool:
 
 
 def higher_fraction(case: Evidence, more_bytes: float | None, purpose: str) -> str:
-    """Give vLLM's budget `more_bytes`, where the card may have them."""
+    """Advise raising vLLM's budget by `more_bytes`, unless the card has no room for that."""
     flag, figures = _FRACTION_FLAGS[VLLM], case.figures
     cost = "Costs memory that neighbours could use."
     budget, total, now = map(figures.get, ("budget_bytes", "total_bytes", "fraction"))
@@ -70,7 +71,7 @@ def higher_fraction(case: Evidence, more_bytes: float | None, purpose: str) -> s
 
 
 def lower_fraction(case: Evidence) -> str:
-    """Leave room outside the budget for the allocation that failed, and a margin."""
+    """Advise lowering the fraction by the size of the failed allocation, plus a margin."""
     flag, figures = _FRACTION_FLAGS.get(case.start.engine), case.figures
     if not flag:
         return ""
@@ -141,7 +142,7 @@ def fp8_cache(case: Evidence) -> str:
 
 
 def shorter_context(case: Evidence, tokens: float | None) -> str:
-    """`tokens` is the most that fits, which varies a little from start to start."""
+    """Advise a context a little under `tokens`, as the most that fits varies between starts."""
     flag = _for(case, "--max-model-len", "--context-length", "--ctx-size")
     cost = "Clients are affected: longer requests are refused."
     if tokens is None:

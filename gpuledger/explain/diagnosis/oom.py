@@ -1,4 +1,4 @@
-"""Diagnoses an allocation that failed: the same error, with other cures at each stage."""
+"""Diagnoses a failed allocation. The error is always the same, but the fix depends on the stage."""
 
 import math
 from typing import NamedTuple
@@ -14,6 +14,8 @@ _MOST_OVERHEAD_BYTES = 4 * GIB
 
 
 class _Situation(NamedTuple):
+    """What the engine was doing when the allocation failed, and what helps at that stage."""
+
     memory: str
     when: str
     remark: str
@@ -68,7 +70,7 @@ def out_of_memory(case: Evidence) -> Diagnosis:
 
 
 def _shortfall(case: Evidence) -> float:
-    """The least that the failed allocation lacked."""
+    """Return a lower bound on the bytes that the failed allocation lacked."""
     figures = case.figures
     return max(0, figures.get("tried_bytes", 0) - figures.get("free_bytes", math.inf))
 
@@ -84,7 +86,7 @@ def _larger_than_the_card(case: Evidence) -> Diagnosis:
 
 
 def cache_exhausted(case: Evidence) -> Diagnosis:
-    """SGLang says "out of memory" of its own pool too, and there the cure is the opposite one."""
+    """Diagnose SGLang's "out of memory" in its own pool. The fix is a higher fraction."""
     cause = ["SGLang's KV cache had no room for the next batch. The card itself did not run out."]
     advice = [levers.fewer_sequences(case), levers.smaller_steps(case)]
     if not levers.at_its_highest(case):
@@ -154,6 +156,7 @@ def _defragment(case: Evidence) -> str:
 
 
 def _holders(case: Evidence) -> _Holders:
+    """Work out from PyTorch's message how much the engine and its neighbours held."""
     figures, others = case.figures, dict(case.start.processes)
     own, sentence = figures.get("own_bytes"), ""
     guess = _own_pid(case) if own is None else None
@@ -181,7 +184,10 @@ def _holders(case: Evidence) -> _Holders:
 
 
 def _own_pid(case: Evidence) -> int | None:
-    """In a container PyTorch cannot find its own PID, so it lists itself among the others."""
+    """Guess which listed process is the engine.
+
+    In a container PyTorch does not know its host PID, so it lists itself among the other processes.
+    """
     if "torch_bytes" not in case.figures:
         return None
     least = case.figures["torch_bytes"] + case.figures.get("idle_bytes", 0)

@@ -85,7 +85,7 @@ def kv_cache_too_small(case: Evidence) -> Diagnosis:
 
 
 def _weigh_race(case: Evidence, alone: Diagnosis, short_bytes: float | None) -> Diagnosis:
-    """`alone` is the answer if no neighbour allocated while the engine measured."""
+    """Decide whether a neighbour caused the shortfall. `alone` is the diagnosis if none did."""
     if takers := case.audit.takers:
         taken = case.figures["neighbour_bytes"] = case.audit.taken_bytes
         cause = [alone.cause[0], f"During this start {movements(takers)}.", _CHARGED]
@@ -110,7 +110,7 @@ def _weigh_race(case: Evidence, alone: Diagnosis, short_bytes: float | None) -> 
 
 
 def _logged_bytes(rival: LoggedStart) -> float:
-    """A start's weights and cache. Infinite where its lines put no bound on them."""
+    """Return a start's weights and cache, or infinity if its log does not bound them."""
     figures = Evidence(rival, [], LedgerEvidence()).figures
     weights = figures.get("consumed_bytes", figures.get("weights_bytes", math.inf))
     cache = figures.get("kv_cache_bytes", math.inf if rival.stage >= Stage.CACHING else 0)
@@ -118,6 +118,7 @@ def _logged_bytes(rival: LoggedStart) -> float:
 
 
 def _race_in_the_log(case: Evidence, alone: Diagnosis, short_bytes: float | None) -> Diagnosis:
+    """Decide whether an overlapping start caused the shortfall, with no audit to go by."""
     overlap = f"Its start-up overlaps that of {names(case.rivals)} in this log"
     logged = sum(map(_logged_bytes, case.rivals))
     if short_bytes and short_bytes > logged + _UNLOGGED_BYTES * len(case.rivals):
@@ -153,7 +154,7 @@ def not_enough_free(case: Evidence) -> Diagnosis:
         cause.append(f"During this start {movements(takers)}.")
     elif case.clean:
         cause.append("gpuledger saw nothing else move during this start: it was there before.")
-    # The context exists by the time of this check, so only the margin is still to be left.
+    # The CUDA context already exists when vLLM checks, so subtract only the margin.
     fraction = levers.round_down((free - MARGIN_BYTES) / total)
     lower = ""
     if fraction * total < max(budget / 10, GIB):

@@ -1,4 +1,4 @@
-"""Takes off what collectors and terminals put around a line: colour, escapes and prefixes."""
+"""Removes what log collectors and terminals add to a line: colours, escapes and prefixes."""
 
 import re
 from typing import NamedTuple
@@ -29,17 +29,17 @@ _LONGEST_PREFIX = 64
 
 
 class Line(NamedTuple):
-    """A line's own text, and what its prefixes said. What they did not say is empty."""
+    """A line's own text, and the fields of its prefixes. A missing field is empty."""
 
     text: str
-    outermost: str = ""
+    outermost: str = ""  # the kind of its first prefix
     source: str = ""
     host: str = ""
     time: str = ""
 
     @property
     def may_end_in_a_prefix(self) -> bool:
-        """Whether a terminal could have wrapped this line before its prefixes were over."""
+        """Whether a terminal may have wrapped this line in the middle of its prefixes."""
         return bool(self.outermost) and len(self.text) < _LONGEST_PREFIX
 
 

@@ -1,7 +1,7 @@
-"""The messages of vLLM, SGLang, PyTorch and llama.cpp that bear on GPU memory.
+"""The messages of vLLM, SGLang, PyTorch and llama.cpp that concern GPU memory.
 
-Phrases and patterns are written here as the engines print them, and matched with all white space
-taken out of both sides. So it makes no difference where a terminal wrapped a line.
+Phrases and patterns are written here as the engines print them. White space is removed from both
+the pattern and the log before matching, so it does not matter where a terminal wrapped a line.
 """
 
 import re
@@ -33,10 +33,10 @@ class Role(Enum):
 
     OPENS = auto()  # printed once in each start
     PROGRESS = auto()
-    TRAFFIC = auto()  # printed all day, so only the latest matters
-    PLACE = auto()  # where the error beside it happened
+    TRAFFIC = auto()  # printed repeatedly while serving, so only the latest matters
+    PLACE = auto()  # shows at which stage a nearby error happened
     ERROR = auto()
-    GAVE_UP = auto()  # the last words of a failed start, with no cause in them
+    GAVE_UP = auto()  # a failed start's final message, which gives no cause
 
 
 class Message:
@@ -55,7 +55,7 @@ class Message:
         self.patterns = [_compile(pattern) for pattern in patterns]
 
     def read(self, text: str) -> tuple[dict[str, float], dict[str, str]]:
-        """The figures and the words in this message's text."""
+        """Return the numeric figures and the text settings in this message."""
         found: dict[str, str] = {}
         for pattern in self.patterns:
             if match := pattern.search(text):
@@ -73,7 +73,7 @@ _PROCESS = re.compile(rf"Process(\d{{1,9}})has({_SIZE})memoryinuse")
 
 
 def processes(text: str) -> dict[int, float]:
-    """The bytes by PID that PyTorch lists when it runs out of memory."""
+    """Return the bytes by PID that PyTorch lists when it runs out of memory."""
     return {int(pid): _number("bytes", size) for pid, size in _PROCESS.findall(text)}
 
 
@@ -89,7 +89,7 @@ def _number(name: str, text: str) -> float:
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
-    """`<<name>>` stands for a figure, whose shape follows from the end of its name."""
+    """Compile a pattern. `<<name>>` matches a figure, whose form depends on the name's ending."""
 
     def group(slot: re.Match[str]) -> str:
         return f"(?P<{slot[1]}>{_SHAPES.get(slot[1].rpartition('_')[2], _COUNT)})"
@@ -223,7 +223,7 @@ _VLLM = (
     ),
 )
 
-# It opens with the same words as the not_enough_free error, and goes on differently.
+# This message begins like the not_enough_free error. The scanner tells them apart by what follows.
 BREAKDOWN = _progress(
     VLLM,
     Stage.WARMING,

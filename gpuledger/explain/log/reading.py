@@ -57,7 +57,7 @@ class CutShort(Exception):
 
 
 def read_log(stream: io.BufferedReader, transcript: Transcript) -> None:
-    """Feed each block that holds a known phrase, the blocks on either side, and the last ones."""
+    """Feed each block that holds a known phrase, the blocks next to it, and the last blocks."""
     skipped: list[bytes] = []
     seam, wanted = b"", 2
     damage: list[Exception] = []

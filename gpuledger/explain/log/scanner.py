@@ -14,7 +14,7 @@ _PROCESS_TAG = re.compile(r".*(?:\((\w{1,40}pid=\d{1,9})\)|:\d\d((?:[DTPE]P\d{1,
 _ENGINE_STAMP = re.compile(
     r".*(?:(?:INFO|ERROR|WARNING|DEBUG)(\d\d-\d{4}:\d\d:\d\d)|\[(\d{4}-\d\d-\d{4}:\d\d:\d\d))"
 )
-# A traceback shows the source of the statement that raised, message and all.
+# A traceback quotes the `raise` statement with its message. That quotation is not a sighting.
 _SOURCE_CODE = re.compile(r"""(?:raise[\w.]{1,60}\(|,\(|[\])])f?["']$""")
 _HEAD_CHARS = 300
 _MESSAGE_CHARS = 4096
@@ -24,16 +24,16 @@ _LINE = re.compile(rf"[^\r\n]{{1,{_BUFFER_CHARS}}}")
 
 @dataclass(frozen=True)
 class Sighting:
-    """One message in a log. `clock` is the engine's own stamp, and `stamp` the best there is."""
+    """One occurrence of a message in a log."""
 
     message: Message
     text: str
-    raised: bool
+    raised: bool  # it is an exception's message
     source: str
     host: str
     process: str
-    clock: Stamp | None
-    stamp: Stamp | None
+    clock: Stamp | None  # the engine's own time stamp
+    stamp: Stamp | None  # the log collector's time stamp, or else the engine's
 
 
 class Scanner:
@@ -53,11 +53,12 @@ class Scanner:
             self._unwrap(line[0])
 
     def flush(self) -> None:
-        """Report all that has been fed: nothing that follows continues it."""
+        """Report everything fed so far. Later input is not joined to it."""
         self._release()
         self._search(keep=0)
 
     def _unwrap(self, raw: str) -> None:
+        """Rejoin a line that a terminal wrapped in the middle of its prefixes."""
         line = lines.parse(raw)
         if self._held and line.outermost != self._held[1].outermost and not _is_ours(line):
             raw = self._held[0] + raw.lstrip("> ")

@@ -14,7 +14,7 @@ _LEAP_YEAR = 2000
 
 
 class Stamp(NamedTuple):
-    """What a clock read. Without `has_year`, the year in `reading` is a placeholder."""
+    """A time stamp as written. If `has_year` is false, the year in `reading` is a placeholder."""
 
     reading: datetime
     has_year: bool
@@ -24,7 +24,7 @@ class Stamp(NamedTuple):
         return self.reading.tzinfo is not None
 
     def moments(self, now: float) -> set[float]:
-        """The Unix times that this could be, on a host's local clock or a container's UTC."""
+        """Return the Unix times that this could mean, in local time or in a container's UTC."""
         if self.has_zone:
             return {self.reading.timestamp()}
         this_year = datetime.fromtimestamp(now).year
@@ -38,7 +38,7 @@ class Stamp(NamedTuple):
 
 
 def read_stamp(text: str) -> Stamp | None:
-    """Read an ISO, syslog or vLLM stamp. None if it is not a real date."""
+    """Parse an ISO, syslog or vLLM time stamp. Return None if it is not a real date."""
     match = _STAMP.fullmatch(text)
     if not match:
         return None

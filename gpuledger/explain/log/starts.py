@@ -1,4 +1,4 @@
-"""Sorts a log's messages into starts: one attempt of one engine, from launch to its end."""
+"""Groups a log's messages into starts. A start is one attempt of one engine, from its launch."""
 
 from collections import deque
 from dataclasses import dataclass, field, replace
@@ -10,13 +10,13 @@ from gpuledger.explain.log.stamps import Stamp
 
 MOST_STARTS = 64
 MOST_FAILURES = 32
-# The ranks and tracebacks of one failure come within this of each other.
+# The ranks and tracebacks of one failure are logged within this many seconds of each other.
 _ECHO_SECONDS = 30
 _SETTINGS = ("fraction", "max_model_len", "blocks", "tensor_parallel_size")
 
 
 class Mark(NamedTuple):
-    """A place in the log, and what the engine's clock read there."""
+    """A position in the log, and the engine's time stamp there."""
 
     order: int
     clock: Stamp | None
@@ -27,14 +27,14 @@ class Mark(NamedTuple):
         return None
 
     def precedes(self, other: "Mark") -> bool:
-        # Compose prints old logs service by service, so clocks come before the order of lines.
+        # Compose prints old logs service by service, so prefer time stamps to the order of lines.
         seconds = self.seconds_to(other)
         return self.order < other.order if seconds is None else seconds > 0
 
 
 @dataclass(eq=False)
 class LoggedStart:
-    """What the log says of one start. `began` to `settled` is the time it spent starting."""
+    """What the log says about one start. Its start-up lasted from `began` to `settled`."""
 
     source: str
     began: Mark
@@ -56,7 +56,7 @@ class LoggedStart:
 
     @property
     def kind(self) -> str | None:
-        """How it failed, if it did."""
+        """The kind of failure, or None if it did not fail."""
         error = self.error.message.error if self.error else None
         if error == "oom":
             return self._oom_kind()
@@ -73,7 +73,7 @@ class LoggedStart:
 
     @property
     def stopped_at(self) -> Stage:
-        """Where it ran out of memory: by its traceback, else by its last sign of progress."""
+        """The stage at which it failed, from its traceback or else its last progress line."""
         return self.stage if self.place is Stage.UNKNOWN else self.place
 
     def overlaps(self, other: "LoggedStart") -> bool:
@@ -96,7 +96,7 @@ class LoggedStart:
 
 
 class Repeat(NamedTuple):
-    """The latest of the starts that failed in one way, and how many did."""
+    """The latest of the starts that failed in the same way, and their count."""
 
     start: LoggedStart
     times: int
@@ -120,14 +120,14 @@ class Starts:
         _record(start, seen, mark)
 
     def failures(self) -> list[Repeat]:
-        """One entry for each distinct failure, the latest last."""
+        """Return one entry for each distinct failure, the latest last."""
         tally = dict(self._older)
         for start in self.recent:
             _count(tally, start)
         return sorted(tally.values(), key=lambda repeat: repeat.start.settled.order)
 
     def _find(self, seen: Sighting) -> LoggedStart | None:
-        """The latest start of this source, unless the process tag points at an earlier one."""
+        """Return this source's latest start, unless the process tag points to an earlier start."""
         latest = None
         for start in reversed(self.recent):
             if start.source == seen.source:
@@ -151,7 +151,7 @@ def _count(tally: dict[object, Repeat], start: LoggedStart) -> None:
         settings = (frozenset(start.words.items()), *map(start.figures.get, _SETTINGS))
         key = (start.source, kind, settings)
         kept, times = tally.pop(key, (start, 0))
-        # A restart that is cut short, or logged in part, says less than the one before it.
+        # Keep the start with the most figures: a restart may be cut short, or logged only in part.
         tally[key] = Repeat(start if len(start.figures) >= len(kept.figures) else kept, times + 1)
 
 
@@ -217,7 +217,7 @@ def _record_error(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
         start.error = start.last = replace(seen, text="")
         start.settled = mark
         if start.stage >= Stage.SERVING:
-            start.began = mark  # its start-up is long over, and must overlap no later one
+            start.began = mark  # its start-up ended long ago, and must not overlap later starts
 
 
 def _record_progress(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
@@ -230,7 +230,7 @@ def _record_progress(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
     if "model" in words and start.words.get("model", words["model"]) != words["model"]:
         start.figures, start.words = {}, {}  # those were another engine's arguments
     if "kv_cache_bytes" in figures and "kv_cache_bytes" in start.figures:
-        # The poorest rank decides for all.
+        # Every rank gets the smallest rank's cache size.
         figures["kv_cache_bytes"] = min(figures["kv_cache_bytes"], start.figures["kv_cache_bytes"])
     start.figures |= figures
     start.words |= words
