@@ -45,7 +45,7 @@ class Discovery(NamedTuple):
 
 
 class Backend(Protocol):
-    """Any call may hang or crash the process, so a backend runs in a child process."""
+    """Any call may hang or crash, so the daemon and the wrapper use a backend in a child."""
 
     def discover(self, avoid: frozenset[int], on_card: OnCard) -> Discovery:
         """List the GPUs, without touching the cards whose indices are in `avoid`.

@@ -1,4 +1,4 @@
-"""The NVIDIA backend. No other module calls NVML. Only the demo uses it outside a child process."""
+"""The NVIDIA backend. No other module calls NVML."""
 
 import ctypes
 import os
