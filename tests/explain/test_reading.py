@@ -1,5 +1,6 @@
 """The answer does not depend on how a log was collected, saved or wrapped, nor on its size."""
 
+import functools
 import gzip
 import itertools
 import json
@@ -13,6 +14,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpuledger.explain import Transcript
+from gpuledger.explain.log import reading
 from gpuledger.explain.log.reading import BLOCK_BYTES, CutShort, NotText
 from tests.explain import logs
 from tests.explain.logs import COLOURS, ENCODINGS, FAILURES, PREFIXES, gist, read
@@ -20,6 +22,7 @@ from tests.explain.logs import COLOURS, ENCODINGS, FAILURES, PREFIXES, gist, rea
 NOISE = 'INFO:     10.0.0.7:51514 - "POST /v1/completions HTTP/1.1" 200 OK\n'
 LOGS = [log for log, _, _ in FAILURES.values()] + [logs.HEALTHY, logs.GAVE_UP]
 FORMS = COLOURS | PREFIXES | ENCODINGS
+expected = functools.cache(gist)
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 
 
@@ -27,7 +30,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=300, database=No
 def test_colour_prefixes_and_encodings_change_nothing(form):
     # With no line ends, Compose's prefixes cannot be told from text.
     for log in (log for log in LOGS if form != "no newlines" or "-1  | " not in log):
-        assert gist(FORMS[form](log)) == gist(log), log
+        assert gist(FORMS[form](log)) == expected(log), log
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
@@ -40,9 +43,9 @@ def test_a_log_that_opens_with_figures_is_read_in_the_right_byte_order(encoding)
 @pytest.mark.parametrize("width", [41, 60, 72, 80, 132])
 def test_a_terminal_may_wrap_anywhere(wrap, width):
     for log in LOGS:
-        assert gist(wrap(width)(log)) == gist(log), log
+        assert gist(wrap(width)(log)) == expected(log), log
         mailed = PREFIXES["quote"](wrap(width)(PREFIXES["journald"](log)))
-        assert gist(mailed) == gist(log), log
+        assert gist(mailed) == expected(log), log
 
 
 @seeded
@@ -59,29 +62,28 @@ def test_forms_stack(log, colour, prefixes, wrap, width, encoding):
     changed = COLOURS[colour](log)
     for prefix in prefixes:
         changed = PREFIXES[prefix](changed)
-    assert gist(ENCODINGS[encoding](wrap(width)(changed))) == gist(log)
+    assert gist(ENCODINGS[encoding](wrap(width)(changed))) == expected(log)
 
 
 @pytest.mark.parametrize("newline", ["\n", " "])
-def test_a_failure_is_found_wherever_it_lies_among_skipped_blocks(newline):
+def test_a_failure_is_found_wherever_it_lies_among_skipped_blocks(newline, monkeypatch):
+    monkeypatch.setattr(reading, "BLOCK_BYTES", block_bytes := 8192)
     log, _, _ = FAILURES["profiling"]
-    noise = NOISE * (4 * BLOCK_BYTES // len(NOISE))
+    noise = NOISE * (4 * block_bytes // len(NOISE))
     for before in range(0, len(log), 29):
-        padded = noise[: 4 * BLOCK_BYTES - before - 99].ljust(4 * BLOCK_BYTES - before - 1) + "\n"
-        assert gist((padded + log + noise).replace("\n", newline)) == gist(log)
+        padded = noise[: 4 * block_bytes - before - 99].ljust(4 * block_bytes - before - 1) + "\n"
+        assert gist((padded + log + noise).replace("\n", newline)) == expected(log)
 
 
 def test_memory_does_not_grow_with_the_log():
-    def peak_bytes(rounds):
-        transcript = Transcript()
-        tracemalloc.start()
-        for n in range(rounds):
-            transcript.feed(logs.service(f"s-{n}", logs.TOO_BIG) + "x" * 20_000)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return peak
-
-    assert peak_bytes(800) < 1.2 * peak_bytes(200)
+    transcript, peaks = Transcript(), []
+    tracemalloc.start()
+    for n in range(600):
+        transcript.feed(logs.service(f"s-{n}", logs.TOO_BIG) + "x" * 20_000)
+        if n + 1 in (150, 600):
+            peaks.append(tracemalloc.get_traced_memory()[1])
+    tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +145,7 @@ FIGURES = [
 @given(
     st.lists(st.sampled_from(LINES) | st.text(), max_size=12)
     | st.sampled_from(LOGS).map(str.splitlines),
-    st.randoms(use_true_random=False),
+    st.integers().map(random.Random),
     st.sampled_from([None, "clean", "disturbed", "corrected", "unknown"]),
 )
 def test_shuffled_lines_with_absurd_figures_get_a_plain_answer(lines, chance, verdict):
