@@ -1,30 +1,27 @@
-"""A lease, and the states that it passes through.
-
-    queued -> starting -> running -> draining -> ended
-       |  ^                  |
-       |  +-- another turn --+
-       +-> refused
-
-A lease that has never had a turn has no claim, so it leaves the queue straight to `ended` or
-`refused`. One that has had a turn may hold memory: whatever becomes of a later request, it goes
-back to `running`, and it ends only by draining.
-"""
+"""A lease as the ledger keeps it. `transitions.py` has the rules by which it changes."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from gpuledger.api.codes import Code, State
 from gpuledger.api.documents import Refusal, Room
 from gpuledger.core.memory.audit import Audit, WatchedTurn
 from gpuledger.linux.identity import ProcessId
 
-NEXT_STATES = {
-    State.QUEUED: {State.STARTING, State.REFUSED, State.ENDED, State.RUNNING, State.DRAINING},
-    State.STARTING: {State.RUNNING, State.DRAINING},
-    State.RUNNING: {State.QUEUED, State.DRAINING},
-    State.DRAINING: {State.ENDED},
-    State.ENDED: set(),
-    State.REFUSED: set(),
-}
+
+class Phase(Enum):
+    """Where a lease is in its life: the state that the API shows, and whether it has a claim."""
+
+    NEW = State.QUEUED, False
+    STARTING = State.STARTING, True
+    RUNNING = State.RUNNING, True
+    REQUEUED = State.QUEUED, True
+    DRAINING = State.DRAINING, True
+    ENDED = State.ENDED, False
+    REFUSED = State.REFUSED, False
+
+    def __init__(self, state: State, has_claim: bool) -> None:
+        self.state, self.has_claim = state, has_claim
 
 
 @dataclass(frozen=True)
@@ -36,18 +33,54 @@ class Reason:
 
 @dataclass(frozen=True)
 class Request:
-    """Who asks for a lease, and where. `holder` is None if the daemon cannot identify it."""
+    """Who asks for a lease, and on which GPUs."""
 
     name: str
     gpus: tuple[str, ...]
     uid: int = 0
-    holder: ProcessId | None = None
+    holder: ProcessId | None = None  # None if the daemon cannot tell which processes are its own
     key: str | None = None
     config_key: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
     adopt: bool = False
     exact: bool = False
     overlap: bool = False
+
+
+@dataclass(frozen=True)
+class ByPidfd:
+    """The lease lives until its holder exits."""
+
+    holder: ProcessId
+    heard_at: float
+
+
+@dataclass(frozen=True)
+class ByTtl:
+    """The lease lives for as long as it is renewed in time."""
+
+    heard_at: float
+
+
+Liveness = ByPidfd | ByTtl
+
+
+class Basis(Enum):
+    """What a claim's size rests on. Any but FIXED is provisional until the start is over."""
+
+    FIXED = auto()
+    REST = auto()  # all that was available; it becomes the peak use
+    SHARE_OF_FREE = auto()  # it rises to the peak use, if that is higher
+
+
+@dataclass(frozen=True)
+class Claim:
+    by_gpu: dict[str, int]
+    basis: Basis = Basis.FIXED
+
+    @property
+    def provisional(self) -> bool:
+        return self.basis is not Basis.FIXED
 
 
 @dataclass(frozen=True)
@@ -61,14 +94,37 @@ class Want:
     wait_seconds: float = 0
 
     @property
-    def sized(self) -> bool:
-        return (self.bytes, self.fraction, self.free_fraction) != (None, None, None)
+    def basis(self) -> Basis:
+        """The basis of the claim that a first turn gets."""
+        if self.free_fraction is not None:
+            return Basis.SHARE_OF_FREE
+        return Basis.REST if self.bytes is None and self.fraction is None else Basis.FIXED
+
+
+@dataclass
+class QueueEntry:
+    """A lease's latest request for a turn. It is kept after the answer, to recognise a retry."""
+
+    want: Want
+    place: int
+    turn_key: str | None = None
+    turn_caller: ProcessId | None = None  # the turn is given up if this process exits
+    unquiet_since: float | None = None  # when it began to wait for memory to stop moving
+
+
+@dataclass
+class Answer:
+    """The figures behind the latest grant or refusal."""
+
+    rooms: dict[str, Room] = field(default_factory=dict)
+    refusal: Refusal | None = None
+    warning: str | None = None
 
 
 @dataclass
 class Drain:
     began_at: float
-    gone_at: float | None = None  # when its holder went, or said that it would free no more
+    gone_at: float | None = None  # when the holder exited, or said that it would free no more
     fell_at: float | None = None
     held_bytes: int = 0
 
@@ -77,37 +133,20 @@ class Drain:
 class LeaseEntry:
     id: str
     request: Request
+    liveness: Liveness
+    claim: Claim
+    asked: QueueEntry
     reason: Reason
-    state: State = State.QUEUED
-    changed_at: float = 0
-    renewed_at: float = 0
+    changed_at: float  # when it entered its phase
+    phase: Phase = Phase.NEW
     joined: list[ProcessId] = field(default_factory=list)
-
-    # Its latest request for a turn.
-    want: Want = Want()
-    place: int = 0
-    turn_key: str | None = None
-    turn_caller: ProcessId | None = None  # the turn is given up if this process goes
-    unquiet_since: float | None = None
-    rooms: dict[str, Room] = field(default_factory=dict)
-    refusal: Refusal | None = None
-    warning: str | None = None
-
-    # Its claim.
-    claims: dict[str, int] = field(default_factory=dict)
+    answer: Answer = field(default_factory=Answer)
     first_granted_at: float | None = None
-    provisional: bool = False  # the claim is to be settled by the turn's peak use
-
-    # Its turns.
-    turn_number: int = 0
-    turn: WatchedTurn | None = None  # the one in progress, or the last
-    audit: Audit | None = None  # of that turn, once it has ended
+    last_turn: WatchedTurn | None = None  # the turn in progress, or else the one before
     disturbed: Audit | None = None  # its last disturbed turn, until it has a clean one
-    overdue: bool = False
     kv_cache_bytes: int | None = None
     usual_kv_cache_bytes: int | None = None
     usual_seconds: float | None = None
-
     drain: Drain | None = None
 
     @property
@@ -119,8 +158,22 @@ class LeaseEntry:
         return self.request.gpus
 
     @property
+    def state(self) -> State:
+        return self.phase.state
+
+    @property
     def finished(self) -> bool:
-        return self.state in (State.ENDED, State.REFUSED)
+        return self.phase in (Phase.ENDED, Phase.REFUSED)
+
+    @property
+    def turn(self) -> WatchedTurn:
+        """`last_turn`, for a lease that is known to have had a grant."""
+        assert self.last_turn
+        return self.last_turn
+
+    @property
+    def turns_granted(self) -> int:
+        return self.last_turn.number if self.last_turn else 0
 
     @property
     def roots(self) -> list[ProcessId]:

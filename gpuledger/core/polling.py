@@ -2,7 +2,7 @@
 
 Totals are cheap, so a GPU that something waits on is polled every 30 ms and the rest every second.
 Process lists hold the driver's global lock, which stalls allocations on the whole node. So each
-list is paid for from a budget, a share of the time, and a poll has one such list at most. When a
+list is paid for from a budget, a share of the time, and a poll has at most one paid list. When a
 budget runs out, lists wait. An idle GPU then shows its last list's figures for longer, and a turn's
 verdict becomes `unknown`.
 
@@ -28,9 +28,9 @@ SWEEP_SECONDS = 1
 _SPACING_SHARE = 0.09
 _SPACING_GAPS = 0.6
 _LONGEST_DEBT_SECONDS = 5
-_STALL_FACTOR = 4  # a list is charged at most this many times what the one before it took
+_STALL_FACTOR = 4  # a list is charged at most this many times the cost of the previous list
 _LEAST_SECONDS = 0.005
-_UNHURRIED_GPUS = 3  # with more in a turn, searches would cost the last of them its look
+_UNHURRIED_GPUS = 3  # with more GPUs in a turn, searches would leave the last one with a gap
 _TIMED_WAITS = (Code.WAITING_FOR_QUIET, Code.WAITING_FOR_READING, Code.WAITING_FOR_TURN)
 
 
@@ -38,15 +38,15 @@ class Budget(NamedTuple):
     """What one class of GPUs may spend on lists, all together."""
 
     share: float  # of the time
-    burst_seconds: float  # of lists, which may be spent at once after a quiet spell
-    refresh_seconds: float  # memory can change hands while the total stands still
+    burst_seconds: float  # list time that may be spent at once after a quiet spell
+    refresh_seconds: float  # list this often anyway: memory can change hands at a steady total
 
 
 CLEAN_TURN = Budget(0.5, 0.5, 1)  # the turn can still be clean, so every look counts
-SPOILT_TURN = Budget(0.09, 0.02, 1)  # it has a mover or a gap: lists only name further movers
+SPOILED_TURN = Budget(0.09, 0.02, 1)  # it has a mover or a gap: lists only name further movers
 DRAIN = Budget(0.09, 0.2, 1)
 IDLE = Budget(0.018, 0, 10)
-_BUDGETS = (CLEAN_TURN, SPOILT_TURN, DRAIN, IDLE)  # the most urgent first
+_BUDGETS = (CLEAN_TURN, SPOILED_TURN, DRAIN, IDLE)  # the most urgent first
 
 
 class Ask(NamedTuple):
@@ -65,7 +65,7 @@ class Poll:
 
 
 class Poller:
-    """Whoever drives it waits until `due_at`, and reads what `begin` asks for, for `finish`."""
+    """Plans polls. Wait until `due_at`, read what `begin` asks for, and pass it to `finish`."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -80,15 +80,16 @@ class Poller:
         self._requested.update(uuids)
 
     def interrupt(self, now: float) -> None:
-        """The daemon was not running for a time. The answer to a poll in flight may be that old."""
+        """Discard the poll in flight, because the daemon was paused and its answer may be old."""
         self._ledger.interrupt(now)
         self._interrupted, self._swept_at = True, float("-inf")
 
     def due_at(self) -> float:
         cards = self._ledger.cards.values()
-        if self._requested or any(card.wants_list and not card.problem for card in cards):
+        readable = [card for card in cards if not card.freshness.problem]
+        if self._requested or any(card.freshness.wants_list for card in readable):
             return float("-inf")
-        times = [self._list_due_at(card) for card in cards if not card.problem]
+        times = [self._list_due_at(card) for card in readable]
         if any(map(_is_watched, cards)):
             times.append(self._began_at + WATCH_SECONDS)
         return min([self._swept_at + SWEEP_SECONDS, *times])
@@ -99,20 +100,13 @@ class Poller:
         self._began_at, self._swept_at = now, now if sweep else self._swept_at
         requested, self._requested, self._interrupted = self._requested, set(), False
         watched = [uuid for uuid, card in cards.items() if _is_watched(card)]
-        requested |= {
-            uuid
-            for uuid, card in cards.items()
-            if card.wants_list and (sweep or not card.problem or uuid in watched)
-        }
+        wanted = [uuid for uuid, card in cards.items() if card.freshness.wants_list]
+        requested |= {u for u in wanted if sweep or u in watched or not cards[u].freshness.problem}
         self._payers = {uuid: _budget(c) for uuid, c in cards.items() if uuid not in requested}
         lists = [Ask(uuid, ListWhen.ALWAYS) for uuid in cards if uuid in requested]
         asks = self._turns_first([*lists, *self._next_paid_list(now)], watched, now)
-        host_roots = {
-            lease.id: lease.roots
-            for card in cards.values()
-            if card.gpu.unified
-            for lease in card.account.starters
-        }
+        starters = (x for card in cards.values() if card.gpu.unified for x in card.usage.starters)
+        host_roots = {lease.id: lease.roots for lease in starters}
         return Poll(asks, sweep, watched, host_roots)
 
     def finish(
@@ -129,7 +123,7 @@ class Poller:
         if poll.sweep:
             found = {r.gpu.uuid if isinstance(r, Reading) else r.uuid for r in results}
             for uuid in ledger.cards.keys() - found:
-                if down:  # it has never listed the GPUs that were restored
+                if down:  # a driver that never answered has not listed the restored GPUs
                     ledger.observe([Unreadable(uuid, down)], self._began_at, now)
                 else:
                     ledger.retire(uuid)
@@ -137,25 +131,25 @@ class Poller:
     def _next_paid_list(self, now: float) -> list[Ask]:
         """The most urgent list that is due and that its budget allows, if there is one."""
         cards = [self._ledger.cards[uuid] for uuid in self._payers]
-        due = [card for card in cards if not card.problem and self._list_due_at(card) <= now]
+        due = [c for c in cards if not c.freshness.problem and self._list_due_at(c) <= now]
         if not due:
             return []
         card = min(due, key=self._urgency)
         turns = [other for other in cards if _budget(other) is CLEAN_TURN]
-        others_wait = any(other.behind and other is not card for other in turns)
-        hurried = card in turns and card.behind and others_wait and len(turns) > _UNHURRIED_GPUS
+        behind = [other for other in turns if other.freshness.behind]
+        hurried = card in behind and len(behind) > 1 and len(turns) > _UNHURRIED_GPUS
         return [Ask(card.gpu.uuid, ListWhen.HURRIED if hurried else ListWhen.ALWAYS)]
 
     def _urgency(self, card: TrackedGpu) -> tuple[int, bool, float]:
         budget = _budget(card)
         if budget is CLEAN_TURN:  # whichever has gone longest without a look
-            return 0, not card.behind, card.current_at
+            return 0, not card.freshness.behind, card.freshness.current_at
         return _BUDGETS.index(budget), False, self._wanted_at(card)
 
     def _turns_first(self, lists: Sequence[Ask], watched: Sequence[str], now: float) -> list[Ask]:
         """Put the GPUs in a turn first, and read them again between any two lists of others."""
         cards, listed = self._ledger.cards, {ask.uuid for ask in lists}
-        asks = [ask for ask in lists if cards[ask.uuid].account.starters]
+        asks = [ask for ask in lists if cards[ask.uuid].usage.starters]
         others = [ask for ask in lists if ask not in asks]
         totals = [uuid for uuid in watched if uuid not in listed]
         asks += [Ask(uuid, ListWhen.NEVER) for uuid in totals]
@@ -170,32 +164,33 @@ class Poller:
 
     def _wanted_at(self, card: TrackedGpu) -> float:
         """When its next list should be read, if the budget allows."""
-        if not (card.behind or watching.is_unconfirmed(card)):
-            return card.list_asked_at + _budget(card).refresh_seconds
+        if not (card.freshness.behind or watching.is_unconfirmed(card)):
+            return card.freshness.list_asked_at + _budget(card).refresh_seconds
         widest_seconds = _SPACING_GAPS * self._ledger.rules.max_gap_seconds
-        spacing_seconds = min(widest_seconds, card.list_seconds / _SPACING_SHARE)
-        return card.list_asked_at + max(WATCH_SECONDS, spacing_seconds)
+        spacing_seconds = min(widest_seconds, card.freshness.list_seconds / _SPACING_SHARE)
+        return card.freshness.list_asked_at + max(WATCH_SECONDS, spacing_seconds)
 
     def _pay(self, reading: Reading, now: float) -> None:
         if budget := self._payers.get(reading.gpu.uuid):
             saved_since = self._began_at - budget.burst_seconds / budget.share
             paid_until = max(self._paid_until[budget], saved_since)
             # A list that stalled once says nothing of what the next will cost.
-            usual_seconds = self._ledger.cards[reading.gpu.uuid].list_seconds
+            usual_seconds = self._ledger.cards[reading.gpu.uuid].freshness.list_seconds
             seconds = min(reading.list_seconds, _STALL_FACTOR * max(usual_seconds, _LEAST_SECONDS))
             paid_until += seconds / budget.share
             self._paid_until[budget] = min(paid_until, now + _LONGEST_DEBT_SECONDS)
 
 
 def _budget(card: TrackedGpu) -> Budget:
-    if starters := card.account.starters:
-        spoilt = all(lease.turn and lease.turn.spoilt for lease in starters)
-        return SPOILT_TURN if spoilt else CLEAN_TURN
-    return DRAIN if card.account.drainers else IDLE
+    if starters := card.usage.starters:
+        spoiled = all(lease.turn.spoiled for lease in starters)
+        return SPOILED_TURN if spoiled else CLEAN_TURN
+    return DRAIN if card.usage.drainers else IDLE
 
 
 def _is_watched(card: TrackedGpu) -> bool:
-    """Whether something on it is timed by its readings. A wait for room may take hours."""
-    if card.account.starters or card.account.drainers:
+    """Whether a GPU needs fast polls. A wait for room does not, as it may take hours."""
+    if card.usage.starters or card.usage.drainers:
         return True
-    return not card.problem and any(x.reason.code in _TIMED_WAITS for x in card.leases.values())
+    timed = (lease.reason.code in _TIMED_WAITS for lease in card.leases.values())
+    return not card.freshness.problem and any(timed)

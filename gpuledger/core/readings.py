@@ -44,6 +44,35 @@ class Reading:
         """Whether the list may be subtracted from the total exactly."""
         return not self.torn_bytes and not self.outdated
 
+    def same_as(self, other: "Reading") -> bool:
+        """Whether both are steady and show the same memory."""
+        same = self.used_bytes == other.used_bytes and self.processes == other.processes
+        return same and self.steady and other.steady and self.gpu == other.gpu
+
+
+@dataclass
+class Freshness:
+    """How old one GPU's figures are."""
+
+    read_at: float  # the last good reading, be it only a total
+    current_at: float  # when the figures of the last list were last known to be right
+    listed_at: float = float("-inf")
+    list_asked_at: float = float("-inf")  # the last list shows all that happened before this
+    list_seconds: float = 0  # what the last list took
+    behind: bool = False  # the total has moved during or since that list
+    wants_list: bool = True  # a decision is waiting for a new list
+    problem: str | None = "it has not been read yet"
+
+    def see(self, reading: Reading, asked_at: float, now: float) -> None:
+        self.behind = not reading.steady
+        if not reading.outdated:
+            self.problem, self.current_at = None, now
+            if reading.listed:
+                self.listed_at, self.list_asked_at, self.wants_list = now, asked_at, False
+                self.list_seconds = reading.list_seconds
+        if not self.problem:  # a total alone does not end a problem
+            self.read_at = now
+
 
 @dataclass(frozen=True, slots=True)
 class Unreadable:

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from gpuledger.units import GIB, MIB
+from gpuledger.units import MIB
 
 # A lease's own memory is partly in no process list: 10 MiB for each context, and up to 220 MiB of
 # NVSwitch buffers. Within these bounds, a change in such memory is not taken for a stranger's.
 UNLISTED_RISE_BYTES = 512 * MIB
 UNLISTED_FALL_BYTES = 256 * MIB
-REST_MIN_BYTES = 3 * GIB // 2
 
 FRESH_SECONDS = 0.1  # a grant or refusal needs a process list this new
 SILENCE_SECONDS = 1.0  # a longer time with no reading at all rules out a clean verdict

@@ -12,7 +12,7 @@ from gpuledger.api.codes import Code
 from gpuledger.api.documents import Refusal
 from gpuledger.core import admission
 from gpuledger.core.admission import Fit
-from gpuledger.core.lease import LeaseEntry, Reason
+from gpuledger.core.lease import LeaseEntry, Phase, Reason
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.rules import Rules
 from gpuledger.units import CONTEXT_BYTES, format_duration, format_size
@@ -37,45 +37,37 @@ class Wait:
 
 
 UNREAD = Reason(Code.WAITING_FOR_READING, "waiting for a fresh reading")
+_BLOCKED = (Code.WAITING_FOR_TURN, Code.WAITING_FOR_DRAIN)
 
 
 class SkipUnchanged:
-    """Tells the waiters for which `decide` would only repeat itself, so that a queue is cheap."""
+    """Answers for the waiters that `decide` need not look at, so that a long queue is cheap.
 
-    def __init__(
-        self, cards: Mapping[str, TrackedGpu], served: Mapping[str, int], now: float
-    ) -> None:
-        """`served` has each card's revision when the queue was last served."""
+    `served` has each card's revision when the queue was last served. Make a new one after a grant.
+    """
+
+    def __init__(self, cards: Mapping[str, TrackedGpu], served: Mapping[str, int], now: float):
         self._cards, self._served, self._now = cards, served, now
-        self._shut: dict[tuple[str, ...], Reason | None] = {}
+        self._blocked: dict[tuple[str, ...], Reason | None] = {}
 
-    def holds(self, lease: LeaseEntry) -> bool:
-        gpus, reason = lease.request.gpus, lease.reason
+    def known_wait(self, lease: LeaseEntry) -> Reason | None:
+        """Why the lease goes on waiting, holding no place. None if `decide` must be asked."""
+        gpus, reason, now = lease.request.gpus, lease.reason, self._now
         if reason.code is Code.WAITING_FOR_ROOM:
-            return self._now - lease.changed_at < lease.want.wait_seconds and all(
+            same = all(
                 self._cards[uuid].revision == self._served.get(uuid)
-                and not self._cards[uuid].stale(self._now)
+                and not self._cards[uuid].stale(now)
                 for uuid in gpus
             )
-        if gpus not in self._shut:
-            self._shut[gpus] = self._shut_to_all([self._cards[uuid] for uuid in gpus])
-        return reason == self._shut[gpus]
-
-    def forget(self) -> None:
-        """Call after a grant, which may have shut its GPUs."""
-        self._shut.clear()
-
-    def new_wait(self, lease: LeaseEntry) -> Wait | None:
-        """The wait of a lease for which `holds` is false only because its blocker has changed."""
-        if lease.reason.code in (Code.WAITING_FOR_TURN, Code.WAITING_FOR_DRAIN):
-            reason = self._shut[lease.request.gpus]
-            return Wait(reason, holds_place=False) if reason else None
-        return None
-
-    def _shut_to_all(self, cards: Sequence[TrackedGpu]) -> Reason | None:
-        """Where nobody can be granted any of these GPUs, it does not matter who holds a place."""
-        shut = all(_busy([card], shared=True) and not card.stale(self._now) for card in cards)
-        return _busy(cards, shared=True) if shut else None
+            return reason if same and not _wait_is_over(lease, now) else None
+        if reason.code not in _BLOCKED:
+            return None
+        if gpus not in self._blocked:
+            # If every one of these GPUs is busy, it does not matter who holds a place on them.
+            cards = [self._cards[uuid] for uuid in gpus]
+            all_busy = all(_busy([card], shared=True) and not card.stale(now) for card in cards)
+            self._blocked[gpus] = _busy(cards, shared=True) if all_busy else None
+        return self._blocked[gpus]
 
 
 def decide(
@@ -85,7 +77,7 @@ def decide(
     rules: Rules,
     now: float,
 ) -> Grant | Refuse | Wait:
-    """`ahead` has the first lease that holds its place on each GPU."""
+    """Decide for one waiter. `ahead` has the first lease that holds its place on each GPU."""
     fits = [admission.fit(card, lease, rules.reserve_bytes) for card in cards]
     if decision := _never_fits(lease, fits, rules) or _unreadable(cards, rules, now):
         return decision
@@ -96,7 +88,7 @@ def decide(
         return _no_room(lease, short, fresh, rules, now)
 
     # Only a start is corrected: a sleep or a wake measures the whole card.
-    overlap = lease.request.overlap and not lease.turn_number
+    overlap = lease.request.overlap and lease.phase is Phase.NEW
     shared = overlap and all(_can_share(fit, lease, rules) for fit in fits)
     obstacle = _busy(cards, shared=shared) or _behind(cards, ahead)
     if not obstacle and not shared:
@@ -110,7 +102,7 @@ def _never_fits(lease: LeaseEntry, fits: Sequence[Fit], rules: Rules) -> Refuse 
     for fit in fits:
         gpu = fit.card.gpu
         most = gpu.capacity_bytes - rules.reserve_bytes
-        if fit.raises and fit.least_bytes > most and lease.want.free_fraction is None:
+        if fit.raises and fit.least_bytes > most and lease.asked.want.free_fraction is None:
             sentence = (
                 f"{lease.name} can never fit on {gpu.label}: it needs {_sizes(fit, most)} is"
                 f" all there is{' beside the reserve' if rules.reserve_bytes else ''}"
@@ -124,8 +116,8 @@ def _unreadable(cards: Sequence[TrackedGpu], rules: Rules, now: float) -> Refuse
     stale = [card for card in cards if card.stale(now)]
     if not stale:
         return None
-    card = min(stale, key=lambda card: card.read_at)
-    label, why, seconds = card.gpu.label, card.stale(now), now - card.read_at
+    card = min(stale, key=lambda card: card.freshness.read_at)
+    label, why, seconds = card.gpu.label, card.stale(now), now - card.freshness.read_at
     if seconds >= rules.unreadable_seconds:
         sentence = f"{label} has been unreadable for {format_duration(seconds)}: {why}"
         return Refuse(Reason(Code.GPU_UNREADABLE, sentence))
@@ -136,8 +128,8 @@ def _unreadable(cards: Sequence[TrackedGpu], rules: Rules, now: float) -> Refuse
 def _no_room(lease: LeaseEntry, short: Fit, fresh: bool, rules: Rules, now: float) -> Refuse | Wait:
     available = max(0, admission.available_bytes(short.card, rules.reserve_bytes, lease))
     figures = f"on {short.card.gpu.label}: it needs {_sizes(short, available)} is available"
-    outdated = short.card.behind and short.card.list_asked_at < lease.changed_at
-    if now - lease.changed_at < lease.want.wait_seconds and not outdated:
+    outdated = short.card.freshness.behind and short.card.freshness.list_asked_at < lease.changed_at
+    if not (outdated or _wait_is_over(lease, now)):
         return Wait(Reason(Code.WAITING_FOR_ROOM, f"waiting for room {figures}"), holds_place=False)
     if not fresh:
         return Wait(UNREAD, holds_place=False)
@@ -145,14 +137,18 @@ def _no_room(lease: LeaseEntry, short: Fit, fresh: bool, rules: Rules, now: floa
     return Refuse(Reason(Code.NO_ROOM, f"no room for {lease.name} {figures}"), refusal)
 
 
+def _wait_is_over(lease: LeaseEntry, now: float) -> bool:
+    return now - lease.changed_at >= lease.asked.want.wait_seconds
+
+
 def _busy(cards: Sequence[TrackedGpu], *, shared: bool) -> Reason | None:
     for card in cards:
-        for other in card.account.starters:
-            if not (shared and other.turn and other.turn.shared):
-                doing = "starting" if other.turn_number == 1 else "its turn"
+        for other in card.usage.starters:
+            if not (shared and other.turn.shared):
+                doing = "starting" if other.turn.is_start else "its turn"
                 sentence = f"waiting for {other.name} to finish {doing}"
                 return Reason(Code.WAITING_FOR_TURN, sentence, other.id)
-        for other in card.account.drainers:
+        for other in card.usage.drainers:
             sentence = f"waiting for the memory of {other.name} to leave {card.gpu.label}"
             return Reason(Code.WAITING_FOR_DRAIN, sentence, other.id)
     return None
@@ -169,27 +165,27 @@ def _behind(cards: Sequence[TrackedGpu], ahead: Mapping[str, LeaseEntry]) -> Rea
 def _unquiet(
     lease: LeaseEntry, cards: Sequence[TrackedGpu], rules: Rules, now: float
 ) -> Reason | None:
-    since = lease.unquiet_since
+    since = lease.asked.unquiet_since
     if since is None or now - since < rules.quiet_limit_seconds:
         for card in cards:
-            if not card.still(rules.quiet_seconds, now):
+            if not card.motion.still(rules.quiet_seconds, now):
                 sentence = f"waiting for the memory on {card.gpu.label} to stop moving"
                 return Reason(Code.WAITING_FOR_QUIET, sentence)
     return None
 
 
 def _can_share(fit: Fit, lease: LeaseEntry, rules: Rules) -> bool:
-    """Whether it can be corrected, and still fits once the other starters have their contexts."""
+    """Whether the start can be corrected, and fits even once every starter has its context."""
     card = fit.card
-    if card.gpu.unified or any(holding.unsized for holding in card.books.holdings.values()):
+    if card.gpu.unified or any(holding.unsized for holding in card.accounts.holdings.values()):
         return False
     spare = admission.available_bytes(card, rules.reserve_bytes, lease) - fit.least_bytes
-    contexts = (len(card.account.starters) + 1) * CONTEXT_BYTES
-    return spare >= contexts and card.share(lease).attributed
+    contexts = (len(card.usage.starters) + 1) * CONTEXT_BYTES
+    return spare >= contexts and card.usage.share(lease).attributed
 
 
 def _sizes(fit: Fit, there_bytes: int) -> str:
-    """Both figures, with as many decimals as it takes to tell them apart."""
+    """Format both figures, with as many decimals as it takes to tell them apart."""
     for decimals in (1, 2, 3):
         needed, there = (format_size(n, decimals) for n in (fit.least_bytes, there_bytes))
         if needed != there:

@@ -1,19 +1,18 @@
-"""Keeps the leases and cards, and is the only place where a lease changes state."""
+"""Holds the leases and GPUs, keeps their indexes up to date, and collects the effects."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from itertools import count
 
 from gpuledger.api.codes import State
 from gpuledger.core.baselines import MAX_CONFIGS, StartBaseline
 from gpuledger.core.effects import Amended, Effect, Forgotten, Learned, Moved, Rejected
-from gpuledger.core.lease import NEXT_STATES, LeaseEntry, Reason, Request
+from gpuledger.core.lease import LeaseEntry, Phase, QueueEntry, Reason, Request, Want
 from gpuledger.core.memory.accounts import MemoryAccounts
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.rules import KEEP_FINISHED_SECONDS, MAX_FINISHED, Rules
 from gpuledger.gpus.model import Gpu
 from gpuledger.linux.identity import ProcessId
-
-_RESTARTED = "the daemon was restarted"
 
 
 class LeaseTable:
@@ -23,7 +22,7 @@ class LeaseTable:
         self.leases: dict[str, LeaseEntry] = {}
         self.queue: dict[str, LeaseEntry] = {}  # in arrival order
         self.finished: dict[str, LeaseEntry] = {}  # oldest first
-        self.usual: dict[str, StartBaseline] = {}  # least lately learned first
+        self.usual: dict[str, StartBaseline] = {}  # by config key; least recently learned first
         self.effects: list[Effect] = []
         self._by_key: dict[tuple[int, ProcessId | None, str | None], LeaseEntry] = {}
         self._places = count(1)
@@ -31,49 +30,51 @@ class LeaseTable:
 
     def restore(
         self,
-        books: Iterable[MemoryAccounts],
+        accounts: Iterable[MemoryAccounts],
         leases: Iterable[LeaseEntry],
         usual: dict[str, StartBaseline],
         now: float,
     ) -> None:
+        """Load the store. A lease whose GPU's row was lost waits for `finish_restoring`."""
         self.usual = usual
-        self.cards = {entry.gpu.uuid: TrackedGpu(entry, now) for entry in books}
-        ordered = sorted(leases, key=lambda lease: lease.place)
-        self._places = count(ordered[-1].place + 1 if ordered else 1)
+        self.cards = {entry.gpu.uuid: TrackedGpu(entry, now) for entry in accounts}
+        ordered = sorted(leases, key=lambda lease: lease.asked.place)
+        self._places = count(ordered[-1].asked.place + 1 if ordered else 1)
         for lease in ordered:
             if lease.finished or self.cards.keys() >= set(lease.gpus):
                 self._index(lease)
             else:
                 self._without_cards.append(lease)
+            if lease.phase is Phase.STARTING:
+                lease.turn.miss("the daemon was restarted")
         self.finished = dict(sorted(self.finished.items(), key=lambda item: item[1].changed_at))
         ids = {lease.id for lease in ordered}
         for card in self.cards.values():
-            card.books.keep_only(ids)
-            card.miss(_RESTARTED)
+            card.accounts.keep_only(ids)
 
     def finish_restoring(self, gpus: Iterable[Gpu], now: float) -> list[LeaseEntry]:
-        """Take in the stored leases whose GPU's own row was lost. Return those with no such GPU."""
+        """Load the leases that `restore` left. Return those whose GPU is not among `gpus`."""
         leases, self._without_cards = self._without_cards, []
-        needed = {uuid for lease in leases for uuid in lease.gpus} - self.cards.keys()
-        self.cards |= {
-            gpu.uuid: TrackedGpu(MemoryAccounts(gpu), now) for gpu in gpus if gpu.uuid in needed
-        }
+        for gpu in gpus:
+            if any(gpu.uuid in lease.gpus for lease in leases):
+                self.track(gpu, now)
         lost = [lease for lease in leases if set(lease.gpus) - self.cards.keys()]
         for lease in leases:
             if lease not in lost:
-                self._index(lease)
                 self.amend(lease)
-                if lease.turn and lease.state is State.STARTING:
-                    lease.turn.miss(_RESTARTED)
-        self.queue = dict(sorted(self.queue.items(), key=lambda item: item[1].place))
+        self.queue = dict(sorted(self.queue.items(), key=lambda item: item[1].asked.place))
         return lost
+
+    def track(self, gpu: Gpu, now: float) -> TrackedGpu:
+        if gpu.uuid not in self.cards:
+            self.cards[gpu.uuid] = TrackedGpu(MemoryAccounts(gpu), now)
+        return self.cards[gpu.uuid]
 
     def find(self, lease_id: str) -> LeaseEntry:
         if lease := self.leases.get(lease_id) or self.finished.get(lease_id):
             return lease
-        raise Rejected(
-            "unknown_lease", "no lease has that id: it ended long ago, or the node has rebooted"
-        )
+        detail = "no lease has that id: it ended long ago, or the node has rebooted"
+        raise Rejected("unknown_lease", detail)
 
     def repeat_of(self, request: Request) -> LeaseEntry | None:
         return self._by_key.get(_key(request))
@@ -81,28 +82,30 @@ class LeaseTable:
     def cards_of(self, lease: LeaseEntry) -> list[TrackedGpu]:
         return [self.cards[uuid] for uuid in lease.gpus]
 
+    def queue_entry(
+        self, want: Want, key: str | None = None, caller: ProcessId | None = None
+    ) -> QueueEntry:
+        """Make a request for a turn, with the next place in the queue."""
+        return QueueEntry(want, next(self._places), key, caller)
+
     def add(self, lease: LeaseEntry) -> None:
-        lease.place = next(self._places)
         self._index(lease)
         self.effects.append(Moved(lease, lease.state, lease.reason))
 
-    def move(self, lease: LeaseEntry, state: State, reason: Reason, now: float) -> None:
-        assert state in NEXT_STATES[lease.state], (lease.state, state)
-        lease.state, lease.reason, lease.changed_at = state, reason, now
+    def move(self, lease: LeaseEntry, phase: Phase, reason: Reason, now: float) -> None:
+        """Put a lease in another phase. Only `transitions` calls this."""
+        lease.phase, lease.reason, lease.changed_at = phase, reason, now
         self.queue.pop(lease.id, None)
-        if state is State.QUEUED:
-            lease.place, lease.unquiet_since = next(self._places), None
-            self.queue[lease.id] = lease
-        elif lease.finished:
+        if lease.finished:
             for card in self.cards_of(lease):
                 card.remove(lease, now)
-            lease.claims = dict.fromkeys(lease.gpus, 0)
-            self.finished[lease.id] = self.leases.pop(lease.id)
-        self._touch(lease)
-        self.effects.append(Moved(lease, state, reason))
+            lease.claim = replace(lease.claim, by_gpu=dict.fromkeys(lease.gpus, 0))
+            del self.leases[lease.id]
+        self.add(lease)
 
     def amend(self, lease: LeaseEntry) -> None:
-        self._touch(lease)
+        """Record a change that leaves the lease in its phase."""
+        self._index(lease)
         self.effects.append(Amended(lease))
 
     def learn(self, config_key: str, seconds: float | None, kv_cache_bytes: int | None) -> None:
@@ -134,11 +137,7 @@ class LeaseTable:
         if lease.state is State.QUEUED:
             self.queue[lease.id] = lease
         for card in self.cards_of(lease):
-            card.enrol(lease)
-
-    def _touch(self, lease: LeaseEntry) -> None:
-        for card in self.cards_of(lease):
-            card.touch()
+            card.index.put(lease)
 
 
 def _key(request: Request) -> tuple[int, ProcessId | None, str | None]:

@@ -20,7 +20,8 @@ from gpuledger.api.codes import REFUSALS, FindingCode, Outcome, Severity, State,
 from gpuledger.api.documents import Daemon
 from gpuledger.core.effects import Effect, Granted, TurnEnded, TurnRefused
 from gpuledger.core.ledger import Ledger
-from gpuledger.core.memory.tracked_gpu import Share, TrackedGpu
+from gpuledger.core.memory.tracked_gpu import TrackedGpu
+from gpuledger.core.memory.usage import Share
 from gpuledger.core.readings import UnseenGpu
 from gpuledger.daemon import views
 
@@ -115,7 +116,7 @@ def _gpus(ledger: Ledger, now: float) -> Iterator[Metric]:
         readable.add_metric(labels, not gpu["stale"])
         info.add_metric([*labels, gpu["name"], str(gpu["per_process"]).lower()], 1)
         if card.reading:
-            last.add_metric(labels, time.time() - (now - card.current_at))
+            last.add_metric(labels, time.time() - (now - card.freshness.current_at))
     for unseen in ledger.unseen:
         readable.add_metric(_unseen_labels(unseen), 0)
     yield from (*figures.values(), readable, info, last)
@@ -139,7 +140,7 @@ def _leases(ledger: Ledger, now: float) -> Iterator[Metric]:
     cache = _gauge("lease_kv_cache_bytes", "The KV cache that it reported.", *_GPU, "lease")
     for card in ledger.cards.values():
         by_name: dict[str, list[Share]] = defaultdict(list)
-        for share in card.account.shares.values():
+        for share in card.usage.shares.values():
             by_name[share.lease.name].append(share)
         for name, shares in by_name.items():
             labels = [*_labels(card), name]

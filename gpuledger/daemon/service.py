@@ -14,7 +14,7 @@ import structlog
 from gpuledger import __version__
 from gpuledger.api.documents import Daemon
 from gpuledger.core.effects import Effect, Moved
-from gpuledger.core.lease import LeaseEntry
+from gpuledger.core.lease import ByPidfd, LeaseEntry
 from gpuledger.core.ledger import Ledger
 from gpuledger.core.polling import Poller
 from gpuledger.core.rules import Rules
@@ -148,4 +148,6 @@ class Service:
 
 
 def _watched(lease: LeaseEntry) -> list[ProcessId]:
-    return [process for process in (lease.request.holder, lease.turn_caller) if process]
+    """The processes whose exit the ledger must hear of."""
+    holder = lease.liveness.holder if isinstance(lease.liveness, ByPidfd) else None
+    return [process for process in (holder, lease.asked.turn_caller) if process]

@@ -16,7 +16,7 @@ from gpuledger.api.documents import (
     Status,
 )
 from gpuledger.core import admission
-from gpuledger.core.lease import LeaseEntry
+from gpuledger.core.lease import ByTtl, LeaseEntry
 from gpuledger.core.ledger import Ledger
 from gpuledger.core.memory.audit import Audit
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
@@ -38,14 +38,15 @@ def gpus(ledger: Ledger, now: float) -> list[GpuState]:
 
 
 def lease(ledger: Ledger, entry: LeaseEntry, now: float) -> LeaseState:
-    request, turn, audit = entry.request, entry.turn, entry.audit
+    request, turn = entry.request, entry.last_turn
+    audit, by_ttl = turn.audit if turn else None, isinstance(entry.liveness, ByTtl)
     used: dict[str, int | None] = dict.fromkeys(entry.gpus)
     estimated, attributed = {}, request.holder is not None
     for uuid in entry.gpus:
         card = ledger.cards.get(uuid)
         if card is None or card.stale(now):
             continue
-        share = card.share(entry)
+        share = card.usage.share(entry)
         attributed &= share.attributed
         if entry.finished:
             continue
@@ -62,21 +63,21 @@ def lease(ledger: Ledger, entry: LeaseEntry, now: float) -> LeaseState:
         reason_code=entry.reason.code.value,
         reason=entry.reason.sentence,
         state_seconds=round(now - entry.changed_at, 3),
-        turn=entry.turn_number,
+        turn=entry.turns_granted,
         gpus=list(entry.gpus),
-        claimed_bytes=dict(entry.claims),
+        claimed_bytes=dict(entry.claim.by_gpu),
         used_bytes=used,
         estimated_bytes=estimated,
         attribution="process" if attributed else "device",
-        liveness="pidfd" if request.holder else "ttl",
-        ttl_seconds=None if request.holder else ledger.rules.ttl_seconds,
+        liveness="ttl" if by_ttl else "pidfd",
+        ttl_seconds=ledger.rules.ttl_seconds if by_ttl else None,
         holder_pid=request.holder.pid if request.holder else None,
         config_key=request.config_key,
         labels=request.labels,
         blocked_by=_blocker(ledger, entry, now),
-        rooms=entry.rooms,
-        warning=entry.warning,
-        refusal=entry.refusal,
+        rooms=entry.answer.rooms,
+        warning=entry.answer.warning,
+        refusal=entry.answer.refusal,
         verdict=audit.verdict.value if audit else None,
         audit=audit.sentence if audit else None,
         disturbances=disturbances(audit) if audit else [],
@@ -106,10 +107,10 @@ def disturbances(audit: Audit) -> list[Disturbance]:
 
 
 def neighbours(card: TrackedGpu, entry: LeaseEntry, since: float, now: float) -> Neighbours:
-    """Only a steady reading taken after `since`, which shows the lease's members, will do."""
-    if card.stale(now) or card.list_asked_at < since or not card.reading:
+    """The memory outside a lease. That takes a steady list since `since` that shows its members."""
+    if card.stale(now) or card.freshness.list_asked_at < since or not card.reading:
         return Neighbours(bytes=None, used_bytes=None)
-    share, used = card.share(entry), card.reading.used_bytes
+    share, used = card.usage.share(entry), card.reading.used_bytes
     # On unified memory the lease's own host memory would pass for a neighbour's.
     known = card.reading.steady and share.attributed and share.used_bytes and not card.gpu.unified
     return Neighbours(bytes=used - share.used_bytes if known else None, used_bytes=used)
@@ -117,26 +118,26 @@ def neighbours(card: TrackedGpu, entry: LeaseEntry, since: float, now: float) ->
 
 def tenants(card: TrackedGpu) -> list[UseRecord]:
     """A GPU's memory by lease name and by unleased process name, the largest first."""
-    account = card.account
+    usage = card.usage
     leased: dict[str, UseRecord] = {}
-    for share in account.shares.values():
+    for share in usage.shares.values():
         name = share.lease.name
         twin = leased.get(name, UseRecord("lease", name, 0))
         claimed = (twin.claimed_bytes or 0) + share.claimed_bytes
         estimated = twin.estimated or not share.attributed
         leased[name] = UseRecord("lease", name, twin.bytes + share.used_bytes, claimed, estimated)
     unleased: Counter[str] = Counter()
-    for holding in account.unleased:
+    for holding in usage.unleased:
         unleased[holding.process.name] += holding.listed_bytes
     found = [*leased.values(), *(UseRecord("unleased", *pair) for pair in unleased.items())]
     found.sort(key=lambda tenant: -max(tenant.bytes, tenant.claimed_bytes or 0))
     rest = UseRecord("other", "others", sum(tenant.bytes for tenant in found[_MAX_TENANTS:]))
-    hidden = UseRecord("unattributed", "unattributed", account.unattributed_bytes)
+    hidden = UseRecord("unattributed", "unattributed", usage.unattributed_bytes)
     return [t for t in (*found[:_MAX_TENANTS], rest, hidden) if t.bytes or t.claimed_bytes]
 
 
 def _gpu(card: TrackedGpu, reserve_bytes: int, now: float) -> GpuState:
-    gpu, account, problem = card.gpu, card.account, card.stale(now)
+    gpu, usage, problem = card.gpu, card.usage, card.stale(now)
 
     def if_known(size_bytes: int) -> int | None:
         return None if problem else size_bytes
@@ -150,17 +151,17 @@ def _gpu(card: TrackedGpu, reserve_bytes: int, now: float) -> GpuState:
         unified=gpu.unified,
         stale=problem is not None,
         problem=problem,
-        per_process=card.per_process,
+        per_process=card.usage.per_process,
         capacity_bytes=gpu.capacity_bytes,
-        claimed_bytes=sum(share.claimed_bytes for share in account.shares.values()),
+        claimed_bytes=sum(share.claimed_bytes for share in usage.shares.values()),
         reserve_bytes=reserve_bytes,
-        used_bytes=if_known(account.used_bytes),
-        free_bytes=if_known(account.free_bytes),
+        used_bytes=if_known(usage.used_bytes),
+        free_bytes=if_known(usage.free_bytes),
         available_bytes=if_known(max(0, admission.available_bytes(card, reserve_bytes))),
-        unleased_bytes=if_known(account.unleased_bytes),
-        unattributed_bytes=if_known(account.unattributed_bytes),
-        overlap_bytes=if_known(account.overlap_bytes),
-        age_seconds=None if problem else round(now - card.current_at, 3),
+        unleased_bytes=if_known(usage.unleased_bytes),
+        unattributed_bytes=if_known(usage.unattributed_bytes),
+        overlap_bytes=if_known(usage.overlap_bytes),
+        age_seconds=None if problem else round(now - card.freshness.current_at, 3),
         processes=[] if problem else _processes(card),
     )
 
@@ -171,11 +172,11 @@ def _processes(card: TrackedGpu) -> list[ProcessUse]:
             pid=pid,
             name=holding.process.name,
             used_bytes=holding.process.used_bytes,
-            lease=owner.name if (owner := card.owners.get(pid)) else None,
+            lease=owner.name if (owner := card.usage.owners.get(pid)) else None,
             lease_id=owner.id if owner else None,
             container=holding.process.container,
         )
-        for pid, holding in card.books.holdings.items()
+        for pid, holding in card.accounts.holdings.items()
         if holding.listed
     ]
 
@@ -186,7 +187,7 @@ def _blocker(ledger: Ledger, entry: LeaseEntry, now: float) -> Blocker | None:
         return None
     turn = other.turn if other.state is State.STARTING else None
     seconds = round(turn.seconds(now), 3) if turn else None
-    usual = other.usual_seconds if turn and other.turn_number == 1 else None
+    usual = other.usual_seconds if turn and turn.is_start else None
     return Blocker(
         id=other.id,
         name=other.name,

@@ -90,7 +90,7 @@ class Rig:
         return available_bytes(self.ledger.cards[gpu], self.ledger.rules.reserve_bytes) / GIB
 
     def used(self, lease, gpu="0"):
-        return self.ledger.cards[gpu].share(lease).used_bytes / GIB
+        return self.ledger.cards[gpu].usage.share(lease).used_bytes / GIB
 
     def findings(self):
         return {finding.code.value: finding for finding in self.ledger.findings}

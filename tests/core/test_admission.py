@@ -39,8 +39,8 @@ def test_a_claim_of_exactly_what_is_available_fits_and_one_byte_more_does_not():
 def test_a_tight_fit_is_admitted_with_a_warning():
     tight, easy = Rig().ask("tight", fraction=0.97), Rig().ask("easy", fraction=0.9)
     assert states(tight, easy) == "starting starting"
-    assert "leaves only 983 MiB" in tight.warning
-    assert easy.warning is None
+    assert "leaves only 983 MiB" in tight.answer.warning
+    assert easy.answer.warning is None
 
 
 def test_a_refusal_adds_up_and_its_suggestion_fits_with_no_warning():
@@ -53,12 +53,12 @@ def test_a_refusal_adds_up_and_its_suggestion_fits_with_no_warning():
     assert refused.reason.sentence == (
         "no room for coder on GPU 0: it needs 20.0 GiB and 13.0 GiB is available"
     )
-    room, tenants = refused.rooms["0"], refused.refusal["tenants"]
+    room, tenants = refused.answer.rooms["0"], refused.answer.refusal["tenants"]
     assert sum(tenant["bytes"] for tenant in tenants) + room["available_bytes"] == 32 * GIB
     assert tenants[1]["largest"]["pid"] == biggest.id.pid
     assert room["suggested_bytes"] == (13 - 1.5 - 0.5) * GIB  # chat's context is yet to come
     retry = rig.ask("coder", room["suggested_bytes"] / GIB)
-    assert (states(retry), retry.warning) == ("starting", None)
+    assert (states(retry), retry.answer.warning) == ("starting", None)
 
 
 def test_a_claim_above_capacity_less_the_reserve_is_refused_at_once():
@@ -72,17 +72,17 @@ def test_an_elastic_lease_takes_what_is_available_between_its_bounds(others, cla
     rig = Rig()
     rig.outsider(others)
     rig.wait(1)
-    assert rig.ask("elastic", 20, least=8).claims["0"] == claim * GIB
+    assert rig.ask("elastic", 20, least=8).claim.by_gpu["0"] == claim * GIB
 
 
 def test_a_lease_with_no_size_claims_the_rest_and_then_its_peak():
     rig = Rig()
     rig.running("first", 10, used=10)
     rest = rig.ask("rest")
-    assert rest.claims["0"] == 22 * GIB
+    assert rest.claim.by_gpu["0"] == 22 * GIB
     rig.hold(rig.worker(rest, 9), 6)
     rig.ready(rest)
-    assert rest.claims["0"] == 9 * GIB
+    assert rest.claim.by_gpu["0"] == 9 * GIB
 
 
 def test_the_rest_is_at_least_one_and_a_half_gib():
@@ -97,7 +97,7 @@ def test_a_share_of_what_is_free_is_resolved_at_the_grant():
     second = rig.ask("second", free_fraction=0.5)
     rig.worker(first, 12)
     rig.ready(first)
-    assert second.claims["0"] == 10 * GIB
+    assert second.claim.by_gpu["0"] == 10 * GIB
 
 
 def test_a_turn_that_does_not_raise_the_claim_fits_on_an_overcommitted_card():
@@ -114,8 +114,8 @@ def test_a_refused_wake_leaves_the_lease_running_with_its_old_claim():
     lease, _ = rig.running("sleeper", 2, used=2)
     rig.running("awake", 25, used=25)
     rig.again(lease, 25)
-    assert (states(lease), lease.reason.code, lease.turn_number) == ("running", "no_room", 1)
-    assert lease.claims["0"] == 2 * GIB
+    assert (states(lease), lease.reason.code, lease.turns_granted) == ("running", "no_room", 1)
+    assert lease.claim.by_gpu["0"] == 2 * GIB
 
 
 def test_ready_lowers_a_claim_and_never_raises_one():
@@ -136,13 +136,13 @@ def test_an_adopted_engine_is_not_counted_twice_and_its_start_is_not_called_clea
     rig.wait(1)
     lease = rig.ask("late", 20, holder=holder, adopt=True)
     rig.ready(lease)
-    assert (rig.available(), lease.audit.verdict) == (12, "unknown")
+    assert (rig.available(), lease.turn.audit.verdict) == (12, "unknown")
 
 
 def test_a_list_is_too_old_for_a_grant_once_the_total_has_moved_on():
     rig = Rig(quiet_limit_seconds=0)
     first, second = rig.ask("first", 1), rig.ask("second", 20)
-    second.unquiet_since = rig.now
+    second.asked.unquiet_since = rig.now
     moved = Reading(rig.gpus[0], 30 * GIB, (), listed=False, outdated=True)
     rig.ledger.ready(first, rig.now)
     rig.ledger.observe([moved], rig.now, rig.now)

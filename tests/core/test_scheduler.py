@@ -19,7 +19,7 @@ def test_a_request_for_two_gpus_gets_both_or_none_and_is_not_starved():
     rig = Rig(gpus=2)
     first, both, late = rig.ask("first", 4), rig.ask("both", 4, "01"), rig.ask("late", 4, "1")
     assert states(both, late) == "queued queued"
-    assert both.claims == {"0": 0, "1": 0}
+    assert both.claim.by_gpu == {"0": 0, "1": 0}
     assert late.reason.blocker_id == both.id
     rig.ready(first)
     assert states(both, late) == "starting queued"
@@ -53,7 +53,7 @@ def test_a_waiter_is_refused_only_once_its_wait_is_over_and_nothing_is_starting(
 def test_nothing_is_decided_on_a_reading_older_than_the_request():
     rig = Rig()
     lease, _ = rig.running("a", 4, used=4)
-    rig.ledger.ask_turn(lease, lease.want, None, rig.now + 0.01)
+    rig.ledger.ask_turn(lease, lease.asked.want, None, rig.now + 0.01)
     rig.ledger.advance(rig.now + 0.01)
     assert lease.reason.code == "waiting_for_reading"
     rig.wait()
@@ -68,7 +68,7 @@ def test_an_overdue_turn_passes_on_and_a_late_ready_clears_the_finding():
     assert rig.findings()["turn_overdue"].lease == "slow"
     rig.ready(slow)
     assert not rig.findings()
-    assert slow.audit.verdict == "unknown"  # the waiter started inside its measurement
+    assert slow.turn.audit.verdict == "unknown"  # the waiter started inside its measurement
 
 
 def test_a_repeated_ready_does_not_end_a_later_turn():
@@ -76,7 +76,7 @@ def test_a_repeated_ready_does_not_end_a_later_turn():
     lease, _ = rig.running("a", 4, used=4)
     rig.again(lease)
     rig.ready(lease, turn=1, claim_bytes=0)
-    assert (states(lease), lease.claims["0"]) == ("starting", 4 * GIB)
+    assert (states(lease), lease.claim.by_gpu["0"]) == ("starting", 4 * GIB)
     with pytest.raises(Rejected, match="turn 3 has not been granted"):
         rig.ready(lease, turn=3)
 

@@ -1,7 +1,7 @@
 """Who comes and goes in the seeded simulation: engines, outsiders and faults."""
 
 from gpuledger.api.codes import State
-from gpuledger.core.lease import Request, Want
+from gpuledger.core.lease import Basis, Request, Want
 from gpuledger.units import GIB, MIB
 from tests.model_check.world import Kind
 
@@ -86,8 +86,8 @@ class Engine:
             return False
         if not request.adopt:
             yield from self._spawn_workers()
-        share = 1 if want.sized else world.random.uniform(0.1, 0.5)
-        yield from self._resize({uuid: int(n * share) for uuid, n in lease.claims.items()})
+        share = world.random.uniform(0.1, 0.5) if want.basis is Basis.REST else 1
+        yield from self._resize({uuid: int(n * share) for uuid, n in lease.claim.by_gpu.items()})
         for uuid in request.gpus if request.exact else ():
             yield from daemon.call(
                 self.lease_id, lambda x, y, now, u=uuid: x.allocated(y, u, 0, now), last_look=True
@@ -157,9 +157,9 @@ class Engine:
             )
         lease = yield from daemon.answer(lease_id)
         if lease.state is State.STARTING:
-            lower = min(lease.claims.values()) // 4 if world.chance(0.4) else None
-            yield from self._resize({uuid: lower or n for uuid, n in lease.claims.items()})
-            yield from daemon.ready(lease_id, turn=lease.turn_number, claim_bytes=lower)
+            lower = min(lease.claim.by_gpu.values()) // 4 if world.chance(0.4) else None
+            yield from self._resize({uuid: lower or n for uuid, n in lease.claim.by_gpu.items()})
+            yield from daemon.ready(lease_id, turn=lease.turns_granted, claim_bytes=lower)
 
 
 def outsider(world):

@@ -57,7 +57,7 @@ class Referee:
                     self._moved(effect)
                 case Amended(lease=lease) if lease.id in self.told:
                     if lease.state is self.told[lease.id].state:
-                        self.told[lease.id].claims = dict(lease.claims)
+                        self.told[lease.id].claims = dict(lease.claim.by_gpu)
                 case TurnEnded(lease=lease, audit=audit):
                     self.tally[audit.verdict.value] += 1
                     clean = audit.verdict.value == "clean"
@@ -81,14 +81,14 @@ class Referee:
         self.tally[effect.reason.code.value] += 1
         if state is State.STARTING:
             told.shared, told.unwatched = lease.turn.shared, False
-            self._check_grant(told, lease.claims)
+            self._check_grant(told, lease.claim.by_gpu)
             told.turns += 1
         elif effect.reason.code is Code.NO_ROOM:
             self._check_refusal(told)
         if state is State.QUEUED:
-            told.want = lease.want
+            told.want = lease.asked.want
         else:
-            told.claims = dict(lease.claims)
+            told.claims = dict(lease.claim.by_gpu)
         told.state, told.since = state, self.daemon.now()
         self.told.pop(told.id, None)
         if state not in (State.ENDED, State.REFUSED):
@@ -189,7 +189,7 @@ class Referee:
         card, sight = self.daemon.ledger.cards[uuid], self.daemon.sights[uuid]
         if not (sight.exact and sight.steady):
             return
-        (use, doubtful), account = self._use(uuid), card.account
+        (use, doubtful), account = self._use(uuid), card.usage
         booked = {lease_id: share.used_bytes for lease_id, share in account.shares.items()}
         booked[None] = account.unleased_bytes
         total = sum(booked.values()) + account.unattributed_bytes
@@ -204,7 +204,7 @@ class Referee:
 
     def _nothing_is_lost(self):
         ledger = self.daemon.ledger
-        known = {x.id: (x.state, x.claims) for x in ledger.leases.values()}
+        known = {x.id: (x.state, x.claim.by_gpu) for x in ledger.leases.values()}
         told = {t.id: (t.state, t.claims) for t in self.told.values()}
         require(known == told, "lost lease", known, told)
 

@@ -3,8 +3,9 @@
 import pytest
 
 from gpuledger.api.codes import Verdict
-from gpuledger.core.memory import hidden, tracked_gpu
+from gpuledger.core.memory import hidden
 from gpuledger.core.memory.audit import WatchedTurn
+from gpuledger.units import STILL_BYTES
 from tests.fake_nvml.profiles import PROFILES
 from tests.model_check.audit import judge
 from tests.model_check.nvml import Nvml
@@ -45,7 +46,7 @@ def test_a_hidden_gigabyte_that_lasts_is_blamed_on_a_stranger(story):
 
 
 def test_one_threshold_for_all_movers_would_blame_an_nvswitch_start_for_its_own_memory(monkeypatch):
-    monkeypatch.setattr(hidden, "UNLISTED_RISE_BYTES", tracked_gpu.STILL_BYTES)
+    monkeypatch.setattr(hidden, "UNLISTED_RISE_BYTES", STILL_BYTES)
     assert judge(["nothing"], ["nvswitch"], range(4))[1]
 
 

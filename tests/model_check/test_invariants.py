@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 
 from gpuledger.api.codes import Code, State
-from gpuledger.core import admission, drains, lifecycle, scheduler
-from gpuledger.core.lease import Reason
-from gpuledger.core.memory import membership
+from gpuledger.core import admission, scheduler, transitions
+from gpuledger.core.lease import Phase, Reason
 from gpuledger.core.memory.accounts import MemoryAccounts
+from gpuledger.core.memory.audit import WatchedTurn
+from gpuledger.core.memory.membership import LeaseIndex
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.polling import Poller
 from gpuledger.core.table import LeaseTable
@@ -47,9 +48,9 @@ def _takes_what_gpus_it_can(real, card, lease, reserve_bytes):
     return replace(fit, claim_bytes=0) if short else fit
 
 
-def _keeps_dead_waiters(real, register, lease, reason, now, *, gone):
-    if lease.turn_number or reason.code is not Code.HOLDER_GONE:
-        real(register, lease, reason, now, gone=gone)
+def _keeps_dead_waiters(real, table, lease, reason, now, *, gone):
+    if lease.phase is not Phase.NEW or reason.code is not Code.HOLDER_GONE:
+        real(table, lease, reason, now, gone=gone)
 
 
 def _overlap_jumps_the_queue(real, lease, cards, ahead, rules, now):
@@ -59,11 +60,12 @@ def _overlap_jumps_the_queue(real, lease, cards, ahead, rules, now):
 
 
 def _impatient(real, lease, *rest):
-    return real(replace(lease, want=replace(lease.want, wait_seconds=0)), *rest)
+    asked = replace(lease.asked, want=replace(lease.asked.want, wait_seconds=0))
+    return real(replace(lease, asked=asked), *rest)
 
 
-def _forgets_the_queue(real, register, books, leases, *rest):
-    real(register, books, [x for x in leases if x.state is not State.QUEUED], *rest)
+def _forgets_the_queue(real, table, accounts, leases, *rest):
+    real(table, accounts, [x for x in leases if x.state is not State.QUEUED], *rest)
 
 
 def _returns(value):
@@ -86,12 +88,12 @@ MUTATIONS = {
     "the reserve is granted": (
         admission, "fit", lambda real, card, lease, _: real(card, lease, 0), "beyond available"
     ),
-    "a dead waiter stays queued": (lifecycle, "let_go", _keeps_dead_waiters, "dead holder"),
+    "a dead waiter stays queued": (transitions, "let_go", _keeps_dead_waiters, "dead holder"),
     "an old list will do": (TrackedGpu, "fresh", _returns(True), "stale reading"),
-    "members count as unleased too": (membership, "owners", _returns({}), "every byte once"),
+    "members count as unleased too": (LeaseIndex, "owners", _returns({}), "every byte once"),
     "a known process is taken for a newcomer": (
         MemoryAccounts, "enter",
-        lambda real, books, *rest: books.holdings.clear() or real(books, *rest),
+        lambda real, accounts, *rest: accounts.holdings.clear() or real(accounts, *rest),
         "every byte once",
     ),
     "nobody holds a place": (scheduler, "_behind", _returns(None), "overtaken"),
@@ -102,9 +104,9 @@ MUTATIONS = {
     "nobody is refused": (
         scheduler, "_no_room", _returns(scheduler.Wait(_FOR_ROOM, False)), "never answered"
     ),
-    "a drain never ends": (drains, "ending", _returns(None), "endless wait"),
+    "a drain never ends": (transitions, "check_drain", _returns(None), "endless wait"),
     "a restart forgets the queue": (LeaseTable, "restore", _forgets_the_queue, "lost lease"),
-    "a restart is not a gap": (TrackedGpu, "miss", _returns(None), "gap"),
+    "a restart is not a gap": (WatchedTurn, "miss", _returns(None), "gap"),
     "a poll is always due": (Poller, "due_at", _returns(0), "busy loop"),
     "ended leases are kept": (LeaseTable, "forget_finished", _returns(None), "growth"),
 }  # fmt: skip

@@ -59,7 +59,7 @@ def test_with_no_turn_lists_take_at_most_25_ms_of_each_second():
     node = Node()
     assert max(node.milliseconds_a_second()) <= 25
     now = node.daemon.now()
-    assert all(now - card.current_at < 3 for card in node.daemon.ledger.cards.values())
+    assert all(now - card.freshness.current_at < 3 for card in node.daemon.ledger.cards.values())
 
 
 def test_without_its_budget_the_same_node_would_spend_far_more(monkeypatch):
@@ -84,7 +84,7 @@ def test_however_slow_the_lists_a_disturbed_turn_on_every_card_takes_a_tenth_of_
     node.wait(3)
     spent = node.milliseconds_a_second(20)
     assert sum(spent) / len(spent) <= 110
-    assert starter.turn.spoilt
+    assert starter.turn.spoiled
 
 
 def load(world, worker, card, pause_seconds):
@@ -114,7 +114,7 @@ def test_a_long_busy_start_is_watched_if_half_of_the_time_is_enough(
     for task in loads:
         task.cancel()
     world.finish(node.daemon.ready("starter"))
-    assert lease.audit.verdict == verdict, lease.audit.sentence
+    assert lease.turn.audit.verdict == verdict, lease.turn.audit.sentence
     assert sum(spent[4:]) / 8 <= 520
 
 
@@ -127,7 +127,7 @@ def test_a_card_that_is_lost_in_a_turn_costs_no_other_card_its_lists():
     node.world.hold(holder, node.cards[1], GIB)
     node.wait(0.5)
     node.world.finish(node.daemon.ready("starter"))
-    assert lease.audit.verdict == "clean"
+    assert lease.turn.audit.verdict == "clean"
 
 
 def test_a_still_node_is_hardly_listed():
@@ -205,7 +205,8 @@ def test_a_pulse_on_a_card_in_a_turn_is_seen_while_slow_lists_sweep_the_others(s
         node.wait(seconds)
     node.world.finish(node.daemon.ready("starter"))
     assert (
-        starter.audit.sentence == f"pid {neighbour.id.pid} neighbour took 4.0 GiB and gave it back"
+        starter.turn.audit.sentence
+        == f"pid {neighbour.id.pid} neighbour took 4.0 GiB and gave it back"
     )
 
 
@@ -231,10 +232,10 @@ def test_a_list_that_failed_is_tried_again_though_the_total_stands_still():
     node = Node(churning=0)
     card, known = node.cards[0], node.daemon.ledger.cards["GPU-0"]
     card.lists_fail = True
-    node.world.run_until(lambda: not known.per_process)
+    node.world.run_until(lambda: not known.usage.per_process)
     card.lists_fail = False
     node.wait(11)
-    assert known.per_process
+    assert known.usage.per_process
 
 
 def test_a_card_whose_list_must_wait_keeps_figures_that_add_up():
@@ -243,6 +244,6 @@ def test_a_card_whose_list_must_wait_keeps_figures_that_add_up():
         node.wait(0.1)
         for card in node.daemon.ledger.cards.values():
             if card.reading.steady:
-                assert card.account.overlap_bytes == 0
-                assert card.account.unattributed_bytes <= 9 * MIB
-    assert any(card.behind for card in node.daemon.ledger.cards.values())
+                assert card.usage.overlap_bytes == 0
+                assert card.usage.unattributed_bytes <= 9 * MIB
+    assert any(card.freshness.behind for card in node.daemon.ledger.cards.values())

@@ -55,8 +55,8 @@ def _judge(figures, phase):
         yield f"it was never granted: {lease.reason.sentence}"
         return
     expected = Verdict.CLEAN if figures["pids"]["regime"] == "own" else Verdict.UNKNOWN
-    if lease.audit.verdict is not expected:
-        yield f"the verdict is {lease.audit.verdict.value}: {lease.audit.sentence}"
+    if lease.turn.audit.verdict is not expected:
+        yield f"the verdict is {lease.turn.audit.verdict.value}: {lease.turn.audit.sentence}"
     if lease.state is not State.ENDED:
         yield f"the drain never ended: it is {lease.state.value}"
     elif entered[State.ENDED]["used_bytes"] > entered[State.STARTING]["used_bytes"] + STILL_BYTES:

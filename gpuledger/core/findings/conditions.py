@@ -10,13 +10,13 @@ from gpuledger.core.table import LeaseTable
 
 
 def current_conditions(
-    register: LeaseTable,
+    table: LeaseTable,
     board: Board,
     unseen: Sequence[UnseenGpu],
     store_problem: str | None,
     now: float,
 ) -> Iterator[Condition]:
-    for card in register.cards.values():
+    for card in table.cards.values():
         if why := card.stale(now):
             severity = Severity.CRITICAL if card.leases else Severity.WARNING
             message = _unreadable(card.gpu.label, why)
@@ -26,9 +26,9 @@ def current_conditions(
     for uuid in {card.uuid for card in unseen}:  # those with no UUID share one finding
         message = "; ".join(_never_read(card) for card in unseen if card.uuid == uuid)
         yield Condition(FindingCode.GPU_UNREADABLE, Severity.WARNING, message, uuid)
-    for lease in register.leases.values():
-        if lease.turn_number:
-            yield from starts.conditions(lease, register.rules)
+    for lease in table.leases.values():
+        if lease.phase.has_claim:
+            yield from starts.conditions(lease, table.rules)
     if store_problem:
         message = f"the store cannot be written, so a restart would lose changes: {store_problem}"
         yield Condition(FindingCode.STORE_FAILING, Severity.WARNING, message)

@@ -3,23 +3,22 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from gpuledger.api.codes import Code, FindingCode, Severity, State
+from gpuledger.api.codes import Code, FindingCode, Severity
 from gpuledger.core.findings.board import Board, Condition
-from gpuledger.core.memory.tracked_gpu import Share, TrackedGpu
+from gpuledger.core.lease import Phase
+from gpuledger.core.memory.tracked_gpu import TrackedGpu
+from gpuledger.core.memory.usage import Share
 from gpuledger.core.rules import UNLISTED_RISE_BYTES
 from gpuledger.units import CONTEXT_BYTES, GIB, HOST_BYTES, MIB, STILL_BYTES, format_size
 
 _LOW_BYTES = 512 * MIB
+_ACTIVE = (Phase.STARTING, Phase.RUNNING, Phase.REQUEUED)
 
 
 def conditions(card: TrackedGpu, board: Board, now: float) -> Iterator[Condition]:
-    # An estimate is too rough to accuse anyone with.
-    shares = [
-        share
-        for share in card.account.shares.values()
-        if share.attributed and share.lease.turn_number and share.lease.state is not State.DRAINING
-    ]
-    short_bytes = sum(share.unused_bytes for share in shares) - card.account.free_bytes
+    # An estimate is too rough to base a finding on.
+    shares = [x for x in card.usage.shares.values() if x.attributed and x.lease.phase in _ACTIVE]
+    short_bytes = sum(share.unused_bytes for share in shares) - card.usage.free_bytes
     short_bytes -= _own_unlisted_bytes(card)
     low = list(_low_headroom(card, board, now))
     found = [
@@ -36,9 +35,9 @@ def conditions(card: TrackedGpu, board: Board, now: float) -> Iterator[Condition
 
 
 def _own_unlisted_bytes(card: TrackedGpu) -> int:
-    """As much of the unattributed memory as may be the leases' own."""
+    """The part of the unattributed memory that may be the leases' own."""
     most_bytes = UNLISTED_RISE_BYTES + (HOST_BYTES if card.gpu.unified else 0)
-    return min(card.account.unattributed_bytes, most_bytes)
+    return min(card.usage.unattributed_bytes, most_bytes)
 
 
 def _claim(card: TrackedGpu, board: Board, share: Share, short_bytes: int) -> Iterator[Condition]:
@@ -51,7 +50,7 @@ def _claim(card: TrackedGpu, board: Board, share: Share, short_bytes: int) -> It
     # NCCL's buffers are outside the budget too.
     allowed = 2 * GIB if len(lease.gpus) > 1 else GIB
     allowed -= board.easing_bytes(FindingCode.OVER_CLAIM, gpu.uuid, lease.id)
-    if over > allowed and not lease.provisional:
+    if over > allowed and not lease.claim.provisional:
         message = (
             f"{lease.name} uses {format_size(share.used_bytes)} on {gpu.label},"
             f" {format_size(over)} more than its claim"
@@ -69,28 +68,28 @@ def _claim(card: TrackedGpu, board: Board, share: Share, short_bytes: int) -> It
 
 def _unleased(card: TrackedGpu, board: Board) -> Iterator[Condition]:
     code, gpu = FindingCode.UNLEASED_USE, card.gpu
-    for holding in card.account.unleased if card.leases else ():
+    for holding in card.usage.unleased if card.leases else ():
         pid, size = holding.process.id.pid, holding.listed_bytes
         if size > GIB - board.easing_bytes(code, gpu.uuid, pid=pid) and not holding.orphan_of:
-            message = (
-                f"{card.party(holding)} holds {format_size(size)} on {gpu.label} with no lease"
-            )
+            party = card.usage.party(holding)
+            message = f"{party} holds {format_size(size)} on {gpu.label} with no lease"
             yield Condition(code, Severity.INFO, message, gpu.uuid, pid=pid, bytes=size)
 
 
 def _orphans(card: TrackedGpu, board: Board) -> Iterator[Condition]:
     code, gpu = FindingCode.ORPHANED_MEMORY, card.gpu
-    for pid, holding in card.books.holdings.items():
+    for pid, holding in card.accounts.holdings.items():
         if not holding.orphan_of:
             continue
         (lease_id, name), size = holding.orphan_of, None if holding.unsized else holding.held_bytes
         if size is None or size > STILL_BYTES - board.easing_bytes(code, gpu.uuid, lease_id, pid):
             amount = "memory" if size is None else format_size(size)
             fate = "still holds" if holding.listed else "has gone, but the driver still holds its"
-            message = f"{name} has ended, and {card.party(holding)} {fate} {amount} on {gpu.label}"
+            party = card.usage.party(holding)
+            message = f"{name} has ended, and {party} {fate} {amount} on {gpu.label}"
             severity = Severity.WARNING if (size or 0) > GIB else Severity.INFO
             yield Condition(code, severity, message, gpu.uuid, name, lease_id, pid, size)
-    if left := card.books.leftover:
+    if left := card.accounts.leftover:
         message = (
             f"{left.lease} has ended, and the estimated {format_size(left.bytes)} that it used on"
             f" {gpu.label} has not come back"
@@ -101,17 +100,17 @@ def _orphans(card: TrackedGpu, board: Board) -> Iterator[Condition]:
 
 
 def _low_headroom(card: TrackedGpu, board: Board, now: float) -> Iterator[Condition]:
-    code, account = FindingCode.LOW_HEADROOM, card.account
+    code, usage = FindingCode.LOW_HEADROOM, card.usage
     easing = board.easing_bytes(code, card.gpu.uuid)
-    others_bytes = account.unleased_bytes + account.unattributed_bytes - _own_unlisted_bytes(card)
+    others_bytes = usage.unleased_bytes + usage.unattributed_bytes - _own_unlisted_bytes(card)
     others = others_bytes > STILL_BYTES - easing
-    shared = len(account.shares) > 1 or (account.shares and others)
-    if shared and account.free_bytes < _LOW_BYTES + easing:
-        message = f"only {format_size(account.free_bytes)} is free on {card.gpu.label}"
-        top = max(card.books.holdings.values(), key=lambda h: h.growth(now), default=None)
+    shared = len(usage.shares) > 1 or (usage.shares and others)
+    if shared and usage.free_bytes < _LOW_BYTES + easing:
+        message = f"only {format_size(usage.free_bytes)} is free on {card.gpu.label}"
+        top = max(card.accounts.holdings.values(), key=lambda h: h.growth(now), default=None)
         pid = None
         if top and top.growth(now):
-            message += f"; {card.party(top)} grew most lately, by {format_size(top.growth(now))}"
-            pid = top.process.id.pid
-        free = account.free_bytes
+            pid, growth = top.process.id.pid, format_size(top.growth(now))
+            message += f"; {usage.party(top)} grew most lately, by {growth}"
+        free = usage.free_bytes
         yield Condition(code, Severity.WARNING, message, card.gpu.uuid, pid=pid, bytes=free)

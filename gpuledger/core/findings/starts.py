@@ -31,7 +31,7 @@ def conditions(lease: LeaseEntry, rules: Rules) -> Iterator[Condition]:
         )
         severity = Severity.CRITICAL if cache < usual / 2 else Severity.WARNING
         yield about(FindingCode.KV_CACHE_SHRUNK, severity, message, usual - cache)
-    if lease.overdue:
+    if lease.turn.overdue:
         message = (
             f"{lease.name} has not said that it is ready within"
             f" {format_duration(rules.turn_seconds)}, so its turn was passed on"
@@ -40,19 +40,19 @@ def conditions(lease: LeaseEntry, rules: Rules) -> Iterator[Condition]:
 
 
 def _suffered(lease: LeaseEntry, audit: Audit) -> bool:
-    """Whether it failed, or what moved was enough to matter to its cache."""
+    """Whether the start failed, or enough moved to matter to its cache."""
     if audit.outcome is Outcome.FAILED:
         return True
     cache, usual = lease.kv_cache_bytes, lease.usual_kv_cache_bytes
     if cache is not None and usual:
         return abs(cache - usual) > usual * _TOLERANCE
     moved = max(abs(sum(m.net_bytes for m in audit.movers if m.gpu == gpu)) for gpu in lease.gpus)
-    return moved > (cache or max(lease.claims.values())) * _TOLERANCE
+    return moved > (cache or max(lease.claim.by_gpu.values())) * _TOLERANCE
 
 
 def _cause(lease: LeaseEntry) -> str:
     if lease.disturbed:
         return f"during its turn {lease.disturbed.sentence}"
-    if lease.audit and lease.audit.verdict in (Verdict.CLEAN, Verdict.CORRECTED):
+    if lease.turn.audit and lease.turn.audit.verdict in (Verdict.CLEAN, Verdict.CORRECTED):
         return "no neighbour disturbed its start (a cold compile or a fuller card does this too)"
     return "whether a neighbour moved during its turn is not known"

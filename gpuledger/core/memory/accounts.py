@@ -3,18 +3,34 @@
     used = listed + lingering + estimated + unassigned
 
 *Listed* is what NVML shows for a process. The other three make up the *unlisted* memory, which is
-known only as a total, so each change in that total is booked to the likeliest owner:
+known only as a sum: the total less the list. So each change in that sum is booked to the likeliest
+owner:
 
-- Memory outlives its process by seconds. A rise that comes as a process's own figure vanishes is
+- Memory outlives its process by seconds. A rise that comes as a process leaves the list is
   *lingering*, and stays that process's until the total falls again.
 - Where NVML does not show a lease's members, a change during its turn is its *estimated* use.
 - The rest is *unassigned*.
 
+A fall is taken from lingering memory first, then from the estimates of draining leases, and then
+from the starter's estimate. An example, in GiB, where NVML lists `a` and cannot see `b`:
+
+                              total  listed  lingering  estimated  unassigned
+    a serves                     10      10          0          0           0
+    b takes 6 in its turn        16      10          0          6           0
+    b takes 1 after its turn     17      10          0          6           1
+    a exits                      17       0         10          6           1
+    the driver frees a's          7       0          0          6           1
+    b exits                       0       0          0          6          -6
+    b's lease starts to drain     0       0          0          0           0
+
+Between the last two rows, nothing says whose memory went. Unassigned is then negative, and
+`estimated_bytes` scales every estimate down to fit.
+
 If the total moves while the list is read, the unlisted memory is only known to lie in a range. It
-is then left as it was, if that fits the range. Only a vanished process is taken to linger as far as
-the range allows. For example, a 19 GiB engine leaves the list while a neighbour's free takes the
-total from 5 to 4 GiB, and the list shows 4 GiB. Up to 1 GiB of the engine's may linger, so that is
-booked. Each later list cuts it to the most that fits that list.
+is then left as it was, if that fits the range. The exception is a process that has left the list:
+as much of its memory lingers as the range allows. Say that a 19 GiB engine leaves the list while a
+neighbour's free takes the total from 5 to 4 GiB, and the list shows 4 GiB. Up to 1 GiB of the
+engine's may linger, so that is booked. Each later list cuts it to the most that fits that list.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,7 +41,7 @@ from gpuledger.gpus.model import Gpu
 from gpuledger.linux.identity import ProcessId
 from gpuledger.units import STILL_BYTES
 
-Lineage = Callable[[Process], tuple[ProcessId, ...]]
+Ancestry = Callable[[Process], tuple[ProcessId, ...]]
 
 _LINGER_SECONDS = 150  # longer than any drain, so that what a drain gave up on is still reported
 _LEFTOVER_SECONDS = 600  # an estimate may be wrong, and then nothing would ever come back
@@ -62,7 +78,7 @@ class Holding:
         return self.listed and self.process.used_bytes is None
 
     def moved(self, now: float) -> bool:
-        """Whether it has moved since this last said so."""
+        """Whether its size has left its anchor. If so, the new size becomes the anchor."""
         change = self.held_bytes - self.anchor_bytes
         if abs(change) <= STILL_BYTES:
             return False
@@ -96,10 +112,12 @@ class MemoryAccounts:
     high_bytes: int = 0  # the most that was unassigned lately
     high_at: float = 0
     last_unassigned_bytes: int = 0  # the last change that was booked to nobody
+    # Counts the changes to who holds what. Each method that makes one adds to it.
+    revision: int = field(default=0, compare=False)
 
     @property
     def hidden_bytes(self) -> int:
-        """What belongs to no process, living or dead."""
+        """The memory that belongs to no process, living or dead."""
         return (self.unlisted_bytes or 0) - self._lingering_bytes()
 
     def hidden_range(self, reading: Reading) -> tuple[int, int]:
@@ -119,24 +137,27 @@ class MemoryAccounts:
             return estimate * self.hidden_bytes // sum(self.estimates.values())
         return estimate
 
-    def enter(self, processes: Sequence[Process], lineage: Lineage, now: float) -> None:
-        """Take a new process list."""
+    def enter(self, reading: Reading, ancestry: Ancestry, now: float) -> None:
+        """Take a reading's process list."""
+        self.revision += 1
+        self.gpu = reading.gpu
         for holding in self.holdings.values():
             holding.listed = False
-        for process in processes:
+        for process in reading.processes or ():
             known = self.holdings.get(process.id.pid)
             if known and known.process.id == process.id:
                 known.listed, ancestors = True, known.process.ancestors
                 same = process.ancestors == ancestors
                 known.process = process if same else replace(process, ancestors=ancestors)
             else:
-                first = replace(process, ancestors=lineage(process))
+                first = replace(process, ancestors=ancestry(process))
                 self.holdings[process.id.pid] = Holding(first, now)
 
     def settle(
         self, reading: Reading, starter_id: str | None, draining_ids: Sequence[str], now: float
     ) -> None:
-        """Book the change since the last list. `starter_id` is a lease to estimate."""
+        """Book the change since the last list. `starter_id` is a starter that NVML cannot show."""
+        self.revision += 1
         least, most = self._unlisted_range(reading)
         likely = (self.unlisted_bytes or 0) + sum(h.settled_bytes for h in self._vanished())
         unlisted = min(max(least, likely), most)
@@ -161,7 +182,7 @@ class MemoryAccounts:
             self.high_bytes, self.high_at = unassigned, now
 
     def write_off(self, now: float) -> bool:
-        """Stop expecting what has not come back in all this time. True if there was any."""
+        """Stop waiting for memory that should long have come back. True if there was any."""
         overdue = [
             holding
             for holding in self.holdings.values()
@@ -170,38 +191,53 @@ class MemoryAccounts:
         for holding in overdue:
             holding.anchor_bytes -= holding.lingering_bytes
             holding.lingering_bytes = 0
-        if self.leftover and now - self.leftover.since > _LEFTOVER_SECONDS:
+        expired = self.leftover and now - self.leftover.since > _LEFTOVER_SECONDS
+        if expired:
             self.leftover = None
-            return True
-        return bool(overdue)
+        self.revision += bool(overdue or expired)
+        return bool(overdue or expired)
 
     def sweep(self) -> None:
         """Drop the processes that have gone with all their memory."""
-        self.holdings = {
-            pid: holding
-            for pid, holding in self.holdings.items()
-            if holding.listed or holding.lingering_bytes
-        }
+        self.revision += 1
+        self.holdings = {n: h for n, h in self.holdings.items() if h.listed or h.lingering_bytes}
 
     def keep_only(self, lease_ids: set[str]) -> None:
         """Forget the leases whose rows the store has lost."""
+        self.revision += 1
         self.estimates = {key: n for key, n in self.estimates.items() if key in lease_ids}
         self.seen &= lease_ids
 
-    def disown(self, lease_id: str) -> None:
-        """NVML shows the lease after all, and what is still unlisted is to be booked afresh."""
+    def mark_seen(self, lease_id: str, *, fully: bool) -> None:
+        """Record that NVML shows a lease's member. If it shows them `fully`, drop the estimate."""
+        self.revision += 1
+        self.seen.add(lease_id)
         estimate = self.estimated_bytes(lease_id)
-        if self.estimates.pop(lease_id, 0) and self.unlisted_bytes:
-            self.unlisted_bytes -= estimate
+        if fully and self.estimates.pop(lease_id, 0) and self.unlisted_bytes:
+            self.unlisted_bytes -= estimate  # whatever is still unlisted will be booked afresh
+
+    def adopt(self, lease_id: str, claim_bytes: int) -> None:
+        """Give unassigned memory to an engine that started before it had a lease."""
+        self.revision += 1
+        self.estimates[lease_id] = max(0, min(claim_bytes, self.unassigned_bytes))
+        self.leftover = None
+
+    def begin_turn(self, lease_id: str) -> None:
+        """Start a lease's turn from its scaled estimate."""
+        self.revision += 1
+        if lease_id in self.estimates:
+            self.estimates[lease_id] = self.estimated_bytes(lease_id)
 
     def begin_drain(self, lease_id: str) -> None:
-        """An engine dies before its lease lets go, so a fall just before that was its own."""
+        """Book a recent unassigned fall to this lease: an engine exits before its lease ends."""
+        self.revision += 1
         if lease_id in self.estimates:
             fall = max(self.high_bytes, 0) - self.unassigned_bytes
             self.estimates[lease_id] -= max(0, min(fall, self.estimates[lease_id]))
 
     def close(self, lease_id: str, name: str, now: float) -> bool:
         """Forget a lease. True if that leaves its estimate unassigned."""
+        self.revision += 1
         estimate = self.estimated_bytes(lease_id)
         booked = self.estimates.pop(lease_id, 0)
         self.seen.discard(lease_id)

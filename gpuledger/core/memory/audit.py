@@ -17,7 +17,7 @@ _MAX_NAMED = 3
 
 @dataclass(frozen=True)
 class Party:
-    """Whose memory it is. With no process, it is the memory that has no visible one."""
+    """The owner of some memory. A party with no process stands for the hidden memory."""
 
     process: ProcessId | None = None
     name: str | None = None
@@ -50,7 +50,7 @@ class Watch:
 
     hidden: Mover
     movers: dict[str, Mover] = field(default_factory=dict)
-    crowd_peak_bytes: int = 0  # of the movers that are each too small to count
+    crowd_peak_bytes: int = 0  # the peak sum of the movers that are each too small to count
     own_peak_bytes: int = 0
     own_seen: bool = False
     tracker: HiddenTracker = field(default_factory=HiddenTracker)
@@ -63,7 +63,7 @@ class Watch:
         return cls(Mover(gpu, Party(), hidden_bytes), movers)
 
     def see_processes(self, outside: Mapping[Party, int], members: Collection[Party]) -> None:
-        for party in members:  # one that joins in mid-turn was never a neighbour
+        for party in members:  # a process that joins in mid-turn was never a neighbour
             self.movers.pop(_key(party), None)
         present = {_key(party): (party, held) for party, held in outside.items()}
         for key, (party, _) in present.items():
@@ -93,9 +93,9 @@ class Watch:
         hidden.peak_bytes = max(tracker.peak_bytes, tracker.confirmed_bytes, key=abs)
 
     def drop_doubtful(self, outcome: Outcome, *, unified: bool) -> str | None:
-        """At the turn's end, blame nobody for what may have been its own, and say what that was."""
+        """Drop a hidden move that may have been the starter's own, and return it in words."""
         hidden, moved_bytes = self.hidden, self.hidden.peak_bytes or self.tracker.latest_bytes
-        # A start that fails may die as it allocates. One that succeeds has no such excuse.
+        # A member that dies in mid-allocation explains a hidden rise only if the start failed.
         if outcome is Outcome.READY and self.guessed_bytes > UNLISTED_FALL_BYTES:
             moved_bytes = moved_bytes or self.guessed_bytes
         never_listed = outcome is not Outcome.READY and not self.own_seen and moved_bytes > 0
@@ -108,39 +108,12 @@ class Watch:
         return f"{size} with no visible process moved, and may have been its own"
 
     def disturbances(self, *, attributed: bool) -> list[Mover]:
-        """Who moved. Where the lease's own memory is hidden too, hidden memory says nothing."""
+        """Return the movers. Hidden memory counts only if the lease's own is `attributed`."""
         crowd = abs(self.crowd_peak_bytes) > STILL_BYTES
         found = [replace(m) for m in self.movers.values() if _counts(m) or (crowd and m.peak_bytes)]
         hidden = self.hidden
         hidden = replace(hidden, peak_bytes=max(hidden.peak_bytes, hidden.net_bytes, key=abs))
         return [*found, hidden] if attributed and _counts(hidden) else found
-
-
-@dataclass
-class WatchedTurn:
-    began_at: float
-    watches: dict[str, Watch]
-    shared: bool = False
-    gap: str | None = None  # why some of it went unseen
-    corrections: dict[str, int | None] = field(default_factory=dict)
-    ended_at: float | None = None
-
-    @property
-    def corrected(self) -> bool:
-        return all(self.corrections.get(gpu) is not None for gpu in self.watches)
-
-    @property
-    def spoilt(self) -> bool:
-        """Whether it can no longer be clean."""
-        movers = (mover for watch in self.watches.values() for mover in watch.movers.values())
-        return self.gap is not None or any(map(_counts, movers))
-
-    def miss(self, why: str) -> None:
-        """Some of the turn went unseen. The first reason is kept."""
-        self.gap = self.gap or why
-
-    def seconds(self, now: float) -> float:
-        return (now if self.ended_at is None else self.ended_at) - self.began_at
 
 
 @dataclass(frozen=True)
@@ -151,8 +124,42 @@ class Audit:
     movers: tuple[Mover, ...] = ()
 
 
+@dataclass
+class WatchedTurn:
+    number: int  # a lease's first turn is 1
+    began_at: float
+    watches: dict[str, Watch] = field(default_factory=dict)  # by GPU
+    shared: bool = False
+    gap: str | None = None  # why some of it went unseen
+    corrections: dict[str, int | None] = field(default_factory=dict)
+    ended_at: float | None = None
+    audit: Audit | None = None  # once it has ended
+    overdue: bool = False  # it timed out, and the holder has not been ready since
+
+    @property
+    def is_start(self) -> bool:
+        return self.number == 1
+
+    @property
+    def corrected(self) -> bool:
+        return all(self.corrections.get(gpu) is not None for gpu in self.watches)
+
+    @property
+    def spoiled(self) -> bool:
+        """Whether it can no longer be clean."""
+        movers = (mover for watch in self.watches.values() for mover in watch.movers.values())
+        return self.gap is not None or any(map(_counts, movers))
+
+    def miss(self, why: str) -> None:
+        """Record that some of the turn went unseen. The first reason is kept."""
+        self.gap = self.gap or why
+
+    def seconds(self, now: float) -> float:
+        return (now if self.ended_at is None else self.ended_at) - self.began_at
+
+
 def judge(turn: WatchedTurn, outcome: Outcome, *, attributed: bool, exact: bool) -> Audit:
-    """The verdict on a turn that has ended. `attributed`: NVML showed the lease's own memory."""
+    """Judge a turn that has ended. `attributed`: NVML showed the lease's own memory."""
     found = [m for w in turn.watches.values() for m in w.disturbances(attributed=attributed)]
     movers = tuple(sorted(found, key=lambda m: -abs(m.peak_bytes))[:MAX_REPORTED])
     if not attributed:
@@ -162,10 +169,10 @@ def judge(turn: WatchedTurn, outcome: Outcome, *, attributed: bool, exact: bool)
         verdict = Verdict.CORRECTED
         amount = format_size(_largest(turn.corrections.values()), 2)
         sentence = f"its measurement was corrected by {amount}"
-        sentence += f": {_story(movers)}" if movers else ""
+        sentence += f": {_named(movers)}" if movers else ""
     elif movers:
         verdict = Verdict.DISTURBED
-        sentence = _story(movers) + (", and its measurement was not corrected" if exact else "")
+        sentence = _named(movers) + (", and its measurement was not corrected" if exact else "")
     elif turn.gap:
         verdict = Verdict.UNKNOWN
         sentence = f"nothing else was seen to move, but {turn.gap}"
@@ -174,7 +181,7 @@ def judge(turn: WatchedTurn, outcome: Outcome, *, attributed: bool, exact: bool)
     return Audit(verdict, outcome, sentence, movers)
 
 
-def _story(movers: tuple[Mover, ...]) -> str:
+def _named(movers: tuple[Mover, ...]) -> str:
     more = len(movers) - _MAX_NAMED
     return "; ".join(map(str, movers[:_MAX_NAMED])) + (f"; and {more} more" if more > 0 else "")
 

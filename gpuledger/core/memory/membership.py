@@ -1,6 +1,6 @@
 """Decides which lease a process belongs to."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from functools import cached_property
 
 from gpuledger.core.lease import LeaseEntry
@@ -9,25 +9,50 @@ from gpuledger.core.readings import Process
 from gpuledger.linux.identity import ProcessId
 
 
-def owners(
-    holdings: Iterable[Holding], by_root: Mapping[ProcessId, Mapping[str, LeaseEntry]]
-) -> dict[int, LeaseEntry]:
-    """Each member's lease on one GPU, by PID: that of the nearest holder, or joined process."""
-    found = {}
-    for holding in holdings:
-        process = holding.process
-        for ancestor in (process.id, *process.ancestors):
-            if ancestor in by_root:
-                found[process.id.pid] = _among(by_root[ancestor].values(), holding.since)
-                break
-    return found
+class LeaseIndex:
+    """The live leases on one GPU, indexed so that a long queue does not slow down a reading."""
+
+    def __init__(self) -> None:
+        self.leases: dict[str, LeaseEntry] = {}
+        self.claimants: dict[str, LeaseEntry] = {}
+        self.by_root: dict[ProcessId, dict[str, LeaseEntry]] = {}
+        self.revision = 0
+
+    def put(self, lease: LeaseEntry) -> None:
+        """Index a lease that is new or has changed."""
+        self.revision += 1
+        self.leases[lease.id] = lease
+        if lease.phase.has_claim:
+            self.claimants[lease.id] = lease
+        for root in lease.roots:
+            self.by_root.setdefault(root, {})[lease.id] = lease
+
+    def remove(self, lease: LeaseEntry) -> None:
+        self.revision += 1
+        del self.leases[lease.id]
+        self.claimants.pop(lease.id, None)
+        for root in lease.roots:
+            del self.by_root[root][lease.id]
+            if not self.by_root[root]:
+                del self.by_root[root]
+
+    def owners(self, holdings: Iterable[Holding]) -> dict[int, LeaseEntry]:
+        """Each member's lease, by PID: that of its nearest ancestor that is a lease's root."""
+        found = {}
+        for holding in holdings:
+            process = holding.process
+            for ancestor in (process.id, *process.ancestors):
+                if leases := self.by_root.get(ancestor):
+                    found[process.id.pid] = _among(leases.values(), holding.since)
+                    break
+        return found
 
 
 class Lineage:
-    """Gives a newcomer's ancestors, as they were before any of them was re-parented."""
+    """Returns a new process's ancestors as they were before any of them was re-parented."""
 
-    def __init__(self, books: Iterable[MemoryAccounts]) -> None:
-        self._books = books
+    def __init__(self, accounts: Iterable[MemoryAccounts]) -> None:
+        self._accounts = accounts
 
     def __call__(self, process: Process) -> tuple[ProcessId, ...]:
         chain = (process.id, *process.ancestors)
@@ -39,7 +64,7 @@ class Lineage:
     @cached_property
     def _remembered(self) -> dict[ProcessId, tuple[ProcessId, ...]]:
         remembered: dict[ProcessId, tuple[ProcessId, ...]] = {}
-        known = (holding for books in self._books for holding in books.holdings.values())
+        known = (holding for gpu in self._accounts for holding in gpu.holdings.values())
         for holding in sorted(known, key=lambda holding: -holding.since):
             chain = (holding.process.id, *holding.process.ancestors)
             remembered.update((link, chain[n + 1 :]) for n, link in enumerate(chain))
@@ -47,7 +72,7 @@ class Lineage:
 
 
 def _among(leases: Collection[LeaseEntry], first_used_at: float) -> LeaseEntry:
-    """Of one holder's leases, the newest granted before the process first used the GPU.
+    """Choose among one holder's leases: the newest granted before the process first used the GPU.
 
     A process that was there before them all belongs to the first.
     """

@@ -171,8 +171,8 @@ class Store:
     def _behind(self, ledger: Ledger) -> bool:
         """Whether a timer is running, or a lease's GPU has changed."""
         return bool(ledger.queue) or any(
-            card.account.starters
-            or card.account.drainers
+            card.usage.starters
+            or card.usage.drainers
             or (card.leases and card.revision != self._revisions.get(uuid))
             for uuid, card in ledger.cards.items()
         )
@@ -188,7 +188,7 @@ class Store:
             leases, usual, self._revisions = ledger.leases | ledger.finished, ledger.usual, {}
         changed = [c for uuid, c in ledger.cards.items() if c.revision != self._revisions.get(uuid)]
         # A turn's watch goes with the books that it was read from.
-        starters = {lease.id: lease for card in changed for lease in card.account.starters}
+        starters = {lease.id: lease for card in changed for lease in card.usage.starters}
         retired = dict.fromkeys(self._revisions.keys() - ledger.cards.keys())
         self._revisions = {uuid: card.revision for uuid, card in ledger.cards.items()}
         meta = {"boot_id": self._boot_id, "secret": self._secret, "clock": now}
@@ -196,7 +196,7 @@ class Store:
             whole=not self._in_step,
             leases=_as_json({**leases, **starters}, LeaseRecord.of),
             books=_as_json(
-                {card.gpu.uuid: card.books for card in changed} | retired, BooksRecord.of
+                {card.gpu.uuid: card.accounts for card in changed} | retired, BooksRecord.of
             ),
             usual=_as_json(usual, UsualRecord.of),
             meta=meta | {"saved_at": time.time()},

@@ -98,7 +98,7 @@ def test_its_file_replays_and_the_drain_waits_for_the_memory(figures):
 def test_it_replays_as_unknown_where_nvml_gives_no_list(figures):
     for reading in figures["start"]["readings"]:
         reading["processes"] = None
-    assert replay(figures)[0].audit.verdict.value == "unknown"
+    assert replay(figures)[0].turn.audit.verdict.value == "unknown"
     figures["pids"]["regime"] = "unlisted"
     assert shortfalls(figures) == []
 

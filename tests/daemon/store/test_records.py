@@ -65,7 +65,7 @@ def test_every_field_of_the_cores_values_comes_back():
     ledger, numbers = rig.ledger, iter(range(1000, 10**6))
     values = [
         *((LeaseRecord, lease) for lease in (ledger.leases | ledger.finished).values()),
-        *((BooksRecord, card.books) for card in ledger.cards.values()),
+        *((BooksRecord, card.accounts) for card in ledger.cards.values()),
         *((UsualRecord, usual) for usual in ledger.usual.values()),
     ]
     assert len(values) == 7
@@ -100,8 +100,8 @@ def test_a_lost_lease_leaves_no_estimate_behind():
     rig = Rig(lists=False)
     _, (kept, _) = rig.running("lost", 10, used=10), rig.running("kept", 10, used=10)
     ledger = Ledger(Rules())
-    ledger.restore([rig.ledger.cards["0"].books], [kept], {}, rig.now)
-    assert ledger.cards["0"].books.estimates == {kept.id: 10 * GIB}
+    ledger.restore([rig.ledger.cards["0"].accounts], [kept], {}, rig.now)
+    assert ledger.cards["0"].accounts.estimates == {kept.id: 10 * GIB}
 
 
 def test_a_gpus_row_that_cannot_be_read_costs_none_of_its_leases(host):

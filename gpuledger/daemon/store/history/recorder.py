@@ -111,7 +111,7 @@ class Recorder:
             then, before = self._sampled.get(uuid, (float("-inf"), None))
             if now - then >= _STILL_SAMPLE_SECONDS or _differ(before, tenants):
                 self._sampled[uuid] = now, tenants
-                used = None if tenants is None else card.account.used_bytes
+                used = None if tenants is None else card.usage.used_bytes
                 row = uuid, at, used, msgspec.json.encode(tenants or []).decode()
                 self._pending.add_sample(row)
 

@@ -2,37 +2,21 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
-
 from gpuledger.api.codes import Outcome, Verdict
 from gpuledger.core.memory.audit import Audit, Mover, Party, Watch, WatchedTurn
 from gpuledger.core.memory.hidden import HiddenTracker
-from gpuledger.daemon.store.records.books import Identity
-from gpuledger.linux.identity import ProcessId
+from gpuledger.daemon.store.records.base import Identity, Record, process_id
 
 
-class PartyRecord(Struct, frozen=True):
+class PartyRecord(Record, frozen=True):
     process: Identity | None
     name: str | None
     lease: str | None
     lease_id: str | None
     container: str | None
 
-    @classmethod
-    def of(cls, x: Party) -> PartyRecord:
-        return cls(x.process, x.name, x.lease, x.lease_id, x.container)
 
-    def load(self) -> Party:
-        return Party(
-            self.process and ProcessId(*self.process),
-            self.name,
-            self.lease,
-            self.lease_id,
-            self.container,
-        )
-
-
-class MoverRecord(Struct, frozen=True):
+class MoverRecord(Record, frozen=True):
     gpu: str
     party: PartyRecord
     start_bytes: int
@@ -41,13 +25,14 @@ class MoverRecord(Struct, frozen=True):
 
     @classmethod
     def of(cls, x: Mover) -> MoverRecord:
-        return cls(x.gpu, PartyRecord.of(x.party), x.start_bytes, x.net_bytes, x.peak_bytes)
+        return cls.copy(x, party=PartyRecord.copy(x.party))
 
     def load(self) -> Mover:
-        return Mover(self.gpu, self.party.load(), self.start_bytes, self.net_bytes, self.peak_bytes)
+        party = self.party.into(Party, process=process_id(self.party.process))
+        return self.into(Mover, party=party)
 
 
-class WatchRecord(Struct, frozen=True):
+class WatchRecord(Record, frozen=True):
     """A restart is a gap in the turn, so only what was already confirmed is worth keeping."""
 
     hidden: MoverRecord
@@ -58,20 +43,16 @@ class WatchRecord(Struct, frozen=True):
 
     @classmethod
     def of(cls, x: Watch) -> WatchRecord:
-        hidden = MoverRecord.of(x.hidden)
         movers = {key: MoverRecord.of(mover) for key, mover in x.movers.items()}
-        return cls(hidden, movers, x.crowd_peak_bytes, x.own_peak_bytes, x.own_seen)
+        return cls.copy(x, hidden=MoverRecord.of(x.hidden), movers=movers)
 
     def load(self) -> Watch:
         movers = {key: mover.load() for key, mover in self.movers.items()}
         tracker = HiddenTracker(peak_bytes=self.hidden.peak_bytes)
-        hidden = self.hidden.load()
-        return Watch(
-            hidden, movers, self.crowd_peak_bytes, self.own_peak_bytes, self.own_seen, tracker
-        )
+        return self.into(Watch, hidden=self.hidden.load(), movers=movers, tracker=tracker)
 
 
-class TurnRecord(Struct, frozen=True):
+class TurnRecord(Record, frozen=True):
     began_at: float
     watches: dict[str, WatchRecord]
     shared: bool
@@ -81,17 +62,15 @@ class TurnRecord(Struct, frozen=True):
 
     @classmethod
     def of(cls, x: WatchedTurn) -> TurnRecord:
-        watches = {uuid: WatchRecord.of(watch) for uuid, watch in x.watches.items()}
-        return cls(x.began_at, watches, x.shared, x.gap, x.corrections, x.ended_at)
+        return cls.copy(x, watches={gpu: WatchRecord.of(w) for gpu, w in x.watches.items()})
 
-    def load(self) -> WatchedTurn:
-        watches = {uuid: watch.load() for uuid, watch in self.watches.items()}
-        return WatchedTurn(
-            self.began_at, watches, self.shared, self.gap, self.corrections, self.ended_at
-        )
+    def load(self, number: int, audit: Audit | None, overdue: bool) -> WatchedTurn:
+        """Load the turn. Format 1 keeps three of its fields in the lease's record."""
+        watches = {gpu: watch.load() for gpu, watch in self.watches.items()}
+        return self.into(WatchedTurn, watches=watches, number=number, audit=audit, overdue=overdue)
 
 
-class AuditRecord(Struct, frozen=True):
+class AuditRecord(Record, frozen=True):
     verdict: str
     outcome: str
     sentence: str
