@@ -70,8 +70,9 @@ def aim(case, host):
         host.client.release(lease["id"])
     if "{id}" in case.path:
         lease = host.client.create("aimed", host.gpus, bytes=GIB, exact=True)
+        assert host.client.get(lease["id"], wait_seconds=30)["state"] == "starting"
         if case.method == "POST" and case.path.endswith("/turn"):
-            host.client.ready(host.client.get(lease["id"], wait_seconds=30)["id"])
+            host.client.ready(lease["id"])
         case.path_parameters = {"id": lease["id"]}
         case.headers["Authorization"] = f"Bearer {lease['token']}"
     if isinstance(case.body, dict):
