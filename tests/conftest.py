@@ -14,8 +14,15 @@ from tests import fake_nvml
 from tests.harness import Host
 from tests.launch.driving import Bench
 
+_MARKERS = (
+    "fresh_clients: wrappers, outsiders and light commands get new interpreters, not forks",
+    "fresh_daemons: daemons and their NVML children get new interpreters, not forks",
+)
 
-def pytest_configure():
+
+def pytest_configure(config):
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
     # Some images set this, and every process under test would then compile all that it imports.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     sys.dont_write_bytecode = False
@@ -61,8 +68,13 @@ def nvml_library(tmp_path_factory):
     return fake_nvml.build(tmp_path_factory.mktemp("fake_nvml"))
 
 
+def _apply_markers(host, request):
+    host.fork_clients = not request.node.get_closest_marker("fresh_clients")
+    host.fork_daemons = not request.node.get_closest_marker("fresh_daemons")
+
+
 @pytest.fixture
-def make_host(nvml_library):
+def make_host(nvml_library, request):
     """Makes hosts with cards of the given capacities, and no daemon yet."""
     with contextlib.ExitStack() as stack:
 
@@ -70,6 +82,7 @@ def make_host(nvml_library):
             # Not tmp_path: a socket's path must be short, and other users must reach it.
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gl-"))
             host = Host(folder, nvml_library, capacities or [REPORT_CAPACITY_BYTES], fork=True)
+            _apply_markers(host, request)
             host.folder.chmod(0o755)
             stack.callback(host.close)
             return host
@@ -104,9 +117,10 @@ def spawn():
 
 
 @pytest.fixture
-def bench(nvml_library):
+def bench(nvml_library, request):
     with (
         tempfile.TemporaryDirectory(prefix="gl-") as folder,
         contextlib.closing(Bench(folder, nvml_library)) as bench,
     ):
+        _apply_markers(bench, request)
         yield bench

@@ -9,7 +9,6 @@ import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 import time
 from pathlib import Path
 
@@ -19,10 +18,9 @@ import pytest
 from gpuledger.client import Client, DaemonUnavailable
 from gpuledger.linux.proc import in_host_pid_namespace
 from gpuledger.sim import REPORT_CAPACITY_BYTES, SimulatedNode
-from tests import fake_nvml
-from tests.forked import COMMANDS, ForkedCommand
+from tests import fake_nvml, forked
+from tests.forked import GPULEDGER, ForkedCommand
 
-GPULEDGER = str(Path(sysconfig.get_path("scripts"), "gpuledger"))
 UNSHARE = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
 
@@ -38,11 +36,15 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
 def until(condition, seconds=60, pause_seconds=0.01):
-    """Wait for the condition to return something true, and return that."""
-    deadline = time.monotonic() + seconds
+    """Poll until the condition returns something true, and return that.
+
+    The pause grows to a twentieth of the time waited, so that a long wait costs little CPU.
+    """
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, f"still false after {seconds} s"
-        time.sleep(pause_seconds)
+        waited_seconds = time.monotonic() - began
+        assert waited_seconds < seconds, f"still false after {seconds} s"
+        time.sleep(max(pause_seconds, min(waited_seconds / 20, 0.1)))
     return result
 
 
@@ -88,21 +90,27 @@ class Logged:
         for process in family:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        self.kill()  # a fork may not have its session yet
         self.wait()
         if self.stdin:
             with contextlib.suppress(OSError):
                 self.stdin.close()
 
 
-class Child(Logged, subprocess.Popen):
-    """A process whose stdout and stderr go, together, to a file."""
+class Child(Logged):
+    """A Popen whose stdout and stderr go, together, to a file. With `fork` it is a fork."""
 
-    def __init__(self, argv, log, **options):
+    def __init__(self, argv, log, *, fork=False, **options):
         self.log = log
         with open(log, "ab") as file:
-            defaults = {"stdin": subprocess.PIPE, "stdout": file, "stderr": file}
-            super().__init__(list(map(str, argv)), start_new_session=True, **defaults | options)
+            options = {"stdin": subprocess.PIPE, "stdout": file, "stderr": file} | options
+            if fork:
+                self._process = forked.ForkedProcess(argv, **options)
+            else:
+                argv = list(map(str, argv))
+                self._process = subprocess.Popen(argv, start_new_session=True, **options)
+
+    def __getattr__(self, name):
+        return getattr(self._process, name)
 
 
 class Forked(Logged, ForkedCommand):
@@ -121,11 +129,15 @@ class Outsider(Child):
 class Host:
     """A folder with simulated cards, which processes started here see through real pynvml.
 
-    With `fork`, daemons and other costly commands come from the fork server where they can.
+    With `fork`, processes come from a fork server where they can. `fork_daemons` covers `serve`
+    and the commands that import the daemon. `fork_clients` covers the other commands, outsiders
+    and `python -c`.
     """
 
+    fork_clients = fork_daemons = False
+
     def __init__(self, folder, library, capacities=(REPORT_CAPACITY_BYTES,), *, fork=False):
-        self._fork = fork
+        self.fork_clients = self.fork_daemons = fork
         self.folder = Path(folder)
         self.node = SimulatedNode.create(self.folder / "cards", list(capacities))
         self.gpus = [gpu.uuid for gpu in self.node.gpus()]
@@ -144,22 +156,26 @@ class Host:
         self.url = None
         self._children = []
 
-    def spawn(self, *argv, env=None, kind=Child, **options):
-        """Start a process that `close` will end. `env` adds to the host's environment."""
+    def spawn(self, *argv, env=None, kind=Child, fresh=False, **options):
+        """Start a process that `close` will end. `env` adds to the host's environment.
+
+        With `fresh` or any of Popen's options it is never a fork. Pass `fresh` in a test of the
+        process's own start, imports, memory, parent or command line.
+        """
         log = self.folder / f"{len(self._children)}.log"
+        if forked.is_client(argv) and self._can_fork(argv, env) and not (fresh or options):
+            options = {"fork": True}
         child = kind(argv, log, env=self.environ | (env or {}), **options)
         self._children.append(child)
         return child
 
-    def _can_fork(self, env):
-        """A fork is too late for variables that Python or the loader reads as a process starts."""
-        # Only the NVML child needs LD_LIBRARY_PATH, and that is a new process.
-        late = ("GPULEDGER_", "COLUMNS", "LD_LIBRARY_PATH")
-        return self._fork and all(name.startswith(late) for name in env or {})
+    def _can_fork(self, argv, env):
+        allowed = self.fork_clients if forked.is_client(argv) else self.fork_daemons
+        return allowed and forked.can_fork(self.environ | (env or {}))
 
     def cli(self, *args, env=None, prefix=(), **options):
         """Run a gpuledger command to its end."""
-        if args[0] in COMMANDS and self._can_fork(env) and not (prefix or options):
+        if self._can_fork([GPULEDGER, *args], env) and not (prefix or options):
             errors = self.folder / f"{len(self._children)}.err"
             child = self.spawn(*args, env=env, kind=Forked, errors=errors)
             return subprocess.CompletedProcess(args, child.wait(), child.output, errors.read_text())
@@ -176,7 +192,7 @@ class Host:
         # The stand-in's PIDs are the caller's own, wherever these tests run.
         pids = [] if prefix or in_host_pid_namespace() else ["--pids", "trust"]
         common = ["--state-dir", self.state_dir, "--listen", "127.0.0.1:0", *pids]
-        if self._can_fork(env) and not (fresh or prefix):
+        if self._can_fork([GPULEDGER, "serve"], env) and not (fresh or prefix):
             self.daemon = self.spawn("serve", *common, *flags, env=env, kind=Forked, rules=rules)
         else:
             assert not rules, "only a forked daemon takes rules"

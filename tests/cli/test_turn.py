@@ -114,6 +114,7 @@ def test_a_refusal_shows_the_sum_and_runs_nothing(node):
     assert node.cli("turn", "chat", "--claim", "40GiB", "--", "true").returncode == 78
 
 
+@pytest.mark.fresh_clients
 def test_a_signal_while_it_waits_withdraws_the_request(node):
     running(node, "chat")
     starting(node, "other")
@@ -124,6 +125,7 @@ def test_a_signal_while_it_waits_withdraws_the_request(node):
     assert (node.leases()["chat"]["state"], claim(node, "chat")) == ("running", GIB)
 
 
+@pytest.mark.fresh_clients
 def test_a_signal_during_the_command_reaches_it_and_ends_the_turn(node):
     running(node, "chat", 8 * GIB)
     child = held(node, "chat", "--claim", "1GiB").says("began")

@@ -127,6 +127,7 @@ def test_what_would_wait_for_itself_is_an_error(node):
         assert node.leases()["chat"]["state"] == "running"
 
 
+@pytest.mark.fresh_clients
 def test_an_interrupt_leaves_the_queue(node):
     starting(node, "first")
     code = """
@@ -146,6 +147,7 @@ def test_an_interrupt_leaves_the_queue(node):
     assert child.poll() is None
 
 
+@pytest.mark.fresh_clients
 def test_a_forked_child_that_leaves_the_block_ends_nothing(node):
     code = """
         with gpuledger.lease("chat", memory="1GiB") as lease:

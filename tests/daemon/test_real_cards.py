@@ -185,6 +185,7 @@ def test_a_drain_on_a_churning_card_ends_when_the_memory_has_gone(host, lag_seco
     assert "orphaned_memory" not in findings(host)
 
 
+@pytest.mark.longest
 @pytest.mark.parametrize("fault", [{"error": fake_nvml.UNKNOWN}, {"hang": True}], ids=str)
 def test_a_gpu_that_is_unreadable_from_the_start_is_reported(make_host, fault):
     host = make_host(32 * GIB, 32 * GIB)

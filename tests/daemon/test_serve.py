@@ -48,6 +48,7 @@ def test_a_file_in_the_sockets_place_is_not_deleted(make_host):
     assert (result.returncode, notes.read_text()) == (78, "mine")
 
 
+@pytest.mark.fresh_daemons
 def test_sigterm_stops_it_cleanly_with_its_child_and_leaves_the_launcher(host):
     (child,) = psutil.Process(host.daemon.pid).children()
     host.daemon.terminate()

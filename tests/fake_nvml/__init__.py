@@ -92,7 +92,7 @@ def build(directory) -> Path:
     folder = Path(directory).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     (header,) = (f for f in importlib.metadata.files("nvidia-nvml-dev") if f.name == "nvml.h")
-    flags = ["-shared", "-fPIC", "-O1", "-Wall", "-Werror", "-isystem", header.locate().parent]
+    flags = ["-shared", "-fPIC", "-O0", "-Wall", "-Werror", "-isystem", header.locate().parent]
     *words, driver = _profile_fields(DEFAULT)
     flags.append(f'-DDEFAULT_PROFILE={{{",".join(map(str, words))},"{driver.decode()}"}}')
     sources = sorted(Path(__file__).parent.glob("*.c"))

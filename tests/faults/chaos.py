@@ -100,7 +100,7 @@ class Chaos:
 
     def _start_daemon(self):
         flags = "--state-dir", self._host.state_dir, "--listen", "off", "--pids", "trust"
-        self._daemons.append(self._host.spawn(*self._serve, *flags))
+        self._daemons.append(self._host.spawn(*self._serve, *flags, fresh=True))
 
     def _start_wrapper(self, rng):
         self.tally["wrappers"] += 1
@@ -115,7 +115,7 @@ class Chaos:
         flags = "--name", name, "--wait", "1s", "--retries", "0", "--connect-timeout", "2m"
         where = "--gpus", ",".join(map(str, gpus))
         run = GPULEDGER, "run", *flags, *where, "--", "sh", "-c", command
-        self._wrappers[name] = self._host.spawn(*run)
+        self._wrappers[name] = self._host.spawn(*run, fresh=True)
 
     def _watch(self):
         """Let a moment pass, end the outages that are due, and look for an overlap."""

@@ -3,6 +3,7 @@
 import json
 
 import psutil
+import pytest
 
 from gpuledger.gpus.nvidia.discovery import CHILD_NAME
 from gpuledger.sim import SimulatedNode
@@ -23,6 +24,7 @@ def test_a_running_engine_registers_once_its_own_nvml_works_again(bench):
     assert bench.lease("job", state="starting")["gpus"] == [bench.gpus[1]]
 
 
+@pytest.mark.fresh_clients
 def test_a_retry_that_hangs_delays_no_signal_and_is_not_the_commands_leftover(bench):
     bench.cards(32 * GIB, 32 * GIB).serve()
     broken = SimulatedNode.create(bench.folder / "broken", [GIB])

@@ -7,6 +7,8 @@ import pytest
 
 from tests.harness import GPULEDGER
 
+pytestmark = pytest.mark.fresh_clients
+
 
 @pytest.mark.parametrize("bypass", [[], ["GPULEDGER_DISABLE=1"]], ids=["wrapped", "bypassed"])
 @pytest.mark.parametrize("entry", ["=x", "=", "==x"])

@@ -9,7 +9,7 @@ import pytest
 
 from tests.harness import GPULEDGER, UNSHARE, needs_namespaces
 
-pytestmark = needs_namespaces
+pytestmark = [needs_namespaces, pytest.mark.fresh_clients]
 
 # Holds the process at the first import that any command makes, until its stdin closes.
 PAUSE = """

@@ -2,6 +2,8 @@
 
 import signal
 
+import pytest
+
 from gpuledger.client import Client, Refused
 from gpuledger.launch.console import Console
 from gpuledger.launch.tenure import Tenure
@@ -113,6 +115,7 @@ def survivor(bench):
     return job, bench.lease("repl", state="running")["id"]
 
 
+@pytest.mark.fresh_clients
 def test_a_sigint_that_the_command_survives_leaves_its_lease_alone(bench):
     job, lease_id = survivor(bench)
     job.send_signal(signal.SIGINT)
@@ -123,6 +126,7 @@ def test_a_sigint_that_the_command_survives_leaves_its_lease_alone(bench):
     until(lambda: bench.client.get(lease_id)["reason_code"] == "released")
 
 
+@pytest.mark.fresh_clients
 def test_a_command_that_outlives_the_drain_of_a_sigterm_is_registered_again(bench):
     job, lease_id = survivor(bench)
     job.send_signal(signal.SIGTERM)

@@ -12,6 +12,8 @@ import pytest
 from tests.fake_nvml import inits, set_faults
 from tests.harness import GPULEDGER, until
 
+pytestmark = pytest.mark.fresh_clients
+
 _, HARD = resource.getrlimit(resource.RLIMIT_NOFILE)
 AT_HARD_LIMIT = ["prlimit", f"--nofile={HARD}:{HARD}"]
 
@@ -36,6 +38,7 @@ def test_a_huge_limit_delays_no_start_turn_or_python_lease(host, tmp_path):
 
 
 @pytest.mark.skipif(HARD <= 4096, reason="needs a hard limit above 4,096 open files")
+@pytest.mark.fresh_daemons
 def test_only_the_nvml_child_has_a_lower_limit_and_it_holds_no_inherited_file(host):
     set_faults(host.node, hang_in_init=True)
     before, (reader, writer) = inits(host.node), os.pipe()

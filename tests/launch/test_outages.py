@@ -207,6 +207,7 @@ def test_an_operators_release_stops_no_engine_and_is_not_undone(bench):
     assert "registered" not in holder.err
 
 
+@pytest.mark.fresh_clients
 def test_a_frozen_daemon_holds_up_no_output_signal_or_exit(bench):
     daemon = bench.serve()
     running = bench.gated("running", *SMALL)

@@ -17,6 +17,8 @@ from gpuledger.launch.process.log_tail import LogTail
 from tests.harness import GPULEDGER, until
 from tests.launch.driving import is_alive, python
 
+pytestmark = pytest.mark.fresh_clients
+
 
 def test_output_arrives_byte_for_byte_and_the_streams_stay_apart(bench):
     noise = random.Random(1).randbytes(3 << 20) + b"\r\x1b[31mno line end"

@@ -134,6 +134,7 @@ def test_labels_name_the_pod(served):
     assert labels == {"pod": "a-0", "namespace": "ml", "team": "speech=1"}
 
 
+@pytest.mark.fresh_clients
 def test_api_keys_reach_no_log_store_or_listing(bench):
     daemon = bench.serve()
     secret = "sk-test-5c1f0a77"

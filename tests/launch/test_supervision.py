@@ -11,6 +11,8 @@ import pytest
 from tests.harness import GPULEDGER, UNSHARE, needs_namespaces, until
 from tests.launch.driving import is_alive, python
 
+pytestmark = pytest.mark.fresh_clients
+
 # A worker that has left the session, lost its parent and ignores SIGTERM.
 DETACHES_A_WORKER = """
 if os.fork() == 0:

@@ -111,6 +111,7 @@ def test_overlapping_multi_gpu_starts_all_finish(bench):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
+@pytest.mark.fresh_clients
 def test_a_signal_while_queued_starts_nothing_and_leaves_the_queue(card, number):
     card.serve()
     card.gated("first", "--claim", "1GiB").sees("started")
@@ -134,6 +135,7 @@ def test_a_killed_starter_passes_the_turn_on_once_its_lagging_memory_has_gone(ca
     waiter.sees("ready after .* KV cache 2.82 GiB; nothing else moved")
 
 
+@pytest.mark.fresh_clients
 def test_sigterm_starts_draining_while_the_engine_still_shuts_down(card):
     card.serve()
     script = "trap 'echo lingering' TERM; echo up; while :; do sleep 0.05; done"
