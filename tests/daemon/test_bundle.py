@@ -32,10 +32,17 @@ def launcher(bench, interpreter=sys.executable):
     return interpreter, "-S", "-I", bench.run_folder / NAME
 
 
+@pytest.fixture(scope="module")
+def built_once(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("launcher")
+    publish(folder)
+    return folder / NAME
+
+
 @pytest.fixture
-def published(bench):
+def published(bench, built_once):
     bench.run_folder.mkdir()
-    publish(bench.run_folder)
+    shutil.copy(built_once, bench.run_folder)
     return bench
 
 

@@ -113,7 +113,7 @@ MUTATIONS = {
 
 
 # Rare enough that the search begins where it was last found.
-FIRST_SEEDS = {"beyond available": 2, "never answered": 15, "gap": 8}
+FIRST_SEEDS = {"beyond available": 2, "never answered": 20, "gap": 8, "overtaken": 4}
 
 
 @pytest.mark.parametrize("mutation", MUTATIONS)
