@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from gpuledger.api.documents import LeaseState
 from gpuledger.gpus.model import GpuMemory
-from gpuledger.units import CONTEXT_BYTES, HEADROOM_BYTES, MIB, Size, headroom_bytes
+from gpuledger.units import CONTEXT_BYTES, HEADROOM_BYTES, MIB, Size, format_size, headroom_bytes
 
 REST_MIN_BYTES = HEADROOM_BYTES  # less than this would leave no budget
 
@@ -38,7 +38,8 @@ class Sizing(NamedTuple):
         if not gpus:
             return self.size.bytes
         if self.free_fraction is not None:
-            return int(self.free_fraction * min(gpu.free_bytes for gpu in gpus))
+            free_bytes = min(gpu.free_bytes for gpu in gpus)
+            return max(REST_MIN_BYTES, int(self.free_fraction * free_bytes))
         return self.size.on(_capacity_bytes(gpus))
 
     def floor_bytes(self, gpus: Sequence[GpuMemory]) -> int | None:
@@ -62,15 +63,25 @@ class Sizing(NamedTuple):
         suggested = min(room["suggested_bytes"] for room in lease["rooms"].values())
         return self.budget_bytes(min(lease["claimed_bytes"].values()), suggested, gpus_of(lease))
 
-    def unleased_bytes(self, gpus: Sequence[GpuMemory]) -> int | None:
-        """The budget with no daemon, from the free memory alone."""
+    def local_bytes(self, gpus: Sequence[GpuMemory], rest_bytes: int | None = None) -> int | None:
+        """The budget from the free memory alone, with no grant. `rest_bytes` caps the rest."""
         wanted_bytes = self.wanted_bytes(gpus)
         if not gpus:
             return wanted_bytes
         suggested = min(gpu.free_bytes for gpu in gpus) - _headroom_bytes(gpus)
-        return self.budget_bytes(
-            suggested if wanted_bytes is None else wanted_bytes, suggested, gpus
-        )
+        claim_bytes = (rest_bytes or suggested) if wanted_bytes is None else wanted_bytes
+        return self.budget_bytes(claim_bytes, suggested, gpus)
+
+    def floor_problem(self, gpus: Sequence[GpuMemory]) -> str | None:
+        """Describe a floor that is above the most that this size can come to."""
+        floor_bytes = self.floor_bytes(gpus)
+        if floor_bytes is None:
+            return None
+        most_bytes = self.size.on(_capacity_bytes(gpus))
+        most_bytes = _capacity_bytes(gpus) if most_bytes is None else most_bytes
+        if floor_bytes <= most_bytes:
+            return None
+        return f"comes to {format_size(floor_bytes)}, and the most is {format_size(most_bytes)}"
 
 
 def first_claim(size: int | None, min_bytes: int | None, available: int) -> tuple[int, int | None]:
@@ -95,10 +106,14 @@ def suggested_bytes(available: int, neighbours: Iterable[tuple[int, int]], *, un
 
 def gpus_of(lease: LeaseState) -> list[GpuMemory]:
     """A lease's GPUs as they stood at its last grant or refusal."""
-    return [
-        GpuMemory(room["capacity_bytes"], room["free_bytes"], room.get("unified", False))
-        for room in lease["rooms"].values()
-    ]
+    rooms = [lease["rooms"][uuid] for uuid in lease["gpus"] if uuid in lease["rooms"]]
+    return [GpuMemory(r["capacity_bytes"], r["free_bytes"], r.get("unified", False)) for r in rooms]
+
+
+def used_bytes(lease: LeaseState, uuid: str) -> int | None:
+    """What a lease uses on a GPU: as measured, else as estimated, else None."""
+    measured = lease["used_bytes"][uuid]
+    return lease["estimated_bytes"].get(uuid) if measured is None else measured
 
 
 def _capacity_bytes(gpus: Sequence[GpuMemory]) -> int:
@@ -107,11 +122,3 @@ def _capacity_bytes(gpus: Sequence[GpuMemory]) -> int:
 
 def _headroom_bytes(gpus: Sequence[GpuMemory]) -> int:
     return headroom_bytes(unified=any(gpu.unified for gpu in gpus))
-
-
-def least_claim_bytes(floor_bytes: int, most_bytes: int, headroom_bytes: int) -> int:
-    """The `min_bytes` for a budget of at least `floor_bytes` and at most `most_bytes`.
-
-    The daemon grants all that is available, and the budget leaves headroom out of that.
-    """
-    return max(floor_bytes, min(floor_bytes + headroom_bytes, most_bytes))

@@ -3,6 +3,8 @@
 import re
 from enum import Enum
 
+MAX_LABELS = 16
+
 
 class State(str, Enum):
     QUEUED = "queued"

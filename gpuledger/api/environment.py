@@ -1,8 +1,9 @@
-"""What the environment tells a client: to stand aside, or that a wrapper holds its lease."""
+"""Reads the variables that disable a client, or tell it of a wrapper that holds its lease."""
 
-import contextlib
 import os
 from typing import NamedTuple
+
+from gpuledger.linux import proc
 
 KEEPER_NAME = b"gpuledger-keep"
 ON_WORDS = ("1", "true", "yes", "on")  # the values that turn a switch's variable on
@@ -16,6 +17,7 @@ class OuterWrapper(NamedTuple):
     gpus: tuple[str, ...]
     bytes: int | None
     fraction: float | None
+    is_ancestor: bool  # False if the variables were only copied from a wrapper's command
 
 
 def is_disabled() -> bool:
@@ -34,24 +36,8 @@ def wrapper() -> OuterWrapper | None:
         gpus,
         None if size_bytes is None else int(size_bytes),
         _figure("FRACTION"),
+        any(process.name == KEEPER_NAME.decode() for process in proc.own_ancestors()),
     )
-
-
-def is_supervised() -> bool:
-    """Whether a wrapper is still above this process, whose variables may only have been copied.
-
-    A wrapper that the daemon has forgotten registers again, so the lease that it exported may be
-    gone while it holds the turn under another.
-    """
-    pid = os.getppid()
-    with contextlib.suppress(OSError):
-        while pid:
-            with open(f"/proc/{pid}/stat", "rb") as file:
-                name, _, rest = file.read().partition(b"(")[2].rpartition(b")")
-            if name == KEEPER_NAME:
-                return True
-            pid = int(rest.split()[1])
-    return False
 
 
 def _exported(name: str) -> str | None:

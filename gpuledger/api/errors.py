@@ -1,6 +1,9 @@
 """What a client's call can raise. Each message is one line, with the fix."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gpuledger.api.documents import LeaseState, Problem
 
 
 class LedgerError(Exception):
@@ -11,39 +14,48 @@ class DaemonUnavailable(LedgerError):
     """No daemon answered in time."""
 
 
+class CannotServe(DaemonUnavailable):
+    """A daemon answers but cannot give this request a turn, so waiting for one will not help."""
+
+    def __init__(self, message: str, code: str = "cannot_serve") -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class SocketDenied(LedgerError):
     """The socket cannot be used by this user, and trying again will not help."""
 
 
 class ApiError(LedgerError):
-    """The daemon turned the request down. `code` is stable, and `problem` is its whole reply."""
+    """The daemon rejected the request. `code` is stable, and `problem` is its whole reply."""
 
-    def __init__(self, problem: dict[str, Any]) -> None:
+    def __init__(self, problem: "Problem") -> None:
         super().__init__(problem)
         self.problem = problem
-        self.code: str = problem["code"]
+        self.code = problem["code"]
 
     def __str__(self) -> str:
-        return str(self.problem["detail"])
+        return self.problem["detail"]
 
 
 class Refused(ApiError):
     """The ledger refused a lease or a turn. `lease` holds the figures."""
 
     @property
-    def lease(self) -> dict[str, Any]:
-        lease: dict[str, Any] = self.problem["lease"]
+    def lease(self) -> "LeaseState":
+        lease = self.problem["lease"]
+        assert lease
         return lease
 
     @property
     def needed_bytes(self) -> int | None:
-        """The least that would have done. This and the next two are None if size was not why."""
+        """The smallest claim that would do. Each figure is None if the cause was not the size."""
         figures = self.lease["refusal"]
         return figures["needed_bytes"] if figures else None
 
     @property
     def available_bytes(self) -> int | None:
-        """What there was on the GPU that fell short."""
+        """What was available on the GPU that fell short."""
         figures = self.lease["refusal"]
         return self.lease["rooms"][figures["gpu"]]["available_bytes"] if figures else None
 

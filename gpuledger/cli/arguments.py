@@ -1,7 +1,7 @@
 """What the commands' argument parsers have in common."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
 from gpuledger.cli import complain
@@ -30,6 +30,21 @@ class Parser(argparse.ArgumentParser):
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
+
+    def parse_flags(self, flags: list[str], command: list[str], example: str) -> argparse.Namespace:
+        """Parse the options before `--`. No error repeats the command, which may hold a key."""
+        if not command and not {"-h", "--help"} & set(flags):
+            self.error(f"put the command after --, as in: {self.prog} {example}")
+        args, strays = self.parse_known_args(flags)
+        if strays:
+            self.error(f"{strays[0].partition('=')[0]!r} is not an option: a command's go after --")
+        return args
+
+
+def split_command(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Split arguments at `--`, into the options and the command."""
+    split = argv.index("--") if "--" in argv else len(argv)
+    return list(argv[:split]), list(argv[split + 1 :])
 
 
 def checked(parse: Callable[[str], T]) -> Callable[[str], T]:

@@ -1,6 +1,5 @@
 """`gpuledger run`: start a command in its turn, with a claim on its memory."""
 
-import argparse
 import re
 from collections.abc import Sequence
 from urllib.parse import urlsplit
@@ -9,32 +8,25 @@ from gpuledger import launch
 from gpuledger.api.codes import read_name
 from gpuledger.api.environment import is_disabled
 from gpuledger.cli import complain
-from gpuledger.cli.arguments import Parser, checked, duration, size
+from gpuledger.cli.arguments import Parser, checked, duration, size, split_command
 from gpuledger.units import Size, parse_size
 
 
 def main(argv: Sequence[str]) -> int:
-    args = list(argv)
-    split = args.index("--") if "--" in args else len(args)
-    flags, command = args[:split], args[split + 1 :]
+    flags, command = split_command(argv)
     if command and is_disabled():
         failure = launch.bypass(command)
         complain(failure.lines[0])
         return failure.status
     parser = _parser()
-    if not command and not {"-h", "--help"} & set(flags[:1]):
-        # Not argparse's own words, which would repeat a command that may hold a key.
-        parser.error("put the command after --, as in: gpuledger run -- vllm serve MODEL")
-    given, strays = parser.parse_known_args(flags)
-    if strays:
-        parser.error(f"{strays[0].partition('=')[0]!r} is not an option: a command's go after --")
+    given = parser.parse_flags(flags, command, "-- vllm serve MODEL")
     if given.json and not given.dry_run:
         parser.error("--json goes with --dry-run: in a real run, stdout is the command's")
     given.exact |= given.overlap
     return launch.run(launch.Options(command=command, **vars(given)))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser() -> Parser:
     parser = Parser(
         "run",
         "Start an engine in its turn, with a claim on its memory. SIZE is 12GiB, 0.35, 35% or"

@@ -4,34 +4,26 @@ import argparse
 import contextlib
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Callable, Sequence
 
 from gpuledger import launch
 from gpuledger.api import environment
-from gpuledger.api.errors import LeaseGone
+from gpuledger.api.documents import LeaseState
+from gpuledger.api.errors import DaemonUnavailable, LeaseGone, LedgerError, Refused
 from gpuledger.cli import complain
-from gpuledger.cli.arguments import Parser, checked, duration
+from gpuledger.cli.arguments import Parser, checked, duration, split_command
 from gpuledger.cli.target import add_target, find, rejection, token_for
-from gpuledger.client import DaemonUnavailable, Document, LedgerError, Refused
-from gpuledger.client.turns import LaterTurn
-from gpuledger.client.waiting import (
-    ABSENCE_SECONDS,
-    Cancelled,
-    QueueWait,
-    impatient_client,
-    persist,
-)
+from gpuledger.client.runner import Driver
+from gpuledger.client.turn import LaterTurn
+from gpuledger.client.waiting import ABSENCE_SECONDS, Cancelled, Flow
 from gpuledger.launch import report
 from gpuledger.launch.options import NO_DAEMON, NO_ROOM, Failure
-from gpuledger.launch.process import execution
+from gpuledger.launch.process import execution, signals, tree
 from gpuledger.text import plain
 from gpuledger.units import GIB, Size, format_size, parse_size
 
 _STOPS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-_KEYS = (signal.SIGINT, signal.SIGQUIT)
-_SI_KERNEL = 0x80
 _GOODBYE_SECONDS = 2
 
 
@@ -40,10 +32,6 @@ def main(argv: Sequence[str]) -> int:
     try:
         if environment.is_disabled():
             raise launch.bypass(command)
-        try:
-            execution.locate(command[0], os.environ)
-        except OSError as error:
-            raise Failure.cannot_execute(command[0], error.errno or 0) from None
         return _Turn(args, command).run()
     except (Failure, LedgerError) as error:
         failure = error if isinstance(error, Failure) else rejection(error)
@@ -74,15 +62,8 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         help="how long to wait for room (default: 10s)",
     )
     add("--require-daemon", action="store_true", help="exit with 69 rather than run with no turn")
-    split = argv.index("--") if "--" in argv else len(argv)
-    flags, command = argv[:split], argv[split + 1 :]
-    if not command and not {"-h", "--help"} & set(flags[:2]):
-        # Not argparse's own words, which would repeat a command that may hold a key.
-        parser.error("put the command after --, as in: gpuledger turn chat -- curl -fX POST URL")
-    args, strays = parser.parse_known_args(flags)
-    if strays:
-        parser.error(f"{strays[0].partition('=')[0]!r} is not an option: a command's go after --")
-    return args, command
+    flags, command = split_command(argv)
+    return parser.parse_flags(flags, command, "chat -- curl -fX POST URL"), command
 
 
 def _claim(text: str) -> Size:
@@ -95,12 +76,14 @@ class _Turn:
     """Signals stay blocked and are taken between steps, so none can leave a turn open."""
 
     def __init__(self, args: argparse.Namespace, command: list[str]) -> None:
-        self._args, self._command = args, command
+        self._args = args
         self._stops = {n for n in _STOPS if signal.getsignal(n) != signal.SIG_IGN}
         self._stopped_by = 0
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # ignored, it would lose the exit status
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*self._stops, signal.SIGCHLD})
-        self._client = impatient_client(args.socket, args.connect_seconds)
+        self._inherited = execution.take_over({*self._stops, signal.SIGCHLD})
+        self._command, variables = execution.split_assignments(command)
+        self._environ = self._inherited.environ | variables
+        execution.require(self._command[0], self._environ)
+        self._driver = Driver(args.socket, args.connect_seconds)
         self._indices: dict[str, int] = {}
         self._request: LaterTurn | None = None
 
@@ -129,18 +112,15 @@ class _Turn:
         return status
 
     def _take(self) -> LaterTurn:
-        args = self._args
-        wait = QueueWait(
-            self._client, args.connect_seconds, self._is_stopped, lambda x: _say(report.waiting(x))
-        )
-        status = wait.call(self._client.status)
+        args, waiter = self._args, self._driver.waiter(self._is_stopped, _say)
+        status = self._driver.run(waiter.ask(lambda api: api.status()))
         self._indices = {gpu["uuid"]: gpu["index"] for gpu in status["gpus"]}
         # A restart overlaps its predecessor, which can have no more turns.
         live = [lease for lease in status["leases"] if lease["state"] != "draining"]
         own = [lease for lease in live if lease["name"] == args.lease and token_for(lease)]
         lease = find(own or live, args.lease)
-        self._request = LaterTurn(wait, lease["id"], token_for(lease), args.claim, args.wait)
-        self._request.take()
+        self._request = LaterTurn(waiter, lease["id"], token_for(lease), args.claim, args.wait)
+        self._driver.run(self._request.take())
         if self._is_stopped():
             raise Cancelled
         return self._request
@@ -158,22 +138,16 @@ class _Turn:
 
     def _execute(self) -> int:
         try:
-            child = subprocess.Popen(
-                self._command,
-                env=execution.original_environ(),
-                close_fds=False,
-                preexec_fn=lambda: signal.pthread_sigmask(signal.SIG_SETMASK, self._mask),
-            )
+            pid = execution.spawn(self._command, self._environ, self._inherited)
         except OSError as error:
             raise Failure.cannot_execute(self._command[0], error.errno or 0) from None
-        while (status := child.poll()) is None:
+        while (status := dict(tree.reap()).get(pid)) is None:
             info = signal.sigwaitinfo({*self._stops, signal.SIGCHLD})
             if info.si_signo != signal.SIGCHLD:
                 self._stopped_by = info.si_signo
-                # A key at the terminal has signalled the whole job, the command included.
-                if not (info.si_signo in _KEYS and info.si_code == _SI_KERNEL):
-                    child.send_signal(info.si_signo)
-        return status if status >= 0 else 128 - status
+                if not signals.is_keystroke(info):
+                    os.kill(pid, info.si_signo)
+        return status
 
     def _is_stopped(self) -> bool:
         if not self._stopped_by and (info := signal.sigtimedwait(self._stops, 0)):
@@ -186,13 +160,14 @@ class _Turn:
 
     def _deliver(
         self,
-        call: Callable[[], Document | None],
+        attempt: Callable[[], Flow[LeaseState | None]],
         patience_seconds: float,
         cancelled: Callable[[], bool] | None = None,
-    ) -> Document | None:
+    ) -> LeaseState | None:
         """The exit status is the command's, whatever becomes of this call."""
+        waiter = self._driver.waiter(cancelled or self._is_stopped, _say)
         try:
-            return persist(call, patience_seconds, cancelled or self._is_stopped)
+            return self._driver.run(waiter.retry(attempt, patience_seconds))
         except (Cancelled, DaemonUnavailable):
             _say(
                 "WARNING: the daemon is away, and may hold the turn open when it is back: end it"
@@ -203,7 +178,7 @@ class _Turn:
         return None
 
 
-def _outcome(lease: Document, status: int) -> list[str]:
+def _outcome(lease: LeaseState, status: int) -> list[str]:
     name, claim_bytes = lease["name"], max(lease["claimed_bytes"].values())
     if lease["state"] in ("draining", "ended"):
         return [f"the lease of {name} ended during its turn: {lease['reason']}"]

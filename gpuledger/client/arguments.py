@@ -4,19 +4,9 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuledger.client.http import Document
 from gpuledger.gpus.selection import is_uuid
-from gpuledger.sizing import least_claim_bytes
-from gpuledger.units import (
-    MAX_BYTES,
-    MAX_SECONDS,
-    MIB,
-    Size,
-    format_size,
-    headroom_bytes,
-    parse_duration,
-    parse_size,
-)
+from gpuledger.sizing import Sizing
+from gpuledger.units import MAX_BYTES, MAX_SECONDS, MIB, Size, parse_duration, parse_size
 
 SizeLike = str | int | float
 GpusLike = str | int | Iterable[str | int]
@@ -25,29 +15,12 @@ TimeLike = str | float
 
 class Terms(NamedTuple):
     name: str
-    size: Size
-    floor: Size | None
+    sizing: Sizing
     gpus: tuple[int | str, ...]
     wait_seconds: float
     socket: str | None
     connect_seconds: float
     require_daemon: bool
-
-    def fields(self, capacity_bytes: int | None, *, unified: bool) -> Document:
-        """The request's size, on GPUs of which the smallest has this capacity."""
-        min_bytes = floor_bytes = self.floor_bytes(capacity_bytes)
-        if floor_bytes is not None:
-            most_bytes = self.size.on(capacity_bytes or 0) or capacity_bytes or MAX_BYTES
-            if floor_bytes > most_bytes and self.size != Size():
-                raise ValueError(
-                    f"min_memory comes to {format_size(floor_bytes)}, and memory to only"
-                    f" {format_size(most_bytes)}: lower min_memory"
-                )
-            min_bytes = least_claim_bytes(floor_bytes, most_bytes, headroom_bytes(unified=unified))
-        return self.size._asdict() | {"min_bytes": min_bytes, "wait_seconds": self.wait_seconds}
-
-    def floor_bytes(self, capacity_bytes: int | None) -> int | None:
-        return (self.floor.on(capacity_bytes or 0) or None) if self.floor else None
 
 
 def read_size(argument: str, given: SizeLike, *, rest: bool = False, zero: bool = False) -> Size:

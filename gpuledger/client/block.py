@@ -1,68 +1,43 @@
-"""A `with` block that is also an `async with` block, over calls made on threads of their own.
+"""A `with` block that is also an `async with` block, over flows that run on their own thread.
 
-The caller only ever waits for a future. So an event loop is never blocked, an interrupt cannot
-land in the middle of a call, and a call that must arrive goes on after the caller stops waiting.
+The caller only ever waits for a future. So an event loop is never blocked, and an interrupt cannot
+land in the middle of a call to the daemon.
 """
 
-import contextlib
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from concurrent import futures
+from concurrent.futures import Future
 from typing import TypeVar
+
+from gpuledger.client.runner import Runner, result_within
+from gpuledger.client.waiting import Flow
 
 B = TypeVar("B", bound="Block")
 
 _GOODBYE_SECONDS = 2  # how long an interrupt waits for the request to be withdrawn
 
 
-def in_background(work: Callable[[], object]) -> futures.Future[None]:
-    future: futures.Future[None] = futures.Future()
-    future.set_running_or_notify_cancel()
+async def await_within(future: Future[None], seconds: float) -> None:
+    import asyncio  # which is slow to import, and most programs do not need
 
-    def run() -> None:
-        try:
-            work()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(None)
-
-    threading.Thread(target=run, name="gpuledger", daemon=True).start()
-    return future
-
-
-def wait_for(work: Callable[[], object], seconds: float) -> None:
-    """Do the work, and wait so long for it."""
-    try:
-        future = in_background(work)
-    except RuntimeError:  # Python is exiting, which ends the lease too
-        return
-    with contextlib.suppress(futures.TimeoutError):
-        future.result(seconds)
-
-
-async def await_for(work: Callable[[], object], seconds: float) -> None:
-    import asyncio
-
-    with contextlib.suppress(asyncio.TimeoutError):
-        await asyncio.wait_for(asyncio.wrap_future(in_background(work)), seconds)
+    await asyncio.wait([asyncio.wrap_future(future)], timeout=seconds)
 
 
 class Block(ABC):
+    _runner: Runner
+
     def __init__(self, connect_seconds: float) -> None:
-        self._reply_seconds = max(connect_seconds, _GOODBYE_SECONDS)
+        self._connect_seconds = connect_seconds
         self._cancelled = threading.Event()
         self._entered_by: tuple[int, object] | None = None  # a PID, and its thread or task
 
     def __enter__(self: B) -> B:
         self._admit(threading.current_thread())
-        begun = in_background(self._begin)
         try:
-            begun.result()
+            self._runner.submit(self._begin()).result()
         except BaseException:
-            wait_for(self._cancel(begun), _GOODBYE_SECONDS)
+            result_within(self._cancel(), _GOODBYE_SECONDS)
             raise
         return self
 
@@ -70,50 +45,63 @@ class Block(ABC):
         import asyncio
 
         self._admit(asyncio.current_task())
-        begun = in_background(self._begin)
         try:
-            await asyncio.wrap_future(begun)
+            await asyncio.wrap_future(self._runner.submit(self._begin()))
         except BaseException:
-            await await_for(self._cancel(begun), _GOODBYE_SECONDS)
+            await await_within(self._cancel(), _GOODBYE_SECONDS)
             raise
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._leave():
-            wait_for(lambda: self._end(succeeded=kind is None), self._reply_seconds)
+            seconds = self._reply_seconds
+            result_within(self._finish(self._end(succeeded=kind is None)), seconds)
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._leave():
-            await await_for(lambda: self._end(succeeded=kind is None), self._reply_seconds)
+            seconds = self._reply_seconds
+            await await_within(self._finish(self._end(succeeded=kind is None)), seconds)
 
     @abstractmethod
-    def _begin(self) -> None:
+    def _make_runner(self) -> Runner: ...
+
+    @abstractmethod
+    def _is_coordinated(self) -> bool:
+        """Whether the daemon knows of this block, so that its replies are worth waiting for."""
+
+    @abstractmethod
+    def _begin(self) -> Flow[None]:
         """Wait for the turn, until `_cancelled` is set."""
 
     @abstractmethod
-    def _abandon(self) -> None:
-        """Undo `_begin`, however far it got: the block will not run."""
+    def _abandon(self) -> Flow[None]:
+        """Undo `_begin`, however far it got. The block will not run."""
 
     @abstractmethod
-    def _end(self, *, succeeded: bool) -> None:
+    def _end(self, *, succeeded: bool) -> Flow[None]:
         """The block has run."""
+
+    @property
+    def _reply_seconds(self) -> float:
+        return max(self._connect_seconds, _GOODBYE_SECONDS) if self._is_coordinated() else 0
 
     def _admit(self, caller: object) -> None:
         if self._entered_by:
             kind = type(self).__name__.lower()
             raise RuntimeError(f"a {kind} is entered once: call {kind}() again for another")
+        self._runner = self._make_runner()
         self._entered_by = os.getpid(), caller
 
     def _leave(self) -> bool:
-        """Whether ending it is this process's business. A forked child only passes through."""
+        """Return whether this process entered the block. A forked child only passes through."""
         return self._entered_by is not None and self._entered_by[0] == os.getpid()
 
-    def _cancel(self, begun: futures.Future[None]) -> Callable[[], None]:
+    def _cancel(self) -> Future[None]:
         self._cancelled.set()
         self._leave()
+        return self._finish(self._abandon())
 
-        def undo() -> None:
-            futures.wait([begun])
-            self._abandon()
-
-        return undo
+    def _finish(self, flow: Flow[None]) -> Future[None]:
+        future = self._runner.submit(flow)
+        self._runner.close()
+        return future

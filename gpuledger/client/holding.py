@@ -1,18 +1,23 @@
-"""Gets a lease for this process, or joins the wrapper's, and keeps it. Every call here blocks."""
+"""A Python program as the owner of a session: what it asks for, and the budget that results."""
 
 import logging
 import math
 import os
-import threading
 import time
 from collections.abc import Callable
 
+from gpuledger import sizing
 from gpuledger.api import environment
-from gpuledger.api.errors import ApiError, DaemonUnavailable, LeaseGone, LedgerError, Refused
+from gpuledger.api.documents import LeaseState, Status
+from gpuledger.api.errors import CannotServe, DaemonUnavailable, LedgerError
 from gpuledger.client import gpus
 from gpuledger.client.arguments import Terms
-from gpuledger.client.http import Document, new_key
-from gpuledger.client.waiting import OVER, QueueWait, impatient_client, persist, turned_away
+from gpuledger.client.runner import Driver
+from gpuledger.client.session import Session
+from gpuledger.client.socket_lock import SocketLock
+from gpuledger.client.ticket import LeaseFields, config_key
+from gpuledger.client.waiting import OVER, Flow, Waiter
+from gpuledger.gpus.model import GpuMemory
 from gpuledger.text import plain
 from gpuledger.units import Size, format_size
 
@@ -22,39 +27,62 @@ _QUIET_SECONDS = 25  # a longer wait is logged as a warning, which shows with no
 
 
 class HeldLease:
-    """`lease` is the daemon's latest word, or None. `budget` is what the process may allocate."""
+    """`lease` is as of the last grant or end of a turn. `budget` is what may be allocated."""
 
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: Terms, is_cancelled: Callable[[], object]) -> None:
         self.terms = terms
-        self.client = impatient_client(terms.socket, terms.connect_seconds)
-        self.id: str | None = None
-        self.token: str | None = None
-        self.lease: Document | None = None
+        self.driver = Driver(terms.socket, terms.connect_seconds)
+        # The ranks of one job wait for each other, so only the first may wait for the lock.
+        is_first_rank = os.environ.get("LOCAL_RANK", "0") == "0"
+        lock = SocketLock(self.driver.client, is_used=is_first_rank)
+        self.session = Session(self, self.waiter(is_cancelled), lock)
+        self.lease: LeaseState | None = None
         self.gpus: tuple[str, ...] = ()
-        self.budget = terms.size
+        self.budget = terms.sizing.size
         self.joined = False
         self._capacities_bytes: list[int] = []
-        self._request: Document | None = None  # while the daemon may have a lease of our own
-        self._closed = threading.Event()
 
-    def wait(self, cancelled: Callable[[], object]) -> QueueWait:
+    def waiter(self, is_cancelled: Callable[[], object]) -> Waiter:
         began = time.monotonic()
 
-        def tell(lease: Document) -> None:
+        def tell(words: str) -> None:
             level = logging.INFO if time.monotonic() - began < _QUIET_SECONDS else logging.WARNING
-            log.log(level, "gpuledger: %s is %s", self.terms.name, plain(lease["reason"]))
+            log.log(level, "gpuledger: %s is %s", self.terms.name, plain(words))
 
-        return QueueWait(self.client, self.terms.connect_seconds, cancelled, tell)
+        return self.driver.waiter(is_cancelled, tell)
 
-    def acquire(self, cancelled: Callable[[], object]) -> None:
-        wait, wrapper = self.wait(cancelled), environment.wrapper()
-        if wrapper and self._join(wait, wrapper):
-            return
-        while not self._queue(wait):
-            log.info("gpuledger: %s has lost its place, and asks again", self.terms.name)
+    # The session's Owner.
 
-    def go_without(self, error: LedgerError, what: str) -> None:
-        """The ledger cannot serve this request, which stops it only if the user chose so."""
+    def request(self, status: Status) -> LeaseFields:
+        if not status["gpus"]:
+            raise CannotServe("the daemon cannot read any GPU", "gpu_unreadable")
+        name, asked = self.terms.name, self.terms.sizing
+        self.gpus = tuple(gpus.choose(self.terms.gpus, status, os.environ))
+        chosen = [gpu for gpu in status["gpus"] if gpu["uuid"] in self.gpus]
+        memory = [
+            GpuMemory(g["capacity_bytes"], g["free_bytes"] or 0, g["unified"]) for g in chosen
+        ]
+        # A floor above the whole card is left to the daemon, which refuses it with the figures.
+        if not asked.is_rest and (problem := asked.floor_problem(memory)):
+            raise ValueError(f"min_memory {problem}: lower min_memory")
+        cards = [(gpu["name"], gpu["capacity_bytes"]) for gpu in chosen]
+        return LeaseFields(
+            name=name,
+            gpus=list(self.gpus),
+            bytes=asked.size.bytes,
+            fraction=asked.size.fraction,
+            min_bytes=asked.min_bytes(memory),
+            wait_seconds=self.terms.wait_seconds,
+            config_key=config_key(name, *asked.size, asked.floor_bytes(memory), cards),
+        )
+
+    def adoption(self, status: Status) -> LeaseFields:
+        try:
+            return self.request(status)
+        except ValueError as error:
+            raise CannotServe(str(error)) from None
+
+    def go_without(self, error: LedgerError, what: str = "The start") -> None:
         if self.terms.require_daemon:
             raise error
         log.warning(
@@ -64,161 +92,82 @@ class HeldLease:
             self.terms.name,
         )
 
-    def deliver(self, call: Callable[[], Document | None]) -> Document | None:
-        """Make a call that others are waiting on, however long the daemon is away."""
-        try:
-            lease = persist(call, math.inf, lambda: False)
-        except Refused:
-            return None
-        except LedgerError as error:
-            log.warning("gpuledger: %s: %s", self.terms.name, plain(str(error)))
-            return None
-        if lease:
-            self.note(lease)
-        return lease
+    def warn(self, words: str) -> None:
+        log.warning("gpuledger: %s: %s", self.terms.name, plain(words))
 
-    def note(self, lease: Document, size: Size | None = None) -> None:
-        """Take the daemon's word. The budget follows the claim down, and up to a new `size`."""
-        if self.lease and lease["turn"] < self.lease["turn"]:
+    # The block's flows.
+
+    def acquire(self) -> Flow[None]:
+        if environment.is_disabled():
+            return
+        if outer := environment.wrapper():
+            yield from self._join(outer)
+        if not self.joined:
+            yield from self.session.acquire()
+            if lease := self.session.lease:
+                self._take_grant(lease)
+        self.session.begin()
+
+    def ready(self, kv_cache_bytes: int | None) -> Flow[None]:
+        self.note((yield from self.session.ready(kv_cache_bytes, {}, math.inf)))
+        self.log_verdict()
+
+    def release(self) -> Flow[None]:
+        lease = yield from self.session.release()
+        self.lease = lease if lease and not self.joined else self.lease
+
+    def note(self, lease: LeaseState | None, size: Size | None = None) -> None:
+        """Keep the daemon's reply. The budget follows the claim down, and up to a new `size`."""
+        known = self.lease
+        if lease is None or (
+            known and known["id"] == lease["id"] and lease["turn"] < known["turn"]
+        ):
             return
         self.lease, self.gpus = lease, tuple(lease["gpus"])
         if lease["state"] in OVER or not lease["turn"]:
             return
-        rooms = lease["rooms"].values()
-        self._capacities_bytes = [r["capacity_bytes"] for r in rooms] or self._capacities_bytes
-        claim_bytes = min(lease["claimed_bytes"].values())
-        asked_bytes = size.on(min(self._capacities_bytes, default=0)) if size else None
-        budget_bytes = claim_bytes
+        capacities_bytes = [gpu.capacity_bytes for gpu in sizing.gpus_of(lease)]
+        self._capacities_bytes = capacities_bytes or self._capacities_bytes
+        budget_bytes = min(lease["claimed_bytes"].values())
         if self.budget.bytes is not None:
-            budget_bytes = min(claim_bytes, max(self.budget.bytes, asked_bytes or 0))
+            budget_bytes = min(budget_bytes, max(self.budget.bytes, self._bytes_of(size)))
         if size or budget_bytes != self.budget.bytes:
             self._set_budget(budget_bytes, size)
 
-    def ready(self, kv_cache_bytes: int | None) -> None:
-        if lease_id := self.id:
-            self.deliver(
-                lambda: self.client.ready(
-                    lease_id, self.token, turn=1, kv_cache_bytes=kv_cache_bytes
-                )
-            )
+    def log_verdict(self) -> None:
+        if self.lease and self.lease["verdict"] == "disturbed":
+            self.warn(self.lease["audit"] or "the turn was disturbed")
 
-    def release(self) -> None:
-        """Let go of a lease of our own, even one whose creation was never acknowledged."""
-        self._closed.set()
-        request, lease_id, token = self._request, self.id, self.token
-        if request is None:
+    def _join(self, outer: environment.OuterWrapper) -> Flow[None]:
+        try:
+            yield from self.session.join(outer)
+        except DaemonUnavailable as error:
+            self.go_without(error)
+        if not self.session.outer:
             return
-        self._request = self.id = None
-
-        def call() -> Document:
-            if lease_id:
-                return self.client.release(lease_id, token, freed=True)
-            lease = self.client.create(**request)
-            return self.client.release(lease["id"], lease["token"], freed=True)
-
-        self.deliver(call)
-
-    def _join(self, wait: QueueWait, wrapper: environment.OuterWrapper) -> bool:
-        """To ask for a second lease inside the wrapper's turn would be to wait for oneself."""
-        lease_id = wrapper.lease_id
-        try:
-            if lease_id is None:
-                raise DaemonUnavailable("the wrapper started this process without a lease")
-            try:
-                lease = wait.call(lambda: self.client.join(lease_id, wrapper.token))
-            except ApiError as error:
-                if error.code == "too_many_members":
-                    lease = wait.look(lease_id)
-                elif environment.is_supervised():
-                    wrapper = wrapper._replace(lease_id=None, token=None)
-                    raise DaemonUnavailable("the lease that the wrapper exported is gone") from None
-                else:
-                    return False
-        except DaemonUnavailable:
-            self._inherit(wrapper)
-            raise
-        self._inherit(wrapper)
-        self.note(lease)
-        asked_bytes = self.terms.size.on(min(self._capacities_bytes, default=0)) or 0
-        if self.budget.bytes is not None and asked_bytes > self.budget.bytes:
-            log.warning(
-                "gpuledger: %s asks for %s, and the wrapper's lease gives it %s: raise --memory",
-                self.terms.name,
-                format_size(asked_bytes),
-                format_size(self.budget.bytes),
+        self.joined, self.gpus, self.budget = True, outer.gpus, Size(outer.bytes, outer.fraction)
+        self.note(self.session.lease)
+        asked_bytes, given_bytes = self._bytes_of(self.terms.sizing.size), self.budget.bytes
+        if self.lease and given_bytes is not None and asked_bytes > given_bytes:
+            self.warn(
+                f"it asks for {format_size(asked_bytes)}, and the wrapper's lease gives it"
+                f" {format_size(given_bytes)}: raise --memory"
             )
-        return True
 
-    def _inherit(self, wrapper: environment.OuterWrapper) -> None:
-        self.joined, self.id, self.token = True, wrapper.lease_id, wrapper.token
-        self.gpus, self.budget = wrapper.gpus, Size(wrapper.bytes, wrapper.fraction)
+    def _take_grant(self, lease: LeaseState) -> None:
+        asked = self.terms.sizing
+        self.note(lease)
+        self._set_budget(asked.granted_bytes(lease), asked.size)
+        if lease["warning"] and not asked.varies:
+            self.warn(lease["warning"])
 
-    def _queue(self, wait: QueueWait) -> bool:
-        """Ask, and wait for the grant. False if the daemon has lost the request."""
-        request = self._request = self._compose(wait.call(self.client.status))
-        try:
-            lease = wait.call(lambda: self.client.create(**request))
-        except ApiError as error:
-            self._request = None
-            if isinstance(error, Refused):
-                turned_away(error.lease)
-            raise
-        self.id, self.token = lease["id"], lease["token"]
-        if lease["ttl_seconds"]:
-            renewal = lease["id"], lease["token"], lease["ttl_seconds"]
-            threading.Thread(target=self._renew, args=renewal, daemon=True).start()
-        try:
-            lease = wait.while_queued(lease)
-        except LeaseGone:
-            lease = lease | {"state": "ended", "reason_code": "ttl_expired"}
-        if lease["state"] in OVER:
-            self._request = self.id = None
-            if lease["reason_code"] == "ttl_expired":
-                return False
-            turned_away(lease)
-        self._granted(lease)
-        return True
-
-    def _compose(self, status: Document) -> Document:
-        if not status["gpus"]:
-            raise DaemonUnavailable("the daemon cannot read any GPU")
-        terms = self.terms
-        self.gpus = tuple(gpus.choose(terms.gpus, status, os.environ))
-        capacity_bytes = min(
-            gpu["capacity_bytes"] or 0 for gpu in status["gpus"] if gpu["uuid"] in self.gpus
-        )
-        unified = any(gpu["unified"] for gpu in status["gpus"] if gpu["uuid"] in self.gpus)
-        fields = terms.fields(capacity_bytes, unified=unified)
-        return {"name": terms.name, "gpus": self.gpus, "key": new_key(), **fields}
-
-    def _granted(self, lease: Document) -> None:
-        terms = self.terms
-        self.note({name: value for name, value in lease.items() if name != "token"}, terms.size)
-        if terms.floor or terms.size == Size():
-            # Such a claim may be all that there was, and a CUDA context needs room beside it.
-            roomy_bytes = min(room["suggested_bytes"] for room in lease["rooms"].values())
-            floor_bytes = terms.floor_bytes(min(self._capacities_bytes)) or 0
-            budget_bytes = min(max(roomy_bytes, floor_bytes), self.budget.bytes or 0)
-            self._set_budget(budget_bytes, terms.size)
-        elif lease["warning"]:
-            log.warning("gpuledger: %s: %s", terms.name, plain(lease["warning"]))
+    def _bytes_of(self, size: Size | None) -> int:
+        return (size.on(min(self._capacities_bytes, default=0)) or 0) if size else 0
 
     def _set_budget(self, size_bytes: int, asked: Size | None) -> None:
         fraction = None
-        if capacities := self._capacities_bytes:
-            as_asked = asked and asked.fraction and asked.on(min(capacities)) == size_bytes
-            fraction = asked.fraction if asked and as_asked else size_bytes / max(capacities)
+        if asked and asked.fraction and self._bytes_of(asked) == size_bytes:
+            fraction = asked.fraction
+        elif self._capacities_bytes:
+            fraction = size_bytes / max(self._capacities_bytes)
         self.budget = Size(size_bytes, fraction)
-
-    def _renew(self, lease_id: str, token: str, ttl_seconds: float) -> None:
-        while not self._closed.wait(min(ttl_seconds / 6, 10)):
-            try:
-                state = self.client.renew(lease_id, token)["state"]
-            except ApiError:
-                state = "ended"
-            except LedgerError:
-                continue
-            if state in OVER:
-                if self.lease and self.id == lease_id:
-                    log.warning("gpuledger: %s has lost its lease, and runs on", self.terms.name)
-                return

@@ -10,13 +10,13 @@ from typing import Any, TypeVar, cast
 from urllib.parse import quote, urlencode
 
 from gpuledger.api.address import denial, socket_path
-from gpuledger.api.documents import History, LeaseState, Neighbours, NewLease, Status
+from gpuledger.api.documents import History, LeaseState, Neighbours, NewLease, Problem, Status
 from gpuledger.api.errors import ApiError, DaemonUnavailable, Refused
 
 Document = Any
 T = TypeVar("T")
 
-_RETRY_SECONDS = 0.05
+RETRY_SECONDS = 0.05
 
 
 class Client:
@@ -36,7 +36,7 @@ class Client:
     ) -> None:
         self._given = socket
         self._patience_seconds = patience_seconds
-        self._timeout_seconds = timeout_seconds
+        self.timeout_seconds = timeout_seconds
 
     @property
     def socket(self) -> str:
@@ -131,7 +131,7 @@ class Client:
         deadline = time.monotonic() + self._patience_seconds
         while True:
             address = self.socket
-            connection = _Connection(address, timeout=wait_seconds + self._timeout_seconds)
+            connection = _Connection(address, timeout=wait_seconds + self.timeout_seconds)
             try:
                 connection.request(method, path, payload, headers)
                 return cast(T, _read(connection.getresponse()))
@@ -146,7 +146,7 @@ class Client:
                     ) from None
             finally:
                 connection.close()
-            time.sleep(_RETRY_SECONDS)
+            time.sleep(RETRY_SECONDS)
 
 
 def new_key() -> str:
@@ -174,7 +174,7 @@ def _read(response: http.client.HTTPResponse) -> Document:
     if response.status >= 500 or not isinstance(document, dict) or failed != ("code" in document):
         raise http.client.HTTPException(f"an unusable reply, HTTP {response.status}")
     if failed:
-        raise (Refused if "lease" in document else ApiError)(document)
+        raise (Refused if "lease" in document else ApiError)(cast(Problem, document))
     return document
 
 

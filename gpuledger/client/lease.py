@@ -1,10 +1,13 @@
 """A lease as a `with` or `async with` block: the public face of the client."""
 
+import math
 import os
+from collections.abc import Callable
+from concurrent.futures import Future
 
-from gpuledger.api import environment
 from gpuledger.api.codes import read_name
-from gpuledger.api.errors import DaemonUnavailable, LeaseGone
+from gpuledger.api.documents import Disturbance, LeaseState
+from gpuledger.api.errors import DaemonUnavailable, LeaseGone, LedgerError, Refused
 from gpuledger.client.arguments import (
     GpusLike,
     SizeLike,
@@ -14,12 +17,12 @@ from gpuledger.client.arguments import (
     read_seconds,
     read_size,
 )
-from gpuledger.client.block import Block, await_for, in_background, wait_for
-from gpuledger.client.holding import HeldLease, log
-from gpuledger.client.http import Document
-from gpuledger.client.turns import LaterTurn
-from gpuledger.client.waiting import OVER
-from gpuledger.text import plain
+from gpuledger.client.block import Block, await_within
+from gpuledger.client.holding import HeldLease
+from gpuledger.client.runner import Runner, result_within
+from gpuledger.client.turn import LaterTurn
+from gpuledger.client.waiting import Flow
+from gpuledger.sizing import Sizing
 from gpuledger.units import MAX_BYTES, Size
 
 
@@ -43,8 +46,10 @@ def lease(
     return Lease(
         Terms(
             read_name(name),
-            read_size("memory", memory, rest=True),
-            None if min_memory is None else read_size("min_memory", min_memory),
+            Sizing(
+                read_size("memory", memory, rest=True),
+                None if min_memory is None else read_size("min_memory", min_memory),
+            ),
             () if gpus is None else read_gpus(gpus),
             read_seconds("wait", wait),
             None if socket is None else os.fspath(socket),
@@ -59,7 +64,7 @@ class Lease(Block):
 
     def __init__(self, terms: Terms) -> None:
         super().__init__(terms.connect_seconds)
-        self._holding = HeldLease(terms)
+        self._holding = HeldLease(terms, self._cancelled.is_set)
         self._is_open = self._is_ready = False
         self._in_turn: set[object] = set()  # the threads and tasks that are in, or await, a turn
 
@@ -69,7 +74,8 @@ class Lease(Block):
     @property
     def id(self) -> str | None:
         """The lease's id in the ledger, or None if it has no entry there."""
-        return self._holding.id
+        ticket = self._holding.session.ticket
+        return ticket.id if ticket else None
 
     @property
     def joined(self) -> bool:
@@ -98,21 +104,19 @@ class Lease(Block):
         return lease["verdict"] if lease else None
 
     @property
-    def disturbances(self) -> list[Document]:
+    def disturbances(self) -> list[Disturbance]:
         """Who else moved memory in that turn, and by how much."""
         lease = self._holding.lease
         return list(lease["disturbances"]) if lease else []
 
     def ready(self, *, kv_cache_bytes: int | None = None) -> str | None:
         """Say that the start has finished allocating. Ends its turn, and returns the verdict."""
-        self._mark_ready(kv_cache_bytes)
-        wait_for(lambda: self._ready(kv_cache_bytes), self._reply_seconds)
+        result_within(self._ready(kv_cache_bytes), self._reply_seconds)
         return self.verdict
 
     async def aready(self, *, kv_cache_bytes: int | None = None) -> str | None:
         """`ready`, without blocking the event loop."""
-        self._mark_ready(kv_cache_bytes)
-        await await_for(lambda: self._ready(kv_cache_bytes), self._reply_seconds)
+        await await_within(self._ready(kv_cache_bytes), self._reply_seconds)
         return self.verdict
 
     def turn(self, *, memory: SizeLike | None = None, wait: TimeLike | None = None) -> "Turn":
@@ -121,7 +125,7 @@ class Lease(Block):
         terms = self._holding.terms
         return Turn(self, size, terms.wait_seconds if wait is None else read_seconds("wait", wait))
 
-    def _mark_ready(self, kv_cache_bytes: int | None) -> None:
+    def _ready(self, kv_cache_bytes: int | None) -> Future[None]:
         if not self._is_open:
             raise RuntimeError("ready() goes inside the lease's `with` block")
         if kv_cache_bytes is not None and (
@@ -129,31 +133,30 @@ class Lease(Block):
         ):
             raise ValueError(f"kv_cache_bytes={kv_cache_bytes!r} is not a size: give an int")
         self._is_ready = True
+        return self._live_runner().submit(self._holding.ready(kv_cache_bytes))
 
-    def _ready(self, kv_cache_bytes: int | None) -> None:
-        self._holding.ready(kv_cache_bytes)
-        _log_verdict(self._holding.lease)
+    def _live_runner(self) -> Runner:
+        """A forked child has no copy of the parent's thread, so it gets one that does not poll."""
+        if self._runner.pid != os.getpid():
+            self._runner = Runner(self._holding.driver)
+        return self._runner
 
-    def _begin(self) -> None:
-        holding = self._holding
-        try:
-            if not environment.is_disabled():
-                holding.acquire(self._cancelled.is_set)
-        except DaemonUnavailable as error:
-            holding.go_without(error, "The start")
-            if not holding.joined:
-                # A place in the queue of a daemon that comes back is no turn.
-                self._holding = HeldLease(holding.terms)
-                self._holding.gpus = holding.gpus
-                in_background(holding.release)
+    def _make_runner(self) -> Runner:
+        return Runner(self._holding.driver, self._holding.session)
+
+    def _is_coordinated(self) -> bool:
+        return self.id is not None
+
+    def _begin(self) -> Flow[None]:
+        yield from self._holding.acquire()
         self._is_open = True
 
-    def _abandon(self) -> None:
-        self._end(succeeded=False)
+    def _abandon(self) -> Flow[None]:
+        return self._end(succeeded=False)
 
-    def _end(self, *, succeeded: bool) -> None:
+    def _end(self, *, succeeded: bool) -> Flow[None]:
         self._is_open = False
-        self._holding.release()
+        return self._holding.release()
 
 
 class Turn(Block):
@@ -163,6 +166,7 @@ class Turn(Block):
         self._lease, self._holding = lease, lease._holding
         super().__init__(self._holding.terms.connect_seconds)
         self._size, self._wait_seconds = size, wait_seconds
+        self._waiter = self._holding.waiter(self._cancelled.is_set)
         self._request: LaterTurn | None = None
 
     def _admit(self, caller: object) -> None:
@@ -178,34 +182,46 @@ class Turn(Block):
             self._lease._in_turn.discard(self._entered_by[1])
         return super()._leave()
 
-    def _begin(self) -> None:
-        holding, size = self._holding, self._size
-        if holding.id:
-            wait = holding.wait(self._cancelled.is_set)
-            request = LaterTurn(wait, holding.id, holding.token, size, self._wait_seconds)
+    def _make_runner(self) -> Runner:
+        return Runner(self._holding.driver)  # a long wait must not hold up the lease's own polls
+
+    def _is_coordinated(self) -> bool:
+        return self._request is not None
+
+    def _begin(self) -> Flow[None]:
+        holding, ticket, size = self._holding, self._holding.session.ticket, self._size
+        if ticket and ticket.id:
+            request = LaterTurn(self._waiter, ticket.id, ticket.token, size, self._wait_seconds)
             self._request = request
             try:
-                holding.note(request.take(), size)
-                return
+                return holding.note((yield from request.take()), size)
             except (DaemonUnavailable, LeaseGone) as error:
                 holding.go_without(error, "This turn")
                 self._request = None
-                in_background(lambda: holding.deliver(request.withdraw))
+                self._runner.submit(self._deliver(request.withdraw))
         if size is not None:
             holding.budget = size
 
-    def _abandon(self) -> None:
+    def _abandon(self) -> Flow[None]:
         if self._request:
-            self._holding.deliver(self._request.withdraw)
+            yield from self._deliver(self._request.withdraw)
 
-    def _end(self, *, succeeded: bool) -> None:
+    def _end(self, *, succeeded: bool) -> Flow[None]:
         if request := self._request:
-            lease = self._holding.deliver(lambda: request.end(succeeded=succeeded))
-            if lease and lease["state"] not in OVER and succeeded:
-                self._holding.note(lease, self._size)
-            _log_verdict(lease)
+            size = self._size if succeeded else None
+            yield from self._deliver(lambda: request.end(succeeded=succeeded), size)
+            self._holding.log_verdict()
 
-
-def _log_verdict(lease: Document | None) -> None:
-    if lease and lease["verdict"] == "disturbed":
-        log.warning("gpuledger: %s: %s", lease["name"], plain(lease["audit"]))
+    def _deliver(
+        self, attempt: Callable[[], Flow[LeaseState | None]], size: Size | None = None
+    ) -> Flow[None]:
+        """Make a call that others are waiting on, however long the daemon is away."""
+        try:
+            lease = yield from self._holding.waiter(lambda: False).retry(attempt, math.inf)
+        except LedgerError as error:
+            if not isinstance(error, Refused):
+                self._holding.warn(str(error))
+        else:
+            self._holding.note(lease, size)
+            if lease:
+                self._holding.session.note_claim(lease)

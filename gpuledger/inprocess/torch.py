@@ -1,6 +1,6 @@
 """For programs on PyTorch: hold its allocator to a lease's claim, and measure a block's own peak.
 
-Both work on the allocator's own books, which no other process can move.
+Both use the allocator's own counters, which no other process can move.
 """
 
 import contextlib

@@ -1,23 +1,24 @@
 """The launch wrapper: get a lease, supervise the command, report.
 
-    wrapper   holds the lease, relays output and signals (supervisor.py)
-      keeper  is the command's parent, and outlives a killed wrapper to stop it (keeper.py)
-        the command and its workers
-
-plan.py decides what to ask for and what the command is given; admission.py waits for the turn;
-readiness.py says when the turn is over; tenure.py keeps the lease for as long as the command runs.
+wrapper     the course of a run, and signals
+demand      what to ask for
+admission   the wait for a turn, through the client's session
+command     what the command is given after the grant
+start       one start, until it is ready (readiness/) and until it has gone (process/)
 """
 
 from gpuledger.launch.options import Failure, Options
-from gpuledger.launch.process import execution
+from gpuledger.launch.process import execution, signals
 from gpuledger.launch.process.subreaper import Subreaper
+from gpuledger.linux import threads
 
 __all__ = ["Failure", "Options", "bypass", "run"]
 
 
 def run(options: Options) -> int:
     """Run the command under a lease, and return the exit status. Call it before any thread."""
-    inherited = execution.take_over()
+    inherited = execution.take_over(signals.RELAYED)
+    threads.reserve_little()
     with Subreaper.fork(inherited) as keeper:
         # Imported after the fork: the keeper stays small, and asks NVML in the meantime.
         from gpuledger.launch.wrapper import Wrapper
@@ -27,11 +28,8 @@ def run(options: Options) -> int:
 
 def bypass(argv: list[str]) -> Failure:
     """Become the command. Returns only to say why it could not."""
-    environ = execution.original_environ()
-    while len(argv) > 1 and "=" in argv[0] and argv[0].partition("=")[0].isidentifier():
-        name, _, environ[name] = argv[0].partition("=")
-        argv = argv[1:]
+    argv, variables = execution.split_assignments(argv)
     try:
-        execution.execute(argv, environ)
+        execution.execute(argv, execution.original_environ() | variables)
     except OSError as error:
         return Failure.cannot_execute(argv[0], error.errno or 0)

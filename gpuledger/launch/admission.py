@@ -1,276 +1,183 @@
-"""Waits for the right to start: a turn from the daemon or, failing that, the start lock."""
+"""The wrapper as the owner of a session: what it asks for, what it says, and its permit.
+
+Everything here runs on the session's thread.
+"""
 
 import contextlib
-import os
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+from gpuledger import sizing
 from gpuledger.api import environment
-from gpuledger.api.address import private_folder
-from gpuledger.client import ApiError, Client, DaemonUnavailable, Document, LedgerError, Refused
-from gpuledger.client.waiting import ABSENCE_SECONDS, REMINDER_SECONDS
+from gpuledger.api.documents import LeaseState, Status
+from gpuledger.api.errors import ApiError, CannotServe, DaemonUnavailable, Refused
+from gpuledger.client.runner import Driver
+from gpuledger.client.session import REGISTER_SECONDS, TURN_SECONDS, Session
+from gpuledger.client.socket_lock import SocketLock
+from gpuledger.client.ticket import LeaseFields
+from gpuledger.client.waiting import REMINDER_SECONDS, Flow, call
+from gpuledger.errors import CommandError
 from gpuledger.launch import nested, report
+from gpuledger.launch.command import Permit
 from gpuledger.launch.console import Console
-from gpuledger.launch.options import (
-    MISCONFIGURED,
-    NO_DAEMON,
-    NO_ROOM,
-    TURN_SECONDS,
-    Failure,
-    Options,
-)
-from gpuledger.launch.plan import Permit, Plan
-from gpuledger.launch.tenure import Tenure
-from gpuledger.linux.folder_lock import FolderLock
-from gpuledger.units import format_duration, format_size
+from gpuledger.launch.demand import Application
+from gpuledger.launch.options import MISCONFIGURED, NO_DAEMON, NO_ROOM, Failure, Options
 
-_REGISTERING_SECONDS = 15  # a wrapper that is not stuck registers within a second
-_POLL_SECONDS = 0.05
-
-
-class _Unserved(Exception):
-    """The daemon cannot give this start a turn. The message says why."""
+# Takes the daemon's status, if any, and whether to read this container's GPUs again.
+Apply = Callable[[Status | None, bool], Application]
 
 
 class Admission:
-    """One start's wait. Call `release_lock` once the command is ready, or has gone."""
+    """Serves every start of one run. Call `wait`, then `ready` if it gets there, then `release`."""
 
-    def __init__(self, options: Options, client: Client, tenure: Tenure, console: Console) -> None:
-        self._options, self._client = options, client
-        self._tenure, self._console = tenure, console
-        # A frozen daemon accepts connections, so a first call must not outlast --connect-timeout.
-        timeout_seconds = min(max(options.connect_seconds, 1), 10)
-        self._first = Client(options.socket, patience_seconds=0, timeout_seconds=timeout_seconds)
-        self._said: tuple[object, float] = (None, 0)
-        self._told: set[str] = set()
-        self._plan: Plan | None = None
-        self._status_seen: Document | None = None
-        self._start_lock: FolderLock | None = None
+    def __init__(self, options: Options, driver: Driver, console: Console, apply: Apply) -> None:
+        self._options, self._client = options, driver.client
+        self._console, self._apply = console, apply
+        self.is_cancelled = False
+        self._waiter = driver.waiter(lambda: self.is_cancelled, self._tell)
+        self.session = Session(self, self._waiter, SocketLock(driver.client))
         self._sibling_locks: nested.Locks | None = None
-        self._is_unreadable = False
-        self.has_waited = False
+        self._reset()
 
-    def wait(self, make_plan: Callable[[Document | None], Plan]) -> tuple[Plan, Permit]:
-        """Return once the command may start. `make_plan` takes the daemon's status, if any."""
-        if nested := self._nested(make_plan):
-            return nested
-        try:
-            return self._from_daemon(make_plan, self._options.connect_seconds)
-        except (DaemonUnavailable, _Unserved) as error:
-            if self._options.require_daemon:
-                raise Failure(NO_DAEMON, f"{error} (--require-daemon)") from None
-            plan = self._plan = self._plan or self._announce(make_plan(None), None)
-            _check_capacity(plan)
-            self._console.say(
-                f"WARNING: {error}",
-                f"starting {plan.name} WITHOUT a lease, one at a time with other such wrappers."
-                " Nothing checks that it fits. It registers as soon as it can.",
-            )
-            self._take_lock()
-            if isinstance(error, DaemonUnavailable) and (status := self._status()):
-                self.release_lock()
-                with contextlib.suppress(DaemonUnavailable, _Unserved):
-                    return self._from_daemon(make_plan, 0, status)
-                self._take_lock()
-            if isinstance(error, _Unserved):
-                self.share_lock()
-        # The GPUs have changed if somebody started in the meantime, but a hung NVML will not say.
-        if self.has_waited and not (self._is_unreadable or plan.placement.unreadable):
-            plan = make_plan(self._status_seen)
-        return plan, Permit(self._client.socket)
+    def _reset(self) -> None:
+        self._asked: Application | None = None
+        self._status: Status | None = None
+        self._budget_bytes: int | None = None
+        self._announced: set[str] = set()
+        self._has_waited = self._is_unreadable = False
 
-    def share_lock(self) -> None:
-        """Let the wrappers that have a daemon go by its word. The others wait as before."""
-        if self._start_lock:
-            self._start_lock.share()
+    def wait(self) -> Flow[tuple[Application, Permit]]:
+        """Return once the command may start."""
+        self._reset()
+        if outer := environment.wrapper():
+            with contextlib.suppress(DaemonUnavailable):
+                yield from self.session.join(outer)
+        outer = self.session.outer
+        asked, permit = yield from (self._join(outer) if outer else self._acquire())
+        if self._has_waited:  # the wait may have used up all of the unit's own time to start
+            self._console.extend_start(TURN_SECONDS, "starting")
+        self._asked, self._budget_bytes = asked, permit.budget_bytes
+        self.session.begin()
+        return asked, permit
 
-    def release_lock(self) -> None:
-        for lock in (self._start_lock, *(self._sibling_locks or ())):
-            if lock:
-                lock.release()
+    def ready(
+        self, kv_cache_bytes: int | None, corrections: Mapping[str, int]
+    ) -> Flow[LeaseState | None]:
+        """Let the next start go. Inside another wrapper, only that wrapper ends the turn."""
+        if not self.session.outer:
+            return (yield from self.session.ready(kv_cache_bytes, corrections))
+        self._release_siblings()
+        return None
 
-    def _nested(self, make_plan: Callable[[Document | None], Plan]) -> tuple[Plan, Permit] | None:
-        """Inside another wrapper, to ask for a second turn would be to wait for oneself."""
-        wrapper, lease = environment.wrapper(), None
-        if wrapper is None:
+    def release(self) -> Flow[LeaseState | None]:
+        self._release_siblings()
+        is_own = not self.session.outer
+        lease = yield from self.session.release()
+        return lease if is_own else None
+
+    # The session's Owner.
+
+    def request(self, status: Status) -> LeaseFields:
+        asked = self._announce(status)
+        if asked.placement.unreadable:
+            raise CannotServe(f"cannot read the GPUs ({asked.placement.unreadable})")
+        return asked.fields()
+
+    def adoption(self, status: Status) -> LeaseFields | None:
+        asked = self._asked
+        if asked and not asked.placement.is_certain:
+            with contextlib.suppress(CommandError, Failure):
+                asked = self._apply(status, False)
+        if not asked or not asked.placement.devices:
             return None
-        try:
-            if wrapper.lease_id:
-                lease = self._first.join(wrapper.lease_id, wrapper.token)
-        except DaemonUnavailable:
-            pass
-        except ApiError as error:
-            if error.code != "too_many_members" and not environment.is_supervised():
-                return None
-        self._await_siblings()
-        plan = make_plan(self._status())
-        self._console.say(f"{plan.name} joins the lease of the wrapper around it")
-        if lease and not {device.uuid for device in plan.placement.devices} <= set(lease["gpus"]):
-            self._console.say("warning: it uses GPUs outside that lease: give the outer --gpus")
-        return plan, Permit(self._client.socket, lease, wrapper.token, joined=True)
+        if self._budget_bytes is not None and (asked.resizes or not asked.sizing.is_rest):
+            return asked.fields() | {"bytes": self._budget_bytes, "fraction": None}
+        return asked.fields()
 
-    def _await_siblings(self) -> None:
+    def go_without(self, error: DaemonUnavailable) -> None:
+        if self._options.require_daemon:
+            raise Failure(NO_DAEMON, f"{error} (--require-daemon)")
+        self._is_unreadable = isinstance(error, CannotServe) and error.code == "gpu_unreadable"
+        asked = self._asked or self._announce(None)
+        asked.check_capacity()
+        self._console.say(
+            f"WARNING: {error}",
+            f"starting {asked.name} WITHOUT a lease, one at a time with other such wrappers."
+            " Nothing checks that it fits. It registers as soon as it can.",
+        )
+
+    def warn(self, words: str) -> None:
+        self._console.say(words)
+
+    def _acquire(self) -> Flow[tuple[Application, Permit]]:
+        try:
+            yield from self.session.acquire()
+        except ApiError as error:
+            raise self._rejection(error) from None
+        asked, ticket, lease = self._asked, self.session.ticket, self.session.lease
+        assert asked  # `request` or `go_without` has set it
+        if ticket and lease:
+            budget_bytes, gpus = asked.sizing.granted_bytes(lease), sizing.gpus_of(lease)
+            self._console.say(*report.grant(asked, lease, budget_bytes))
+            return asked, Permit(self._client.socket, budget_bytes, gpus, ticket.id, ticket.token)
+        # Whoever started during the wait has changed the free memory. A hung NVML would not say.
+        if self._has_waited and not (self._is_unreadable or asked.placement.unreadable):
+            asked = self._apply(self._status, True)
+        rooms = asked.placement.rooms
+        return asked, Permit(self._client.socket, asked.sizing.local_bytes(rooms), rooms)
+
+    def _rejection(self, error: ApiError) -> Failure:
+        asked = self._asked
+        name = asked.name if asked else "the command"
+        if not (asked and isinstance(error, Refused)):
+            status = NO_ROOM if error.code.startswith("too_many") else MISCONFIGURED
+            return Failure(status, f"the daemon turned {name} down: {error}")
+        if error.lease["state"] != "refused":
+            return Failure(NO_ROOM, f"{name} was released while it waited: nothing was started")
+        indices = {device.uuid: device.index for device in asked.placement.devices}
+        return report.refusal(error.lease, indices, asked.size_flag, asked.engine)
+
+    def _join(self, outer: environment.OuterWrapper) -> Flow[tuple[Application, Permit]]:
+        yield from self._wait_for_siblings()
+        with contextlib.suppress(DaemonUnavailable):
+            self._status = yield from call(lambda api: api.status())
+        asked, lease = self._apply(self._status, True), self.session.lease
+        self._console.say(f"{asked.name} joins the lease of the wrapper around it")
+        if lease and not {device.uuid for device in asked.placement.devices} <= set(lease["gpus"]):
+            self._console.say("warning: it uses GPUs outside that lease: give the outer --gpus")
+        rooms, claim_bytes = asked.placement.rooms, lease and min(lease["claimed_bytes"].values())
+        budget_bytes = asked.sizing.local_bytes(rooms, claim_bytes or None)
+        return asked, Permit(
+            self._client.socket, budget_bytes, rooms, outer.lease_id, outer.token, joined=True
+        )
+
+    def _wait_for_siblings(self) -> Flow[None]:
         locks = self._sibling_locks = nested.locks_above()
         if locks is None:
             return
-        words = "waiting for another start under the same lease"
+        words, wait = "waiting for another start under the same lease", self.session.wait_for_lock
         try:
-            self._acquire(locks.unready, _REGISTERING_SECONDS, shared=True, words=words)
-            self._acquire(locks.turn, TURN_SECONDS, shared=False, words=words)
+            yield from wait(locks.unready, REGISTER_SECONDS, words, shared=True)
+            yield from wait(locks.turn, TURN_SECONDS, words, shared=False)
         except OSError as error:
             self._console.say(
                 f"WARNING: cannot lock {locks.turn.folder} ({error.strerror}), so starts under"
                 " this lease may overlap: wrap each engine by itself"
             )
 
-    def _from_daemon(
-        self,
-        make_plan: Callable[[Document | None], Plan],
-        patience_seconds: float,
-        status: Document | None = None,
-    ) -> tuple[Plan, Permit]:
-        status = status or self._patiently(self._first.status, patience_seconds)
-        self._status_seen = status
-        plan = self._plan = self._announce(make_plan(status), status)
-        if plan.placement.unreadable:
-            raise _Unserved(f"cannot read the GPUs ({plan.placement.unreadable})")
-        all_registered = self._await_registrations()
-        lease = self._queue(plan)
-        if lease["state"] == "refused" and lease["reason_code"] == "gpu_unreadable":
-            self._tenure.forget()
-            self._is_unreadable = True
-            raise _Unserved(lease["reason"].rstrip("."))
-        if lease["state"] == "refused":
-            indices = {device.uuid: device.index for device in plan.placement.devices}
-            raise report.refusal(lease, indices, plan.size_flag, plan.engine)
-        if lease["state"] not in ("starting", "running"):
-            raise Failure(NO_ROOM, f"{plan.name} was released while it waited: nothing was started")
-        token = self._tenure.token
-        # A wrapper that loses the daemon waits for this start. One that lost it while this one
-        # was queued is starting already, and goes first.
-        with contextlib.suppress(OSError):
-            self._acquire(self._lock(), TURN_SECONDS if all_registered else 0, shared=True)
-        return plan, Permit(self._client.socket, lease, token)
+    def _release_siblings(self) -> None:
+        for lock in self._sibling_locks or ():
+            lock.release()
 
-    def _await_registrations(self) -> bool:
-        """Let a start that began with no daemon get its turn first. False if it is overdue."""
-        words = "waiting for a start that began with no daemon to register"
-        try:
-            return self._acquire(self._lock(), _REGISTERING_SECONDS, shared=True, words=words)
-        except OSError:
-            return True
-        finally:
-            self.release_lock()
+    def _announce(self, status: Status | None) -> Application:
+        asked = self._apply(status, True)
+        self._asked, self._status = asked, status
+        lines = [line for line in report.introduction(asked, status) if line not in self._announced]
+        self._announced.update(lines)
+        self._console.say(*lines)
+        return asked
 
-    def _queue(self, plan: Plan) -> Document:
-        """Ask, and follow the lease until it is no longer queued."""
-        fields, tenure = plan.fields(), self._tenure
-        patience_seconds = max(ABSENCE_SECONDS, self._options.connect_seconds)
-        wait_seconds = 0.25  # a wait shorter than this is not worth a line
-
-        def step() -> Document:
-            return tenure.refresh(wait_seconds) or tenure.ask(fields)
-
-        try:
-            lease = self._patiently(step, self._options.connect_seconds)
-            while lease["state"] == "queued":
-                lease, wait_seconds = self._patiently(step, patience_seconds), 2
-                if lease["state"] == "queued":
-                    cause = lease["reason_code"], (lease["blocked_by"] or {}).get("id")
-                    self._waiting(cause, report.waiting(lease))
-        except Refused as error:
-            return error.lease
-        except ApiError as error:
-            if error.code == "unknown_gpu":
-                raise _Unserved(
-                    f"the daemon does not know this container's GPUs ({error})"
-                ) from None
-            status = NO_ROOM if error.code.startswith("too_many") else MISCONFIGURED
-            raise Failure(status, f"the daemon turned {plan.name} down: {error}") from None
-        return lease
-
-    def _patiently(self, call: Callable[[], Document], patience_seconds: float) -> Document:
-        began = time.monotonic()
-        while True:
-            try:
-                return call()
-            except DaemonUnavailable:
-                waited_seconds = time.monotonic() - began
-                if waited_seconds >= patience_seconds:
-                    raise
-            if waited_seconds > 1:
-                left = format_duration(patience_seconds - waited_seconds)
-                self._waiting(
-                    "daemon", f"waiting for a daemon at {self._client.socket} ({left} more)"
-                )
-            time.sleep(_POLL_SECONDS)
-
-    def _take_lock(self) -> None:
-        lock = self._lock()
-        try:
-            self._acquire(lock, TURN_SECONDS, shared=False)
-        except OSError as error:
-            self._console.say(
-                f"WARNING: cannot lock {lock.folder} ({error.strerror}), so starts may overlap:"
-                " mount the daemon's folder there"
-            )
-
-    def _acquire(self, lock: FolderLock, seconds: float, *, shared: bool, words: str = "") -> bool:
-        """Wait for the lock, aloud. False if that takes longer than `seconds`."""
-        words = words or f"waiting for another start, which has locked {lock.folder}"
-        began = time.monotonic()
-        while not lock.take(shared=shared):
-            waited_seconds = time.monotonic() - began
-            if waited_seconds >= seconds:
-                if seconds:
-                    self._console.say("WARNING: the other start is overdue, so this one goes ahead")
-                return False
-            if waited_seconds >= _POLL_SECONDS:  # another's look at the lock is not worth a line
-                self._waiting(words, words)
-            if self._tenure.lease and self._tenure.lease["turn"]:
-                with contextlib.suppress(LedgerError):
-                    self._tenure.refresh()  # which renews a lease that has a TTL
-            time.sleep(_POLL_SECONDS)
-        return True
-
-    def _lock(self) -> FolderLock:
-        folder = os.path.dirname(self._client.socket)
-        self._start_lock = self._start_lock or FolderLock(
-            folder, private=folder == private_folder()
-        )
-        return self._start_lock
-
-    def _status(self) -> Document | None:
-        with contextlib.suppress(DaemonUnavailable):
-            return self._first.status()
-        return None
-
-    def _announce(self, plan: Plan, status: Document | None) -> Plan:
-        claim = [report.claim(plan)] if plan.placement.devices else []
-        for line in (*claim, *report.warnings(plan, status)):
-            if line not in self._told:
-                self._told.add(line)
-                self._console.say(line)
-        return plan
-
-    def _waiting(self, cause: object, words: str) -> None:
-        """Say why, when that changes and now and then, and keep systemd from giving up."""
-        self.has_waited = True
+    def _tell(self, words: str) -> None:
+        """Say what the wrapper waits for, and keep systemd from timing the unit out."""
+        self._has_waited = True
         self._console.extend_start(3 * REMINDER_SECONDS, words)
-        said_cause, said_at = self._said
-        if cause != said_cause or time.monotonic() - said_at >= REMINDER_SECONDS:
-            self._said = cause, time.monotonic()
-            self._console.say(words)
-
-
-def _check_capacity(plan: Plan) -> None:
-    """The one refusal that needs no ledger."""
-    needed_bytes = plan.floor_bytes or plan.size.bytes or 0
-    for device in plan.placement.devices:
-        if needed_bytes > device.capacity_bytes:
-            raise Failure(
-                MISCONFIGURED,
-                f"{plan.name} can never fit on GPU {device.index}: it needs"
-                f" {format_size(needed_bytes)} and the most is"
-                f" {format_size(device.capacity_bytes)}. Lower {plan.source.split()[0]}",
-            )
+        self._console.say(words)

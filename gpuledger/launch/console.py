@@ -1,4 +1,4 @@
-"""The wrapper's own voice: lines on stderr, and its state for systemd and Kubernetes."""
+"""What the wrapper itself writes: lines on stderr, and its state for systemd and Kubernetes."""
 
 import contextlib
 import os
@@ -61,7 +61,8 @@ class Console:
         return bool(self._systemd)
 
     def say(self, *lines: str) -> None:
-        self._pending.put(_render(lines))
+        if lines:
+            self._pending.put(_render(lines))
 
     def notify(self, *assignments: str) -> None:
         sdnotify.notify(self._systemd, *map(plain, assignments))
@@ -70,7 +71,7 @@ class Console:
         """Ask systemd to allow this much longer, from now."""
         self.notify(f"STATUS={status}", f"EXTEND_TIMEOUT_USEC={seconds * 1e6:.0f}")
 
-    def last_words(self, lines: Sequence[str], *, as_block: bool = False) -> None:
+    def report_failure(self, lines: Sequence[str], *, as_block: bool = False) -> None:
         """Say why the run failed, also where `systemctl status` and `kubectl describe` show it."""
         words = _render(lines, as_block)
         self._pending.put(words)

@@ -1,76 +1,98 @@
 """`--dry-run`: what a run would ask for and add, with no lease taken and nothing started."""
 
 import json
+from typing import NamedTuple
 
-from gpuledger.client import Document
-from gpuledger.launch import report
+from gpuledger import sizing
+from gpuledger.api.documents import Status
+from gpuledger.gpus.model import GpuMemory
+from gpuledger.launch import command, report
 from gpuledger.launch.console import Console
+from gpuledger.launch.demand import Application
 from gpuledger.launch.options import MISCONFIGURED, NO_ROOM
-from gpuledger.launch.plan import Permit, Plan
-from gpuledger.units import HEADROOM_BYTES, format_size
+from gpuledger.units import format_size
 
 
-def preview(plan: Plan, status: Document | None, socket: str, console: Console) -> int:
-    """Say it, and return the status with which the ledger would refuse the run now, or 0."""
-    devices, fields = plan.placement.devices, plan.fields()
-    gpus = {gpu["uuid"]: gpu for gpu in (status["gpus"] if status else ())}
-    available = {d.uuid: gpus.get(d.uuid, {}).get("available_bytes") for d in devices}
-    claims: dict[str, int | None] = {}
-    code = 0
-    for device in devices:
-        claim_bytes = plan.size.on(device.capacity_bytes) or plan.wanted_bytes()
-        needed_bytes = fields["min_bytes"] or (HEADROOM_BYTES if plan.is_rest else claim_bytes or 0)
-        room_bytes = available[device.uuid]
-        if needed_bytes > device.capacity_bytes - gpus.get(device.uuid, {}).get("reserve_bytes", 0):
-            code = MISCONFIGURED
-        elif room_bytes is not None and needed_bytes > room_bytes:
-            code = code or NO_ROOM
-        elif room_bytes is not None and (plan.is_rest or plan.floor_bytes is not None):
-            claim_bytes = min(claim_bytes or room_bytes, room_bytes)
-        claims[device.uuid] = claim_bytes
-    checked = bool(devices) and None not in available.values()
-    lease = _imagined(plan, claims, available) if checked and not code else None
-    launch = None if code else plan.launch(Permit(socket, lease))
-    notes = [*report.warnings(plan, status), *(launch.notes if launch else ())]
-    if plan.is_exact:
+class _Forecast(NamedTuple):
+    """What the daemon would answer for one GPU. The last two are None if it has no reading."""
+
+    refusal: int  # the exit status, or 0
+    claim_bytes: int | None
+    available_bytes: int | None = None
+    suggested_bytes: int | None = None
+
+
+def preview(asked: Application, status: Status | None, socket: str, console: Console) -> int:
+    """Print the forecast. Return the status with which a real run would be refused now, or 0."""
+    fields, rooms = asked.fields(), asked.placement.rooms
+    gpus = {
+        uuid: _forecast(asked, uuid, room, status)
+        for uuid, room in zip(fields["gpus"], rooms, strict=True)
+    }
+    code = max((gpu.refusal for gpu in gpus.values()), default=0)  # "never" outranks "not now"
+    available = [gpu.available_bytes for gpu in gpus.values() if gpu.available_bytes is not None]
+    is_checked = bool(gpus) and len(available) == len(gpus)
+    budget_bytes = None if code else asked.sizing.local_bytes(rooms)
+    if is_checked and not code:
+        claim_bytes = min(gpu.claim_bytes or 0 for gpu in gpus.values())
+        suggested_bytes = min(gpu.suggested_bytes or 0 for gpu in gpus.values())
+        budget_bytes = asked.sizing.budget_bytes(claim_bytes, suggested_bytes, rooms)
+    notes = []
+    if not code and (
+        note := command.prepare(asked, command.Permit(socket, budget_bytes, rooms)).note
+    ):
+        notes.append(note)
+    if asked.is_exact:
         shares = ", and it may share its turn" if fields["overlap"] else ""
         notes.append(f"its measurement is to be corrected{shares}")
-    outcome = _outcome(plan, code, min(available.values()) if checked else None)
-    if plan.options.json:
+    notes.append(_outcome(asked, code, min(available) if is_checked else None))
+    if asked.options.json:
         document = {
-            "name": plan.name,
-            "engine": plan.engine.kind,
+            "name": asked.name,
+            "engine": asked.engine.kind,
             "gpus": fields["gpus"],
-            "claimed_bytes": claims,
-            "available_bytes": available,
-            "budget_bytes": launch.budget_bytes if launch else None,
-            "source": plan.source,
+            "claimed_bytes": {uuid: gpu.claim_bytes for uuid, gpu in gpus.items()},
+            "available_bytes": {uuid: gpu.available_bytes for uuid, gpu in gpus.items()},
+            "budget_bytes": budget_bytes,
+            "source": asked.source,
             "config_key": fields["config_key"],
-            "fits": not code if checked or code else None,
-            "notes": [*notes, outcome],
+            "fits": not code if is_checked or code else None,
+            "notes": [*report.warnings(asked, status), *notes],
         }
         print(json.dumps(document, indent=2))
     else:
-        for line in (*([report.claim(plan)] if devices else ()), *notes, outcome):
-            console.say(line)
+        console.say(*report.introduction(asked, status), *notes)
     return code
 
 
-def _imagined(plan: Plan, claims: dict[str, int | None], available: Document) -> Document:
-    """As much of a lease as a launch is worked out from."""
-    headroom_bytes = plan.placement.headroom_bytes
-    rooms = {
-        device.uuid: room._asdict() | {"suggested_bytes": available[device.uuid] - headroom_bytes}
-        for device, room in zip(plan.placement.devices, plan.placement.rooms, strict=True)
-    }
-    return {"id": "", "gpus": list(rooms), "rooms": rooms, "claimed_bytes": claims}
+def _forecast(asked: Application, uuid: str, room: GpuMemory, status: Status | None) -> _Forecast:
+    gpu = next((gpu for gpu in status["gpus"] if gpu["uuid"] == uuid), None) if status else None
+    size_bytes, available = (
+        asked.sizing.wanted_bytes([room]),
+        gpu["available_bytes"] if gpu else None,
+    )
+    min_bytes = asked.sizing.min_bytes(asked.placement.rooms)
+    least_bytes, claim_bytes = sizing.first_claim(size_bytes, min_bytes, available or 0)
+    if least_bytes > room.capacity_bytes - (gpu["reserve_bytes"] if gpu else 0):
+        return _Forecast(MISCONFIGURED, size_bytes, available)
+    if status is None or available is None:
+        return _Forecast(0, size_bytes)
+    if claim_bytes is None:
+        return _Forecast(NO_ROOM, size_bytes, available)
+    neighbours = [
+        (lease["claimed_bytes"][uuid], sizing.used_bytes(lease, uuid) or 0)
+        for lease in status["leases"]
+        if uuid in lease["gpus"]
+    ]
+    suggested_bytes = sizing.suggested_bytes(available, neighbours, unified=room.unified)
+    return _Forecast(0, claim_bytes, available, suggested_bytes)
 
 
-def _outcome(plan: Plan, code: int, available_bytes: int | None) -> str:
+def _outcome(asked: Application, code: int, available_bytes: int | None) -> str:
     if code == MISCONFIGURED:
         return "dry run: it can never fit: lower its size"
     if available_bytes is None:
-        why = plan.placement.unreadable or "no daemon has a reading of its GPUs"
+        why = asked.placement.unreadable or "no daemon has a reading of its GPUs"
         return f"dry run: whether it fits is not known ({why})"
     fits = "there is no room now" if code else "it fits now"
     return f"dry run: {fits}; {format_size(max(0, available_bytes))} is available"

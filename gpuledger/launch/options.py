@@ -11,9 +11,6 @@ NO_DAEMON = 69
 NO_ROOM = 75
 MISCONFIGURED = 78
 
-# The daemon's default too. A cold compile takes 13 minutes.
-TURN_SECONDS = 30 * 60
-
 
 class Options(NamedTuple):
     command: list[str]

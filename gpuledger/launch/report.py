@@ -1,16 +1,18 @@
-"""Puts a lease into words: its claim, its wait, its refusal and its verdict."""
+"""Puts a lease into words: its claim, its refusal and its verdict."""
 
 from collections.abc import Mapping, Sequence
 
-from gpuledger.client import Document
+from gpuledger import sizing
+from gpuledger.api import wording
+from gpuledger.api.documents import Disturbance, LeaseState, Status, Tenant
 from gpuledger.engines import Engine
-from gpuledger.gpus.model import Device, GpuMemory
+from gpuledger.gpus.model import Device
+from gpuledger.launch.command import Launch
+from gpuledger.launch.demand import Application
 from gpuledger.launch.options import MISCONFIGURED, NO_ROOM, Failure
-from gpuledger.launch.plan import Plan
-from gpuledger.units import GIB, MIB, format_duration, format_size
+from gpuledger.units import GIB, format_duration, format_size
 
 _SHRUNK = 0.95
-_MOVED_BYTES = 64 * MIB
 _MOST_MOVERS = 5
 _TENANTS = {
     "unattributed": "in use by no visible process",
@@ -19,32 +21,32 @@ _TENANTS = {
 }
 
 
-def gpus(devices: Sequence[Device]) -> str:
-    """`GPU 0`, or `each of GPUs 0, 1`."""
-    indices = ", ".join(str(device.index) for device in devices)
-    return f"GPU {indices}" if len(devices) == 1 else f"each of GPUs {indices}"
+def introduction(asked: Application, status: Status | None) -> list[str]:
+    """What the user should hear before the wait: the claim, and any warnings."""
+    claim = [_claim(asked, asked.placement.devices)] if asked.placement.devices else []
+    return [*claim, *warnings(asked, status)]
 
 
-def claim(plan: Plan) -> str:
-    wanted_bytes = plan.wanted_bytes()
-    size = "the rest" if wanted_bytes is None else format_size(wanted_bytes)
-    if plan.floor_bytes is not None:
-        size = f"between {format_size(plan.floor_bytes)} and {size}"
-    return f"{plan.name} claims {size} on {gpus(plan.placement.devices)} ({plan.source})"
+def grant(asked: Application, lease: LeaseState, budget_bytes: int) -> list[str]:
+    lines = []
+    if budget_bytes != asked.wanted_bytes:
+        lines.append(f"{asked.name} gets {format_size(budget_bytes)}")
+    if lease["warning"] and not asked.sizing.varies:
+        lines.append(f"warning: {lease['warning']}")
+    return lines
 
 
-def warnings(plan: Plan, status: Document | None) -> list[str]:
-    """What the user should hear before the start."""
-    placement = plan.placement
+def warnings(asked: Application, status: Status | None) -> list[str]:
+    placement = asked.placement
     uuids = {device.uuid for device in placement.devices}
     leased = any(uuids & set(lease["gpus"]) for lease in (status["leases"] if status else ()))
     shared = leased or any(room.capacity_bytes - room.free_bytes > GIB for room in placement.rooms)
-    found = plan.engine.warnings(shared=shared, sized=plan.resizes)
-    given_fraction = plan.engine.demand().fraction
-    own_fraction = given_fraction or plan.engine.default_fraction()
-    if plan.options.claim is not None and own_fraction and placement.rooms:
+    found = asked.engine.warnings(shared=shared, sized=asked.resizes)
+    given_fraction = asked.engine.demand().fraction
+    own_fraction = given_fraction or asked.engine.default_fraction()
+    if asked.options.claim is not None and own_fraction and placement.rooms:
         own_bytes = int(own_fraction * min(room.capacity_bytes for room in placement.rooms))
-        if own_bytes > (plan.wanted_bytes() or own_bytes):
+        if own_bytes > (asked.wanted_bytes or own_bytes):
             size = format_size(own_bytes)
             if not given_fraction:
                 size = f"its default, {own_fraction:g} of the card ({size}) or more"
@@ -52,9 +54,9 @@ def warnings(plan: Plan, status: Document | None) -> list[str]:
                 f"the command will take {size}, which is more than --claim:"
                 " use --memory to hold it to the claim"
             )
-    if plan.uncorrectable:
-        found.append(f"{plan.name} takes an ordinary turn, uncorrected: {plan.uncorrectable}")
-    elif plan.options.overlap and not plan.engine.known:
+    if asked.uncorrectable:
+        found.append(f"{asked.name} takes an ordinary turn, uncorrected: {asked.uncorrectable}")
+    elif asked.options.overlap and not asked.engine.known:
         found.append(
             "if this command does not start vLLM or SGLang it cannot be corrected, and after a"
             " shared turn it is stopped and run a second time: in that case drop --overlap"
@@ -62,18 +64,8 @@ def warnings(plan: Plan, status: Document | None) -> list[str]:
     return [*filter(None, [placement.guess]), *(f"warning: {warning}" for warning in found)]
 
 
-def waiting(lease: Document) -> str:
-    blocker = lease["blocked_by"]
-    if not blocker or blocker["state"] != "starting" or blocker["turn_seconds"] is None:
-        return _clause(lease["reason"])
-    times = f"{format_duration(blocker['turn_seconds'])} so far"
-    if blocker["usual_seconds"] is not None:
-        times += f", usually {format_duration(blocker['usual_seconds'])}"
-    return f"{_clause(lease['reason'])} ({times})"
-
-
 def refusal(
-    lease: Document, indices: Mapping[str, int], flag: str | None, engine: Engine | None = None
+    lease: LeaseState, indices: Mapping[str, int], flag: str | None, engine: Engine | None = None
 ) -> Failure:
     """The sum that did not come out, and the largest size that would.
 
@@ -101,7 +93,7 @@ def refusal(
     )
 
 
-def ready(seconds: float, kv_cache_bytes: int | None, lease: Document | None) -> list[str]:
+def ready(seconds: float, kv_cache_bytes: int | None, lease: LeaseState | None) -> list[str]:
     """`ready after 52 s. KV cache 2.82 GiB, as usual; nothing else moved`, and any movers."""
     said = []
     if kv_cache_bytes is not None:
@@ -115,7 +107,17 @@ def ready(seconds: float, kv_cache_bytes: int | None, lease: Document | None) ->
     return [first, *movers(lease)]
 
 
-def movers(lease: Document | None) -> list[str]:
+def size_hint(launch: Launch, advice: Sequence[str]) -> list[str]:
+    """If the advice names a flag that the wrapper added, say which option sets that flag."""
+    added = launch.setting.args[:1] if launch.setting else ()
+    return [
+        f"The wrapper sets {flag} from --memory or --min-memory, so change that option instead."
+        for flag in added
+        if any(flag in line for line in advice)
+    ]
+
+
+def movers(lease: LeaseState | None) -> list[str]:
     found = sorted(lease["disturbances"] if lease else (), key=lambda d: -abs(d["peak_bytes"]))
     lines = [f"  {_mover(disturbance)}" for disturbance in found[:_MOST_MOVERS]]
     if len(found) > _MOST_MOVERS:
@@ -123,15 +125,24 @@ def movers(lease: Document | None) -> list[str]:
     return lines
 
 
-def is_shrunk(kv_cache_bytes: int | None, lease: Document) -> bool:
+def is_shrunk(kv_cache_bytes: int | None, lease: LeaseState) -> bool:
     """Whether a disturbed start has left the engine a smaller cache."""
     if lease["verdict"] != "disturbed" or kv_cache_bytes is None:
         return False
     if lease["usual_kv_cache_bytes"]:
-        return bool(kv_cache_bytes < _SHRUNK * lease["usual_kv_cache_bytes"])
+        return kv_cache_bytes < _SHRUNK * lease["usual_kv_cache_bytes"]
     # With no earlier start to compare: whatever the others took was charged to the cache.
     taken_bytes = sum(disturbance["bytes"] for disturbance in lease["disturbances"])
-    return bool(kv_cache_bytes < _SHRUNK * (kv_cache_bytes + taken_bytes))
+    return kv_cache_bytes < _SHRUNK * (kv_cache_bytes + taken_bytes)
+
+
+def _claim(asked: Application, devices: Sequence[Device]) -> str:
+    size = "the rest" if asked.wanted_bytes is None else format_size(asked.wanted_bytes)
+    if asked.floor_bytes is not None:
+        size = f"between {format_size(asked.floor_bytes)} and {size}"
+    indices = ", ".join(str(device.index) for device in devices)
+    where = f"GPU {indices}" if len(devices) == 1 else f"each of GPUs {indices}"
+    return f"{asked.name} claims {size} on {where} ({asked.source})"
 
 
 def _usual(kv_cache_bytes: int, usual_bytes: int | None) -> str:
@@ -144,10 +155,10 @@ def _usual(kv_cache_bytes: int, usual_bytes: int | None) -> str:
     return f", {abs(change):.0%} {way} than the usual {format_size(usual_bytes, 2)}"
 
 
-def _verdict(lease: Document) -> str:
+def _verdict(lease: LeaseState) -> str:
     if lease["verdict"] == "clean":
         return "nothing else moved"
-    if lease["verdict"] == "corrected":
+    if lease["verdict"] == "corrected" and lease["corrected_bytes"]:
         largest_bytes = max(map(abs, lease["corrected_bytes"].values()))
         return f"its measurement was corrected by {format_size(largest_bytes, 2)}"
     if lease["verdict"] == "disturbed":
@@ -155,38 +166,23 @@ def _verdict(lease: Document) -> str:
     return f"verdict {lease['verdict'] or 'unknown'}: {_clause(lease['audit'] or lease['reason'])}"
 
 
-def _mover(disturbance: Document) -> str:
-    who = "something with no visible process"
-    if disturbance["pid"] is not None:
-        who = f"pid {disturbance['pid']} {disturbance['name']}"
-    places = [f"lease {disturbance['lease']}" if disturbance["lease"] else None]
-    if where := ", ".join(filter(None, [*places, disturbance["container"]])):
-        who += f" ({where})"
-    net_bytes, peak_bytes = disturbance["bytes"], disturbance["peak_bytes"]
-    if abs(net_bytes) < _MOVED_BYTES <= abs(peak_bytes - net_bytes):
-        back = "gave it back" if peak_bytes > 0 else "took it again"
-        return f"{who} {_change(peak_bytes)} and {back}"
-    if abs(peak_bytes - net_bytes) < _MOVED_BYTES:
-        return f"{who} {_change(net_bytes)}"
-    return f"{who} {_change(net_bytes)} (at its peak it {_change(peak_bytes)})"
+def _mover(moved: Disturbance) -> str:
+    who = wording.party(moved["pid"], moved["name"], moved["lease"], moved["container"])
+    return f"{who} {wording.movement(moved['bytes'], moved['peak_bytes'])}"
 
 
-def _change(size_bytes: int) -> str:
-    return f"{'took' if size_bytes > 0 else 'freed'} {format_size(abs(size_bytes))}"
-
-
-def _table(tenants: list[Document]) -> list[str]:
+def _table(tenants: list[Tenant]) -> list[str]:
     rows = [(*_tenant(tenant), format_size(tenant["bytes"])) for tenant in tenants]
     width = max((len(name) for name, _, _ in rows), default=0)
     return [f"  {name:<{width}} {size:>10}  {kind}" for name, kind, size in rows]
 
 
-def _tenant(tenant: Document) -> tuple[str, str]:
+def _tenant(tenant: Tenant) -> tuple[str, str]:
     if tenant["kind"] == "lease":
         return tenant["name"], "lease"
-    if tenant["kind"] != "unleased":
+    largest = tenant.get("largest")  # only the row of unleased processes has one
+    if largest is None:
         return tenant["kind"], _TENANTS.get(tenant["kind"], "")
-    largest = tenant["largest"]
     who = f"pid {largest['pid']} {largest['name']}"
     if tenant["count"] == 1:
         return "1 process", f"no lease ({who})"
@@ -194,16 +190,13 @@ def _tenant(tenant: Document) -> tuple[str, str]:
     return f"{tenant['count']} processes", f"no lease ({detail})"
 
 
-def _advice(lease: Document, flag: str | None, engine: Engine | None) -> str:
+def _advice(lease: LeaseState, flag: str | None, engine: Engine | None) -> str:
     """The largest size that fits, in the terms in which the user gave the size."""
-    rooms = [
-        GpuMemory(room["capacity_bytes"], room["free_bytes"]) for room in lease["rooms"].values()
-    ]
     fits_bytes = min(room["suggested_bytes"] for room in lease["rooms"].values())
     tenths = fits_bytes * 10 // GIB
     if tenths <= 0:
         return "No size fits now: stop something, or wait for room with --wait"
-    own_flag = engine.suggest(fits_bytes, rooms) if engine and not flag else None
+    own_flag = engine.suggest(fits_bytes, sizing.gpus_of(lease)) if engine and not flag else None
     size = own_flag or f"{flag or '--memory'} {tenths / 10:g}GiB"
     return f"Largest that fits: {size}"
 

@@ -2,19 +2,20 @@
 
 import threading
 import time
-from collections.abc import Callable
 from enum import Enum, auto
 from typing import TYPE_CHECKING, NamedTuple
 
-from gpuledger.client import Document
+from gpuledger import sizing
+from gpuledger.client.runner import Runner, result_within
 from gpuledger.launch import report
+from gpuledger.launch.admission import Admission
+from gpuledger.launch.command import Launch
 from gpuledger.launch.console import Console
-from gpuledger.launch.plan import Launch, Plan
+from gpuledger.launch.demand import Application
 from gpuledger.launch.process.log_tail import LogTail
 from gpuledger.launch.process.relay import Relay
 from gpuledger.launch.process.subreaper import Subreaper
 from gpuledger.launch.readiness.signs import Readiness
-from gpuledger.launch.tenure import Tenure
 
 if TYPE_CHECKING:
     from gpuledger.correction.ranks import Correction
@@ -35,24 +36,27 @@ class StartResult(NamedTuple):
     restart: Restart | None
     output: list[threading.Event]  # set once all of it has been passed on
     excerpt: LogTail
+    launch: Launch
 
 
 class Start:
     def __init__(
         self,
-        plan: Plan,
+        asked: Application,
         keeper: Subreaper,
         console: Console,
-        tenure: Tenure | None,
+        admission: Admission,
+        runner: Runner,
         correction: "Correction | None",
     ) -> None:
-        """There is no `tenure` inside another wrapper, whose business the lease is."""
-        self._keeper, self._console, self._tenure = keeper, console, tenure
-        self._readiness = Readiness(plan.options, plan.engine, keeper.descendants)
+        self._keeper, self._console = keeper, console
+        self._admission, self._runner, self._session = admission, runner, admission.session
+        self._readiness = Readiness(asked.options, asked.engine, keeper.descendants)
         self.relay = Relay(console.stderr, self._readiness.hear)
         self._began = time.monotonic()
         self._correction = correction
-        self._is_shared = bool(tenure and tenure.lease and tenure.lease["overlapped"])
+        self._is_joined = self._session.outer is not None
+        self._is_shared = bool((lease := self._session.lease) and lease["overlapped"])
         self._restart: Restart | None = None
         self._reported = threading.Event()
         self._ending = threading.Lock()
@@ -63,16 +67,9 @@ class Start:
         self._keeper.start(launch.argv, environ, self.relay.child_fds)
         self.relay.begin()
 
-    def follow(
-        self,
-        lease: Callable[[], Document | None],
-        on_ready: Callable[[], None],
-        *,
-        restart_if_shrunk: bool,
-    ) -> StartResult:
-        """`lease` gives the daemon's latest word on the lease that the command runs under."""
-        watch = (lease, on_ready, restart_if_shrunk)
-        threading.Thread(target=self._watch, args=watch, daemon=True).start()
+    def follow(self, launch: Launch, *, restart_if_shrunk: bool) -> StartResult:
+        """Wait until the command has gone. Meanwhile, another thread waits until it is ready."""
+        threading.Thread(target=self._watch, args=(restart_if_shrunk,), daemon=True).start()
         try:
             status, leftovers = self._keeper.wait()
         finally:
@@ -81,37 +78,41 @@ class Start:
             output = self.relay.finish()
             self.relay.settle()
             was_ready = self._readiness.end()
-        if was_ready and self._tenure:
+        if was_ready and not self._is_joined:
             self._reported.wait(0.5)
         if self._correction and not was_ready and (problem := self._correction.problem()):
             self._console.say(f"its measurement was not corrected: {problem}")
         if leftovers:
             processes = "1 process" if leftovers == 1 else f"{leftovers} processes"
             self._console.say(f"stopped {processes} that the command left behind")
-        return StartResult(status, was_ready, self._restart, output, self._readiness.excerpt)
+        return StartResult(
+            status, was_ready, self._restart, output, self._readiness.excerpt, launch
+        )
 
-    def _watch(
-        self,
-        lease: Callable[[], Document | None],
-        on_ready: Callable[[], None],
-        restart_if_shrunk: bool,
-    ) -> None:
+    def _watch(self, restart_if_shrunk: bool) -> None:
         allocated = self._correction.all_allocated if self._correction else lambda: False
-        if self._readiness.wait(
-            self._console, lambda: _used_bytes(lease()), allocated, self.relay.settle
-        ):
-            on_ready()
-            if self._tenure:
-                self._end_turn(self._tenure, restart_if_shrunk)
+        if not self._readiness.wait(self._console, self._used_bytes, allocated, self.relay.settle):
+            return
+        if self._is_joined:
+            self._runner.submit(self._admission.ready(None, {}))
+        else:
+            self._end_turn(restart_if_shrunk)
 
-    def _end_turn(self, tenure: Tenure, restart_if_shrunk: bool) -> None:
+    def _used_bytes(self) -> int | None:
+        """The most that the lease uses on any one GPU, as of the last poll."""
+        lease = self._session.lease
+        figures = [sizing.used_bytes(lease, uuid) for uuid in lease["gpus"]] if lease else [None]
+        return None if None in figures else max(figure or 0 for figure in figures)
+
+    def _end_turn(self, restart_if_shrunk: bool) -> None:
         console, correction = self._console, self._correction
         seconds, kv_cache_bytes = time.monotonic() - self._began, self._readiness.kv_cache_bytes
         corrections, problem = correction.outcome() if correction else ({}, None)
         is_exposed = self._is_shared and not corrections
         if not (restart_if_shrunk or is_exposed):
             self._tell_systemd()  # which need not wait for the daemon
-        lease = tenure.ready(kv_cache_bytes, corrections, _VERDICT_SECONDS)
+        verdict = self._runner.submit(self._admission.ready(kv_cache_bytes, corrections))
+        lease = result_within(verdict, _VERDICT_SECONDS if self._session.lease else 0)
         console.say(*report.ready(seconds, kv_cache_bytes, lease))
         if problem:
             console.say(f"its measurement was not corrected: {problem}")
@@ -138,14 +139,3 @@ class Start:
 
         if self._console.has_systemd:
             threading.Thread(target=tell, daemon=True).start()
-
-
-def _used_bytes(lease: Document | None) -> int | None:
-    """The most that the lease uses on any one GPU, by the daemon's latest word."""
-    if lease is None:
-        return None
-    estimated = lease["estimated_bytes"]
-    figures = [
-        estimated.get(g) if used is None else used for g, used in lease["used_bytes"].items()
-    ]
-    return None if None in figures else max(figures, default=None)

@@ -1,45 +1,51 @@
-"""The lock that keeps start-ups apart when no daemon does."""
+"""A flock on a folder itself, which works on a read-only mount too."""
 
 import contextlib
 import fcntl
 import os
-import threading
 
 
 class FolderLock:
-    """A flock on a folder itself, which works on a read-only mount too.
+    """One thread uses each lock. A forked child holds none of its parent's."""
 
-    On the socket's folder, a start holds it exclusively until a daemon has taken that start into
-    account, and shared from then on.
-    """
-
-    def __init__(self, folder: str, private: bool = False) -> None:
-        self.folder = folder
-        self._mode = 0o700 if private else 0o755
-        self._fd: int | None = None
-        self._guard = threading.Lock()
+    def __init__(self, folder: str, mode: int = 0o755) -> None:
+        self.folder, self._mode = folder, mode
 
     def take(self, *, shared: bool) -> bool:
-        """Take it if it is free. Raises OSError where it cannot be had at all."""
-        with self._guard:
-            if self._fd is None:
-                with contextlib.suppress(OSError):
-                    os.makedirs(self.folder, self._mode, exist_ok=True)
-                self._fd = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                fcntl.flock(self._fd, fcntl.LOCK_NB | (fcntl.LOCK_SH if shared else fcntl.LOCK_EX))
-            except BlockingIOError:
+        """Take the lock if it is free. Raises OSError if it can never be had."""
+        self.release()
+        with contextlib.suppress(OSError):
+            os.makedirs(self.folder, self._mode, exist_ok=True)
+        fd = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_NB | (fcntl.LOCK_SH if shared else fcntl.LOCK_EX))
+        except OSError as error:
+            os.close(fd)
+            if isinstance(error, BlockingIOError):
                 return False
-            return True
+            raise
+        _held[self] = fd
+        return True
+
+    def is_held_by_twin(self) -> bool:
+        """Whether another FolderLock in this process holds the same folder."""
+        return any(lock is not self and lock.folder == self.folder for lock in list(_held))
 
     def share(self) -> None:
-        """Turn an exclusive hold into a shared one. A lock that was released stays so."""
-        with self._guard, contextlib.suppress(OSError):
-            if self._fd is not None:
-                fcntl.flock(self._fd, fcntl.LOCK_NB | fcntl.LOCK_SH)
+        """Downgrade the lock to shared, if it is held."""
+        if self in _held:
+            fcntl.flock(_held[self], fcntl.LOCK_NB | fcntl.LOCK_SH)
 
     def release(self) -> None:
-        with self._guard:
-            if self._fd is not None:
-                os.close(self._fd)
-                self._fd = None
+        if self in _held:
+            os.close(_held.pop(self))
+
+
+def _close_in_child() -> None:
+    """A flock lasts until the last copy of its descriptor is closed."""
+    for lock in list(_held):
+        lock.release()
+
+
+_held: dict[FolderLock, int] = {}
+os.register_at_fork(after_in_child=_close_in_child)

@@ -57,3 +57,10 @@ def test_what_the_terminals_encoding_lacks_is_spelled_out(host):
         result = host.cli(command, env={"PYTHONIOENCODING": "ascii"})
         assert (result.returncode, result.stderr) == (0, "")
         assert r"caf\xe9" in result.stdout
+
+
+@pytest.mark.parametrize("args", [("run", "--name", "x"), ("turn", "chat", "--claim", "1GiB")])
+def test_help_after_other_options_gives_the_commands_help(make_host, args):
+    result = make_host().cli(*args, "--help")
+    assert result.returncode == 0
+    assert f"usage: gpuledger {args[0]}" in result.stdout

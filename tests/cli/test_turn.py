@@ -220,3 +220,27 @@ def test_a_mistake_gets_one_line(node, args, status, words):
     assert (done.returncode, done.stderr.count("\n")) == (status, 1)
     assert words in done.stderr
     assert "SECRET" not in done.stderr
+
+
+def test_it_runs_what_a_shell_and_the_wrapper_run(node):
+    running(node, "chat")
+    script = node.folder / "no-shebang"
+    script.write_text('echo "ran $X"\n')
+    script.chmod(0o755)
+    for command, output in (([script], "ran \n"), (["X=1", script], "ran 1\n")):
+        done = node.cli("turn", "chat", "--", *command)
+        assert (done.returncode, done.stdout) == (0, output), done.stderr
+
+
+@pytest.mark.parametrize(("command", "kept_gib"), [("false", [20, 10]), ("true", [10, 10])])
+def test_on_unequal_claims_only_success_lowers_the_larger(make_host, command, kept_gib):
+    host = make_host(32 * GIB, 32 * GIB)
+    host.serve()
+    lease_id = host.client.create("chat", host.gpus)["id"]
+    host.lease("chat", state="starting")
+    for gpu, size in enumerate(("20GiB", "4GiB")):
+        host.outsider(size, "--gpu", gpu)  # a child of the holder, so the rest settles to this
+    host.client.ready(lease_id)
+    host.cli("turn", "chat", "--claim", "10GiB", "--", command)
+    claims = host.lease("chat", state="running", turn=2)["claimed_bytes"]
+    assert [claims[gpu] // GIB for gpu in host.gpus] == kept_gib

@@ -217,3 +217,16 @@ def test_a_lease_that_the_daemon_cannot_watch_is_renewed(cold):
 def test_a_bad_argument_is_an_error_with_the_fix(arguments, words):
     with pytest.raises((TypeError, ValueError), match=words):
         gpuledger.lease(**{"name": "chat"} | arguments)
+
+
+def test_a_cache_that_shrinks_is_a_finding(node):
+    code = """
+        for size_gib in 4, 1:
+            with gpuledger.lease("chat", memory="8GiB") as lease:
+                step("verdict", lease.ready(kv_cache_bytes=size_gib * GIB))
+    """
+    child = node.spawn(*program(code)).says("verdict clean")
+    proceed(child)
+    child.says("verdict", 2)
+    assert node.lease("chat", state="running")["usual_kv_cache_bytes"] == 4 * GIB
+    until(lambda: "kv_cache_shrunk" in [f["code"] for f in node.client.status()["findings"]])

@@ -107,3 +107,68 @@ def test_a_turn_of_a_lease_that_was_released_goes_on_uncoordinated(node, caplog)
         node.client.release(lease.id)
         with lease.turn():
             assert "This turn of chat goes on uncoordinated" in caplog.text
+
+
+STEPS = """
+    import logging
+    logging.basicConfig(level="INFO")
+    with gpuledger.lease(sys.argv[1], memory="2GiB", connect_timeout=0) as lease:
+        step("inside")
+        lease.ready()
+        step("ready")
+        step("id", lease.id)
+"""
+
+
+def test_with_no_daemon_programs_start_one_at_a_time_and_register_later(cold):
+    first = cold.spawn(*program(STEPS), "first").says("inside")
+    second = cold.spawn(*program(STEPS), "second")
+    until(lambda: "waiting for another start" in second.output or "inside" in second.output)
+    assert "inside" not in second.output
+    proceed(first)
+    second.says("inside")
+    cold.serve()
+    cold.lease("second", state="starting")
+    proceed(second)
+    for name in "first", "second":
+        assert cold.lease(name, state="running")["verdict"] == "unknown"
+        assert claim(cold, name) == 2 * GIB
+    first.says("registered first")
+    proceed(first)
+    first.says(f"id {cold.lease('first')['id']}")
+
+
+def test_with_no_daemon_a_program_does_not_wait_for_its_own_leases_or_ranks(cold):
+    with (
+        gpuledger.lease("a", memory="1GiB", connect_timeout=0),
+        gpuledger.lease("b", memory="1GiB", connect_timeout=0),
+    ):
+        cold.spawn(*program(STEPS), "rank", env={"LOCAL_RANK": "1"}).says("inside")
+        cold.spawn(*program(STEPS), "stranger").says("waiting for another start")
+
+
+def test_a_forked_child_does_not_keep_the_start_lock_and_may_say_ready(cold):
+    code = """
+        with gpuledger.lease("chat", memory="1GiB", connect_timeout=0) as lease:
+            if os.fork() == 0:
+                print("the child says", lease.ready(), flush=True)
+                time.sleep(600)
+            step("forked")
+            lease.ready()
+            time.sleep(600)
+    """
+    parent = cold.spawn(*program(code)).says("forked").says("the child says None")
+    proceed(parent)
+    cold.spawn(*program(STEPS), "next").says("inside")
+
+
+def test_a_daemon_that_lost_its_store_hears_of_the_lease_again(node):
+    with gpuledger.lease("chat", memory="8GiB") as lease:
+        lease.ready()
+        with lease.turn(memory="2GiB"):
+            pass
+        old_id = lease.id
+        node.daemon.destroy()
+        node.serve("--state-dir", node.folder / "empty")
+        assert node.lease("chat", state="running")["id"] == until(lambda: lease.id) != old_id
+        assert claim(node, "chat") == 2 * GIB

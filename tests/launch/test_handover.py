@@ -1,12 +1,14 @@
 """A lease that changes hands: a late daemon, a signal that is survived, a release that is lost."""
 
 import signal
+import types
 
 import pytest
 
-from gpuledger.client import Client, Refused
-from gpuledger.launch.console import Console
-from gpuledger.launch.tenure import Tenure
+from gpuledger.client import Refused
+from gpuledger.client.runner import Driver
+from gpuledger.client.session import Session
+from gpuledger.client.socket_lock import SocketLock
 from gpuledger.units import GIB
 from tests import fake_nvml
 from tests.daemon.holders import holder
@@ -139,15 +141,18 @@ def test_a_command_that_outlives_the_drain_of_a_sigterm_is_registered_again(benc
 def test_a_second_start_does_not_ask_until_a_lost_release_is_acknowledged(bench):
     daemon = bench.serve()
     fields = {"name": "big", "gpus": bench.gpus, "bytes": 20 * GIB}
-    tenure = Tenure(Client(bench.socket, patience_seconds=0), Console({}))
-    old_id = tenure.ask(fields)["id"]
-    bench.lease("big", state="starting")
+    driver = Driver(bench.socket, 60)
+    owner = types.SimpleNamespace(request=lambda status: fields)
+    session = Session(owner, driver.waiter(lambda: False, print), SocketLock(driver.client))
+    driver.run(session.acquire())
+    old_id = session.lease["id"]
     daemon.destroy()
-    assert tenure.release(60, freed=True) is None
+    assert driver.run(session.release()) is None
     bench.serve()
     assert bench.client.get(old_id)["state"] == "starting", "the control: the release was lost"
-    new_id = tenure.successor().ask(fields)["id"]
-    bench.lease("big", id=new_id, state="starting")
+    driver.run(session.acquire())
+    assert [lease["id"] for lease in bench.ledger()] == [session.lease["id"]] != [old_id]
+    driver.run(session.release())
 
 
 def test_a_wait_for_a_neighbours_later_turn_does_not_call_it_a_start(bench):

@@ -218,3 +218,26 @@ def test_a_claim_below_vllms_default_fraction_is_warned_of(bench, flag, warned):
     job = bench.run("--dry-run", flag, "10GiB", "--", "vllm", "serve", "m")
     assert job.wait() == 0
     assert ("will take its default, 0.9 of the card (28.8 GiB) or more" in job.err) == warned
+
+
+@pytest.mark.parametrize(
+    "sizes", [("--memory", "rest"), ("--memory", "1.0", "--min-memory", "4GiB")]
+)
+def test_a_dry_run_beside_another_lease_gives_the_real_runs_budget(served, sizes):
+    served.open("neighbour")
+    served.gated("neighbour", "--claim", "20GiB").sees("ready after")
+    forecast = dry_run(served, *sizes, "--", "true")
+    job = served.run(*sizes, "--", "printenv", "GPULEDGER_BYTES")
+    assert (job.wait(), int(job.out)) == (0, forecast["budget_bytes"])
+    assert forecast["budget_bytes"] == 10 * GIB
+
+
+def test_advice_about_a_flag_that_the_wrapper_added_names_the_wrappers_option(served):
+    heavy = vllm("m", "--sim-weights", "6GiB")
+    sized = served.run("--memory", "4GiB", "--", *heavy)
+    assert sized.wait() == 1
+    assert "sets --gpu-memory-utilization from --memory" in sized.err
+    by_hand = served.run("--", *heavy, "--gpu-memory-utilization", "0.125")
+    assert by_hand.wait() == 1
+    assert "Raise to --gpu-memory-utilization" in by_hand.err
+    assert "--memory " not in by_hand.err

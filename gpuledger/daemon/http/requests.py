@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from gpuledger.api.codes import MAX_LABELS
 from gpuledger.core.lease import Want
 from gpuledger.units import MAX_BYTES, MAX_SECONDS
 
@@ -38,7 +39,7 @@ class LeaseRequest(Strict):
     wait_seconds: Seconds = 0
     holder_pid: Annotated[int, Meta(ge=1, le=2**22)] | None = None
     config_key: Text | None = None
-    labels: Annotated[dict[Text, Text], Meta(max_length=16)] = {}
+    labels: Annotated[dict[Text, Text], Meta(max_length=MAX_LABELS)] = {}
     adopt: bool = False
     exact: bool = False
     overlap: bool = False

@@ -1,28 +1,13 @@
-"""What the wrapper was started with, which the command must get back without Python's marks."""
+"""Starts a command as a shell would, with the environment and signals that this process got."""
 
 import contextlib
 import errno
 import os
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-# Every signal but those that cannot be caught, that report the wrapper's own faults, or that stop
-# a background job at the terminal.
-RELAYED = frozenset(signal.valid_signals()) - {
-    signal.SIGKILL,
-    signal.SIGSTOP,
-    signal.SIGBUS,
-    signal.SIGFPE,
-    signal.SIGILL,
-    signal.SIGSEGV,
-    signal.SIGSYS,
-    signal.SIGTRAP,
-    signal.SIGPIPE,
-    signal.SIGXFSZ,
-    signal.SIGTTIN,
-    signal.SIGTTOU,
-}
+from gpuledger.launch.options import Failure
 
 
 class Inherited(NamedTuple):
@@ -31,9 +16,9 @@ class Inherited(NamedTuple):
     on_terminal: bool  # it has a controlling terminal, whose keys signal the whole job
 
 
-def take_over() -> Inherited:
-    """Note what was inherited, and hold signals back until the supervisor waits for them."""
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED)
+def take_over(signals: Iterable[int]) -> Inherited:
+    """Record what was inherited, and block these signals until the caller waits for them."""
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     # Where SIGCHLD is ignored the kernel reaps children itself, and their status is lost.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     # A closed standard stream's number would go to the next socket, and the output with it.
@@ -53,6 +38,41 @@ def original_environ() -> dict[str, str]:
             if entry.startswith(b"LC_CTYPE="):
                 environ["LC_CTYPE"] = os.fsdecode(entry.partition(b"=")[2])
     return environ
+
+
+def split_assignments(argv: list[str]) -> tuple[list[str], dict[str, str]]:
+    """Split `X=1 cmd` into the command and its variables."""
+    variables = {}
+    while len(argv) > 1 and "=" in argv[0] and argv[0].partition("=")[0].isidentifier():
+        name, _, variables[name] = argv[0].partition("=")
+        argv = argv[1:]
+    return argv, variables
+
+
+def spawn(
+    argv: Sequence[str],
+    environ: Mapping[str, str],
+    inherited: Inherited,
+    prepare: Callable[[], None] = lambda: None,
+) -> int:
+    """Fork, call `prepare`, and execute. Return the PID, or raise OSError. Not thread-safe."""
+    reader, writer = os.pipe()
+    with open(reader, "rb") as errors:
+        with open(writer, "wb"):
+            if (pid := os.fork()) == 0:
+                try:
+                    prepare()
+                    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                        signal.signal(signal.SIGINT, signal.SIG_DFL)
+                    signal.pthread_sigmask(signal.SIG_SETMASK, inherited.blocked)
+                    execute(argv, environ)
+                except OSError as error:
+                    os.write(writer, bytes([error.errno or 0]))
+                finally:
+                    os._exit(127)
+        if code := errors.read():  # a successful exec closes the pipe with nothing written
+            raise OSError(code[0], os.strerror(code[0]))
+    return pid
 
 
 def execute(argv: Sequence[str], environ: Mapping[str, str]) -> NoReturn:
@@ -79,6 +99,14 @@ def locate(name: str, environ: Mapping[str, str]) -> str:
             return path
     code = errno.EACCES if found and name else errno.ENOENT
     raise OSError(code, os.strerror(code))
+
+
+def require(name: str, environ: Mapping[str, str]) -> None:
+    """Raise the Failure that running `name` would give, if it is missing or not executable."""
+    try:
+        locate(name, environ)
+    except OSError as error:
+        raise Failure.cannot_execute(name, error.errno or 0) from None
 
 
 def _is_binary(path: str) -> bool:

@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from gpuledger.api.environment import KEEPER_NAME
 from gpuledger.gpus.nvidia import discovery
@@ -185,24 +185,8 @@ class _Keeper:
     def _start(self, argv: list[str], environ: dict[str, str], fds: list[int]) -> None:
         list(tree.reap())
         self._stuck = {process.id for process in proc.descendants()} if _has_children() else set()
-        reader, writer = os.pipe()
-        try:
-            self._child = os.fork()
-            if self._child == 0:
-                self._exec(argv, environ, fds, writer)
-        except OSError as error:
-            os.write(writer, bytes([error.errno or 0]))
-        for fd in (writer, *fds):
-            os.close(fd)
-        with open(reader, "rb") as report:
-            if code := report.read():
-                self._child = 0
-                self._wrapper.send(("unstarted", code[0]))
 
-    def _exec(
-        self, argv: list[str], environ: dict[str, str], fds: list[int], report: int
-    ) -> NoReturn:
-        try:
+        def prepare() -> None:
             prctl.die_with_parent()
             if not self._stays:
                 os.setpgid(0, self._group)
@@ -210,14 +194,13 @@ class _Keeper:
                 os.dup2(fd, stream)
             if environ.get("LISTEN_PID") == str(self._wrapper_pid):  # systemd's socket activation
                 environ["LISTEN_PID"] = str(os.getpid())
-            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-                signal.signal(signal.SIGINT, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, self._inherited.blocked)
-            execution.execute(argv, environ)
+
+        try:
+            self._child = execution.spawn(argv, environ, self._inherited, prepare)
         except OSError as error:
-            os.write(report, bytes([error.errno or 0]))
-        finally:
-            os._exit(127)
+            self._wrapper.send(("unstarted", error.errno))
+        for fd in fds:
+            os.close(fd)
 
 
 def _has_children() -> bool:

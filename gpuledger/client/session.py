@@ -1,0 +1,382 @@
+"""The client's side of one lease, for the wrapper and the Python API alike.
+
+A session does no I/O. Its steps are flows (see `waiting.py`), and one thread runs them, one after
+another. Between flows, that thread runs `poll` every `poll_seconds`.
+
+    acquire   waits for the right to start: a turn from the daemon, or else the start lock
+    begin     the engine is loading
+    ready     it has finished allocating
+    stop      it has been told to shut down
+    release   it has gone, or will never start
+
+`begin`, `ready` and `stop` each record a fact. A poll tells the daemon every fact that it has yet
+to hear, so a daemon that was away or has lost its store catches up when it returns.
+
+The start lock keeps starts apart when the daemon cannot. It is a flock on the socket's folder.
+
+    exclusive   a start that no daemon has put first. It blocks every other start.
+    shared      a start that the daemon knows of. It blocks only starts that have no daemon.
+    free        once the start's turn is over, and after 30 minutes at most.
+"""
+
+import contextlib
+from collections.abc import Mapping
+from enum import Enum, auto
+from operator import methodcaller
+from typing import Protocol
+
+from gpuledger.api.documents import LeaseState, Status
+from gpuledger.api.environment import OuterWrapper
+from gpuledger.api.errors import ApiError, CannotServe, DaemonUnavailable, LedgerError
+from gpuledger.client.http import RETRY_SECONDS
+from gpuledger.client.ticket import LeaseFields, Ticket
+from gpuledger.client.waiting import LONG_POLL_SECONDS, OVER, Flow, Waiter, call, turned_away
+
+TURN_SECONDS = 30 * 60  # the daemon's default too: a cold compile takes 13 minutes
+REGISTER_SECONDS = 15  # a client that is not stuck registers within a second
+
+_STARTING_POLL_SECONDS = 0.25  # a new daemon must hear of this start before it grants another
+_RUNNING_POLL_SECONDS = 2
+_REFUSED_POLL_SECONDS = 30
+_SHUTDOWN_SECONDS = 10  # an engine that has freed its memory may take this long to exit
+
+
+class Owner(Protocol):
+    """The wrapper or the Python program that a session works for."""
+
+    def request(self, status: Status) -> LeaseFields:
+        """What to ask for. Raises CannotServe if this daemon cannot give the start a turn."""
+
+    def adoption(self, status: Status) -> LeaseFields | None:
+        """What to register a running engine as, or None while its GPUs are not known."""
+
+    def go_without(self, error: DaemonUnavailable) -> None:
+        """Warn that the start goes ahead with no lease, or raise to prevent that."""
+
+    def warn(self, words: str) -> None: ...
+
+
+class StartLock(Protocol):
+    @property
+    def folder(self) -> str: ...
+
+    def take(self, *, shared: bool) -> bool:
+        """Take the lock if it is free. Raises OSError if it can never be had."""
+
+    def share(self) -> None: ...
+
+    def release(self) -> None: ...
+
+
+class _Phase(Enum):
+    IDLE = auto()  # there is no engine, or an operator has released its lease
+    LOADING = auto()
+    TURN_OVER = auto()  # its turn has ended, but the owner has not said that it is ready
+    READY = auto()
+
+
+class Session:
+    """Other threads may read `ticket`, `lease` and `outer`, and call `note_claim`."""
+
+    def __init__(self, owner: Owner, waiter: Waiter, lock: StartLock) -> None:
+        self._owner, self._waiter, self._lock, self._clock = owner, waiter, lock, waiter.clock
+        self._abandoned: list[Ticket] = []  # to be released before anything new is asked for
+        self._reset()
+
+    def _reset(self) -> None:
+        self.ticket: Ticket | None = None
+        self.outer: OuterWrapper | None = None  # set if the lease is that of a wrapper around us
+        self._phase = _Phase.IDLE
+        self._began_at = 0.0
+        self._figures: tuple[int | None, Mapping[str, int]] = None, {}
+        self._reported: Ticket | None = None  # the one whose daemon has heard `ready`
+        self._claim_bytes: int | None = None
+        self._is_stopping = False
+        self._drained_at: float | None = None
+        self._refusal_code: str | None = None  # why the daemon last refused to register it
+
+    @property
+    def lease(self) -> LeaseState | None:
+        ticket = self.ticket
+        return ticket.lease if ticket and not ticket.is_lost else None
+
+    @property
+    def poll_seconds(self) -> float | None:
+        """The time until the next poll, or None if there is nothing to poll for."""
+        if self._phase is _Phase.IDLE:
+            return _STARTING_POLL_SECONDS if self._abandoned else None
+        if self._refusal_code not in (None, "gpu_unreadable"):
+            return _REFUSED_POLL_SECONDS
+        lease = self.lease
+        is_running = lease["state"] == "running" if lease else self._phase is not _Phase.LOADING
+        seconds = _RUNNING_POLL_SECONDS if is_running else _STARTING_POLL_SECONDS
+        return min(seconds, self.ticket.renew_seconds) if self.ticket else seconds
+
+    # Before the start.
+
+    def join(self, outer: OuterWrapper) -> Flow[None]:
+        """Join the lease of a wrapper around this process, and set `outer`.
+
+        A second lease would wait for the wrapper's turn, which waits for this process. So `outer`
+        stays None only if the wrapper's variables were copied and its lease has gone.
+        """
+        self.outer, lease_id = outer, outer.lease_id
+        if lease_id is None:
+            raise CannotServe("the wrapper started this process without a lease")
+        ticket = self.ticket = Ticket({}, self._clock, lease_id, outer.token)
+        try:
+            ticket.lease = yield from self._waiter.ask(lambda api: api.join(lease_id, outer.token))
+        except ApiError as error:
+            if error.code == "too_many_members":
+                yield from self._waiter.retry(ticket.refresh)
+                return
+            self._reset()
+            if outer.is_ancestor:
+                self.outer = outer._replace(lease_id=None, token=None)
+                raise CannotServe("the lease that the wrapper exported is gone") from None
+
+    def acquire(self) -> Flow[None]:
+        """Return once the engine may start. `lease` is then None if it starts without one."""
+        try:
+            status = yield from self._waiter.ask(lambda api: api.status())
+            return (yield from self._take_turn(status))
+        except DaemonUnavailable as error:
+            has_daemon = isinstance(error, CannotServe)
+            self._abandon()  # a place in the queue of a daemon that went away is no turn
+            self._owner.go_without(error)
+        yield from self._lock_alone()
+        if has_daemon:
+            return self._lock.share()  # a start on a bad GPU must not hold up those on good ones
+        try:  # a daemon may have come during the wait for the lock
+            status = yield from call(lambda api: api.status())
+        except DaemonUnavailable:
+            return None
+        self._lock.release()
+        try:
+            yield from self._take_turn(status)
+        except DaemonUnavailable:
+            self._abandon()
+            yield from self._lock_alone()
+
+    def wait_for_lock(
+        self, lock: StartLock, seconds: float, words: str = "", *, shared: bool
+    ) -> Flow[bool]:
+        """Take a lock, and keep the lease alive meanwhile. Return False after `seconds`."""
+        began = self._clock()
+        words = words or f"waiting for another start, which has locked {lock.folder}"
+        while not lock.take(shared=shared):
+            waited_seconds = self._clock() - began
+            if waited_seconds >= seconds:
+                if seconds > 0:
+                    self._owner.warn("WARNING: the other start is overdue, so this one goes ahead")
+                return False
+            if waited_seconds >= RETRY_SECONDS:  # another process's brief check is not worth a line
+                self._waiter.report(words, words)
+            yield from self._check_in()
+            yield from self._waiter.pause()
+        return True
+
+    def _take_turn(self, status: Status) -> Flow[None]:
+        fields = self._owner.request(status)
+        words = "waiting for a start that began with no daemon to register"
+        has_registered = yield from self._lock_shared(REGISTER_SECONDS, words)
+        self._lock.release()
+        lock_seconds = TURN_SECONDS if has_registered else 0.0  # for all its grants together
+        while True:
+            lease = yield from self._queue(fields)
+            if lease["state"] == "starting":
+                # A start that lost the daemon while this one was queued goes first.
+                began = self._clock()
+                yield from self._lock_shared(lock_seconds)
+                lock_seconds -= self._clock() - began
+                # The grant may be old: the lock may have taken long, or this process been stopped.
+                yield from self._check_in()
+            if self.lease and self.lease["state"] == "starting":
+                return
+            if self.lease and self.lease["state"] in OVER:
+                turned_away(self.lease)
+            self._owner.warn("its turn was passed on before it could start, so it queues again")
+            self._lock.release()
+            self._abandon()
+
+    def _queue(self, fields: LeaseFields) -> Flow[LeaseState]:
+        """Ask for a lease, and follow it until it has left the queue."""
+
+        def look() -> Flow[LeaseState]:
+            yield from self._release_abandoned()
+            if self.ticket and (lease := (yield from self.ticket.refresh(LONG_POLL_SECONDS))):
+                return lease
+            self.ticket = Ticket(fields, self._clock)
+            return (yield from self.ticket.send())
+
+        lease = yield from self._waiter.retry(look)
+        while lease["state"] == "queued":
+            lease = yield from self._waiter.in_queue(look)
+            self._waiter.report_queued(lease)
+        return lease
+
+    def _check_in(self) -> Flow[None]:
+        if self.ticket:
+            with contextlib.suppress(LedgerError):
+                yield from self.ticket.refresh()
+
+    def _lock_shared(self, seconds: float, words: str = "") -> Flow[bool]:
+        try:
+            return (yield from self.wait_for_lock(self._lock, seconds, words, shared=True))
+        except OSError:
+            return True  # the daemon alone keeps starts apart
+
+    def _lock_alone(self) -> Flow[None]:
+        try:
+            yield from self.wait_for_lock(self._lock, TURN_SECONDS, shared=False)
+        except OSError as error:
+            self._owner.warn(
+                f"WARNING: cannot lock {self._lock.folder} ({error.strerror}), so starts may"
+                " overlap: mount the daemon's folder there"
+            )
+
+    # From the start on.
+
+    def begin(self) -> None:
+        self._phase, self._began_at = _Phase.LOADING, self._clock()
+
+    def ready(
+        self, kv_cache_bytes: int | None, corrections: Mapping[str, int], seconds: float = 0
+    ) -> Flow[LeaseState | None]:
+        """End the turn. Return the lease with its verdict, if a daemon answers within `seconds`."""
+        if self._phase is not _Phase.IDLE:
+            self._phase, self._reported = _Phase.READY, None
+            self._figures = kv_cache_bytes, corrections
+            self._lock.release()
+            with contextlib.suppress(DaemonUnavailable):
+                yield from self._waiter.retry(self._report_ready, seconds)
+        return self.lease if self._reported is self.ticket else None
+
+    def stop(self) -> Flow[None]:
+        """Begin the drain. An engine that is loading may defer the signal, so it keeps its turn."""
+        self._is_stopping = True
+        yield from self.poll()
+
+    def release(self) -> Flow[LeaseState | None]:
+        """Give up the lease and the lock, and return the lease if a daemon answers at once."""
+        ticket = self.ticket
+        self._lock.release()
+        self._abandon()
+        self._reset()
+        with contextlib.suppress(LedgerError):  # later polls try again
+            yield from self._release_abandoned()
+            return ticket.lease if ticket else None
+        return None
+
+    def poll(self) -> Flow[None]:
+        """Bring the daemon up to date, and then the lock."""
+        try:
+            yield from self._update_daemon()
+            # While other leases may be granted first, only the lock keeps them from this start.
+            code = self.lease and self.lease["reason_code"]
+            if code not in ("waiting_for_turn", "waiting_for_drain"):
+                self._lock.share()
+        except LedgerError as error:
+            if isinstance(error, CannotServe) or not isinstance(error, DaemonUnavailable):
+                self._lock.share()
+                self._note_refusal(error)
+        if self._phase is not _Phase.LOADING or self._clock() - self._began_at >= TURN_SECONDS:
+            self._lock.release()
+
+    def _update_daemon(self) -> Flow[None]:
+        yield from self._release_abandoned()
+        if self._phase is _Phase.IDLE:
+            return
+        lease = (yield from self.ticket.refresh()) if self.ticket else None
+        if self.outer:
+            yield from self._report_ready()
+        elif self._drained_at is not None:
+            self._follow_drain(lease, self._drained_at)
+        elif lease is None or lease["state"] == "refused":
+            yield from self._adopt()
+        elif lease["state"] in OVER:
+            self._owner.warn("the lease was released. The engine runs on, with no claim")
+            self._phase = _Phase.IDLE
+        else:
+            yield from self._follow(lease)
+
+    def _follow(self, lease: LeaseState) -> Flow[None]:
+        ticket = self.ticket
+        assert ticket
+        is_starting = (lease["turn"], lease["state"]) == (1, "starting")
+        self.note_claim(lease)
+        if self._phase is _Phase.LOADING and lease["turn"] and not is_starting:
+            self._phase = _Phase.TURN_OVER
+        elif self._phase is _Phase.TURN_OVER and is_starting:  # an adoption gave it a second turn
+            yield from call(lambda api: api.release_turn(lease["id"], ticket.token))
+        yield from self._report_ready()
+        if self._is_stopping and self._phase is not _Phase.LOADING:
+            yield from ticket.release(freed=False)
+            self._drained_at = self._clock()
+
+    def _follow_drain(self, lease: LeaseState | None, since: float) -> None:
+        """An engine that outlives its drain has survived the signal, and must register again."""
+        is_draining = lease and lease["state"] == "draining"
+        if not is_draining and self._clock() - since >= _SHUTDOWN_SECONDS:
+            self.ticket, self._drained_at, self._is_stopping = None, None, False
+
+    def _report_ready(self) -> Flow[None]:
+        ticket, (kv_cache_bytes, corrections) = self.ticket, self._figures
+        if self._phase is not _Phase.READY or not ticket or self._reported is ticket:
+            return
+        lease_id, token, lease = ticket.id, ticket.token, ticket.lease
+        if lease_id is None or ticket.is_lost or (lease and not lease["turn"]):
+            return
+        with contextlib.suppress(ApiError):  # the next poll shows why
+            for gpu, size in corrections.items() if ticket.fields.get("exact") else ():
+                yield methodcaller("allocated", lease_id, token, gpu=gpu, corrected_bytes=size)
+            # Turn 1 is the start. A later turn belongs to whoever asked for it.
+            ticket.lease = yield from call(
+                lambda api: api.ready(lease_id, token, turn=1, kv_cache_bytes=kv_cache_bytes)
+            )
+            self._reported = ticket
+            self.note_claim(ticket.lease)
+
+    def note_claim(self, lease: LeaseState) -> None:
+        """Keep the claim for an adoption: a sleep or a wake may have changed it since the start."""
+        if lease["state"] == "running" or (lease["state"] == "starting" and lease["turn"] > 1):
+            self._claim_bytes = min(lease["claimed_bytes"].values())
+
+    def _adopt(self) -> Flow[None]:
+        """Register an engine that is already running. The daemon never calls such a start clean."""
+        self.ticket = None
+        status = yield from call(lambda api: api.status())
+        fields = self._owner.adoption(status)
+        if fields is None:
+            return
+        stale = {gpu["uuid"] for gpu in status["gpus"] if gpu["stale"]}
+        if self._refusal_code == "gpu_unreadable" and stale.intersection(fields["gpus"]):
+            return  # asking again would only fill the daemon's log with refusals
+        fields = fields | {"adopt": True, "exact": False, "overlap": False}
+        fields |= {"min_bytes": None, "free_fraction": None}
+        size_bytes = fields["bytes"] if self._claim_bytes is None else self._claim_bytes
+        if size_bytes is not None:  # a claim can be lowered to 0, but not asked for as 0
+            fields |= {"bytes": max(1, size_bytes), "fraction": None}
+        self.ticket = Ticket(fields, self._clock)
+        lease = yield from self.ticket.send()
+        self._refusal_code = None
+        self._owner.warn(f"registered {fields['name']} with the daemon")
+        yield from self._follow(lease)
+
+    def _note_refusal(self, error: LedgerError) -> None:
+        """Warn once for each kind of refusal. The words may hold a figure that keeps changing."""
+        code = getattr(error, "code", type(error).__name__)
+        if not self.lease:
+            if code != self._refusal_code:
+                self._owner.warn(f"warning: the engine runs on, with no lease: {error}")
+            self._refusal_code = code
+
+    def _abandon(self) -> None:
+        if self.ticket and not self.outer:
+            self._abandoned.append(self.ticket)
+        self.ticket = None
+
+    def _release_abandoned(self) -> Flow[None]:
+        while self._abandoned:
+            yield from self._abandoned[0].release(freed=True)
+            del self._abandoned[0]

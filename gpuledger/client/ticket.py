@@ -1,0 +1,104 @@
+"""A client's entry in the ledger: asking for it, reading it, and giving it up."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+from gpuledger.api.documents import LeaseState
+from gpuledger.api.errors import ApiError, CannotServe, Refused
+from gpuledger.client.http import new_key
+from gpuledger.client.waiting import OVER, Flow, call, turned_away
+
+
+class LeaseFields(TypedDict, total=False):
+    """The body of `POST /v1/leases`. The client leaves out each field that is None."""
+
+    name: str
+    gpus: list[str]
+    bytes: int | None
+    fraction: float | None
+    free_fraction: float | None
+    min_bytes: int | None
+    wait_seconds: float
+    config_key: str
+    labels: dict[str, str]
+    adopt: bool
+    exact: bool
+    overlap: bool
+
+
+def config_key(*settings: object) -> str:
+    """A digest of what decides a start's KV cache. Starts with the same key are compared."""
+    return hashlib.sha256(ascii(settings).encode()).hexdigest()[:32]
+
+
+@dataclass
+class Ticket:
+    """One request for a lease. `id` is None until the daemon's reply has arrived.
+
+    A ticket has one idempotency key, so sending it twice gets the same lease. A different request
+    needs a new ticket.
+    """
+
+    fields: LeaseFields
+    clock: Callable[[], float]
+    id: str | None = None
+    token: str | None = None
+    lease: LeaseState | None = None  # as the daemon last gave it; replaced whole, never changed
+    is_lost: bool = False  # the daemon has refused it, forgotten it, or let it expire
+    _key: str = field(default_factory=new_key)
+    _renewed_at: float = 0
+
+    @property
+    def renew_seconds(self) -> float:
+        """How often to renew a lease that has a TTL."""
+        ttl_seconds = self.lease and self.lease["ttl_seconds"]
+        return min(ttl_seconds / 6, 10) if ttl_seconds else 10
+
+    def send(self) -> Flow[LeaseState]:
+        try:
+            lease = yield from call(lambda api: api.create(**self.fields, key=self._key))
+        except ApiError as error:
+            self.is_lost = True
+            if isinstance(error, Refused):
+                turned_away(error.lease)
+            if error.code == "unknown_gpu":
+                why = f"the daemon does not know this container's GPUs ({error})"
+                raise CannotServe(why, error.code) from None
+            raise
+        self.id, self.token, self.lease = lease["id"], lease["token"], lease
+        self._renewed_at = self.clock()
+        return lease
+
+    def refresh(self, wait_seconds: float = 0) -> Flow[LeaseState | None]:
+        """Read the lease, and renew it if that is due. Return None if it is lost."""
+        lease_id, wait_seconds = self.id, min(wait_seconds, self.renew_seconds)
+        if self.is_lost:
+            return None
+        if lease_id is None:
+            return (yield from self.send())
+        try:
+            lease = yield from call(lambda api: api.get(lease_id, wait_seconds=wait_seconds))
+        except ApiError as error:
+            if error.code != "unknown_lease":
+                raise
+            self.is_lost = True
+            return None
+        self.lease, self.is_lost = lease, lease["reason_code"] in ("ttl_expired", "holder_gone")
+        is_due = lease["ttl_seconds"] and self.clock() - self._renewed_at >= self.renew_seconds
+        if is_due and lease["state"] not in OVER:
+            with contextlib.suppress(ApiError):  # it has just expired, which the next read shows
+                yield from call(lambda api: api.renew(lease_id, self.token))
+            self._renewed_at = self.clock()
+        return None if self.is_lost else lease
+
+    def release(self, *, freed: bool) -> Flow[None]:
+        """Give the lease up. If the reply to the request was lost, the key finds the lease."""
+        with contextlib.suppress(ApiError, CannotServe):  # this daemon has no such lease
+            if not self.is_lost:
+                lease_id = self.id or (yield from self.send())["id"]
+                self.lease = yield from call(
+                    lambda api: api.release(lease_id, self.token, freed=freed)
+                )

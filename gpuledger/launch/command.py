@@ -1,0 +1,90 @@
+"""The command as it is started after the grant: its size flag and its environment."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gpuledger.correction.notes import FOLDER_VARIABLE
+from gpuledger.engines import Setting
+from gpuledger.gpus.model import GpuMemory
+from gpuledger.launch.demand import Application
+from gpuledger.launch.options import MISCONFIGURED, NO_ROOM, Failure
+from gpuledger.units import GIB, format_size
+
+
+class Permit(NamedTuple):
+    """The go-ahead for a start. With no lease, its figures are the wrapper's own."""
+
+    socket: str
+    budget_bytes: int | None  # what the engine may use on each GPU
+    rooms: Sequence[GpuMemory]
+    lease_id: str | None = None
+    token: str | None = None
+    joined: bool = False  # the lease is an outer wrapper's
+
+
+class Launch(NamedTuple):
+    argv: list[str]
+    environ: dict[str, str]
+    setting: Setting | None  # the flag or variable that was added for the size
+    note: str | None  # what to tell the user about that
+
+
+def prepare(asked: Application, permit: Permit) -> Launch:
+    setting, note = _setting(asked, permit) if asked.resizes else (None, None)
+    argv, variables = asked.placement.command.launch(setting)
+    environ = asked.placement.environ | variables
+    environ.pop("NOTIFY_SOCKET", None)
+    if not permit.joined:
+        environ.pop(FOLDER_VARIABLE, None)
+    for name, value in _exports(asked, permit).items():
+        if value is None:
+            environ.pop(name, None)
+        else:
+            environ[name] = str(value)
+    if not (os.isatty(1) and os.isatty(2)):
+        # Python buffers what it prints to a pipe, and the wrapper is waiting to read it.
+        environ.setdefault("PYTHONUNBUFFERED", "1")
+    return Launch(argv, environ, setting, note)
+
+
+def _exports(asked: Application, permit: Permit) -> dict[str, object]:
+    budget_bytes = permit.budget_bytes
+    fraction = asked.sizing.size.fraction if budget_bytes == asked.wanted_bytes else None
+    if fraction is None and budget_bytes is not None and permit.rooms:
+        fraction = budget_bytes * 10**5 // max(room.capacity_bytes for room in permit.rooms) / 10**5
+    return {
+        "GPULEDGER_SOCKET": permit.socket,
+        "GPULEDGER_LEASE": permit.lease_id,
+        "GPULEDGER_TOKEN": permit.token,
+        "GPULEDGER_GPUS": ",".join(device.uuid for device in asked.placement.devices) or None,
+        "GPULEDGER_BYTES": budget_bytes,
+        "GPULEDGER_FRACTION": fraction,
+        "GPULEDGER_UNLEASED": None if permit.lease_id else 1,  # so that nothing inside asks for one
+    }
+
+
+def _setting(asked: Application, permit: Permit) -> tuple[Setting | None, str]:
+    engine, budget_bytes, rooms = asked.engine, permit.budget_bytes, permit.rooms
+    setting = None
+    if rooms and budget_bytes is not None:
+        setting = engine.setting(budget_bytes, rooms)
+    elif engine.takes_share and asked.sizing.size.fraction is not None:
+        # A share of the capacity is the same flag on any card, so a made-up card will do.
+        room = GpuMemory(1000 * GIB, 1000 * GIB)
+        setting = engine.setting(asked.sizing.wanted_bytes([room]) or 0, [room])
+    if setting and asked.placement.command.accepts(setting):
+        return setting, f"adding {setting}"
+    if not rooms:
+        return None, "WARNING: the size cannot be applied, so the command runs as it stands"
+    if engine.suggest(rooms[0].capacity_bytes, rooms) and not setting:
+        # Left alone, the engine would take its default: nearly the whole card.
+        raise Failure(
+            MISCONFIGURED if budget_bytes == asked.wanted_bytes else NO_ROOM,
+            f"{format_size(budget_bytes or 0)} is too little for {engine.kind} to start"
+            " in: give it more, with --memory or --min-memory",
+        )
+    return None, (
+        "claim only: the command is left as it is. It can read its size from GPULEDGER_BYTES"
+        " or GPULEDGER_FRACTION"
+    )
