@@ -8,8 +8,10 @@ demo: $(VENV)/.base
 	$(BIN)/gpuledger demo
 
 # Many tests wait for a timer or another process, so more workers than cores pay.
-WORKERS ?= 5
-PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup
+WORKERS ?= 6
+# With autoloading, every worker would rewrite the asserts in all of schemathesis and hypothesis.
+PYTEST = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist -p timeout -p hypothesispytest \
+	--numprocesses $(WORKERS) --dist loadgroup
 DEPLOY_TESTS = tests/test_install.py tests/deploy tests/released \
 	$(addprefix tests/monitoring/,test_alerts.py test_dashboards.py test_page.py)
 

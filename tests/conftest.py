@@ -48,9 +48,6 @@ def pytest_collection_modifyitems(config, items):
         if any(found[-1].scope == "module" for found in _fixtures(item)):
             unit = item.nodeid.partition("::")[0]
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
-        elif item.get_closest_marker("hypothesis"):  # its first use in a process takes seconds
-            unit = "hypothesis"
-            item.add_marker(pytest.mark.xdist_group(unit))
         order[item] = not item.get_closest_marker("longest"), zlib.crc32(unit.encode())
     items.sort(key=order.get)
 

@@ -49,7 +49,10 @@ def stand_ins(folder, library):
 
 
 def run_suite(environ, *flags):
-    argv = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", SUITE, *flags]
+    plugins = "-p", "no:cacheprovider", "-p", "timeout"
+    argv = [sys.executable, "-m", "pytest", *plugins, SUITE, *flags]
+    # Other plugins take seconds to load, and the outer run's options would select no test.
+    environ = environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
     return subprocess.run(argv, env=environ, cwd=ROOT, capture_output=True, text=True)
 
 
