@@ -12,7 +12,7 @@ _MAX_PATH_BYTES = 107  # sun_path, less its terminator
 
 
 def socket_path(given: str | None = None) -> str:
-    """The path given, else the variable's, else the node's, else this user's private one."""
+    """Return the first of: `given`, $GPULEDGER_SOCKET, the node's socket, this user's socket."""
     path = given or os.environ.get("GPULEDGER_SOCKET") or _default_path()
     path = os.path.abspath(path)
     if len(os.fsencode(path)) > _MAX_PATH_BYTES:

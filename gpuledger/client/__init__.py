@@ -14,7 +14,7 @@ __all__ = [
     "SocketDenied",
 ]
 
-# The wrapper reads its options and forks its keeper before it pays for an HTTP client.
+# The wrapper reads its options and forks its keeper before it imports the HTTP client.
 if TYPE_CHECKING:
     from gpuledger.client.http import Client, Document
 else:

@@ -13,7 +13,7 @@ from gpuledger.api.address import denial, socket_path
 from gpuledger.api.documents import History, LeaseState, Neighbours, NewLease, Problem, Status
 from gpuledger.api.errors import ApiError, DaemonUnavailable, Refused
 
-Document = Any
+Document = dict[str, Any]  # public since 0.1.0; replies have the types of api/documents.py
 T = TypeVar("T")
 
 RETRY_SECONDS = 0.05
@@ -165,7 +165,7 @@ class _Connection(http.client.HTTPConnection):
         self.sock.connect(self._address)
 
 
-def _read(response: http.client.HTTPResponse) -> Document:
+def _read(response: http.client.HTTPResponse) -> object:
     try:
         document = json.loads(response.read())
     except ValueError:

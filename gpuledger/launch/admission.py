@@ -19,19 +19,21 @@ from gpuledger.errors import CommandError
 from gpuledger.launch import nested, report
 from gpuledger.launch.command import Permit
 from gpuledger.launch.console import Console
-from gpuledger.launch.demand import Application
+from gpuledger.launch.demand import StartRequest
 from gpuledger.launch.options import MISCONFIGURED, NO_DAEMON, NO_ROOM, Failure, Options
 
 # Takes the daemon's status, if any, and whether to read this container's GPUs again.
-Apply = Callable[[Status | None, bool], Application]
+MakeRequest = Callable[[Status | None, bool], StartRequest]
 
 
 class Admission:
     """Serves every start of one run. Call `wait`, then `ready` if it gets there, then `release`."""
 
-    def __init__(self, options: Options, driver: Driver, console: Console, apply: Apply) -> None:
+    def __init__(
+        self, options: Options, driver: Driver, console: Console, make_request: MakeRequest
+    ) -> None:
         self._options, self._client = options, driver.client
-        self._console, self._apply = console, apply
+        self._console, self._make_request = console, make_request
         self.is_cancelled = False
         self._waiter = driver.waiter(lambda: self.is_cancelled, self._tell)
         self.session = Session(self, self._waiter, SocketLock(driver.client))
@@ -39,13 +41,13 @@ class Admission:
         self._reset()
 
     def _reset(self) -> None:
-        self._asked: Application | None = None
+        self._asked: StartRequest | None = None
         self._status: Status | None = None
         self._budget_bytes: int | None = None
         self._announced: set[str] = set()
         self._has_waited = self._is_unreadable = False
 
-    def wait(self) -> Flow[tuple[Application, Permit]]:
+    def wait(self) -> Flow[tuple[StartRequest, Permit]]:
         """Return once the command may start."""
         self._reset()
         if outer := environment.wrapper():
@@ -86,7 +88,7 @@ class Admission:
         asked = self._asked
         if asked and not asked.placement.is_certain:
             with contextlib.suppress(CommandError, Failure):
-                asked = self._apply(status, False)
+                asked = self._make_request(status, False)
         if not asked or not asked.placement.devices:
             return None
         if self._budget_bytes is not None and (asked.resizes or not asked.sizing.is_rest):
@@ -108,7 +110,7 @@ class Admission:
     def warn(self, words: str) -> None:
         self._console.say(words)
 
-    def _acquire(self) -> Flow[tuple[Application, Permit]]:
+    def _acquire(self) -> Flow[tuple[StartRequest, Permit]]:
         try:
             yield from self.session.acquire()
         except ApiError as error:
@@ -121,7 +123,7 @@ class Admission:
             return asked, Permit(self._client.socket, budget_bytes, gpus, ticket.id, ticket.token)
         # Whoever started during the wait has changed the free memory. A hung NVML would not say.
         if self._has_waited and not (self._is_unreadable or asked.placement.unreadable):
-            asked = self._apply(self._status, True)
+            asked = self._make_request(self._status, True)
         rooms = asked.placement.rooms
         return asked, Permit(self._client.socket, asked.sizing.local_bytes(rooms), rooms)
 
@@ -136,11 +138,11 @@ class Admission:
         indices = {device.uuid: device.index for device in asked.placement.devices}
         return report.refusal(error.lease, indices, asked.size_flag, asked.engine)
 
-    def _join(self, outer: environment.OuterWrapper) -> Flow[tuple[Application, Permit]]:
+    def _join(self, outer: environment.OuterWrapper) -> Flow[tuple[StartRequest, Permit]]:
         yield from self._wait_for_siblings()
         with contextlib.suppress(DaemonUnavailable):
             self._status = yield from call(lambda api: api.status())
-        asked, lease = self._apply(self._status, True), self.session.lease
+        asked, lease = self._make_request(self._status, True), self.session.lease
         self._console.say(f"{asked.name} joins the lease of the wrapper around it")
         if lease and not {device.uuid for device in asked.placement.devices} <= set(lease["gpus"]):
             self._console.say("warning: it uses GPUs outside that lease: give the outer --gpus")
@@ -168,8 +170,8 @@ class Admission:
         for lock in self._sibling_locks or ():
             lock.release()
 
-    def _announce(self, status: Status | None) -> Application:
-        asked = self._apply(status, True)
+    def _announce(self, status: Status | None) -> StartRequest:
+        asked = self._make_request(status, True)
         self._asked, self._status = asked, status
         lines = [line for line in report.introduction(asked, status) if line not in self._announced]
         self._announced.update(lines)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gpuledger.correction.notes import FOLDER_VARIABLE
 from gpuledger.engines import Setting
 from gpuledger.gpus.model import GpuMemory
-from gpuledger.launch.demand import Application
+from gpuledger.launch.demand import StartRequest
 from gpuledger.launch.options import MISCONFIGURED, NO_ROOM, Failure
 from gpuledger.units import GIB, format_size
 
@@ -30,7 +30,7 @@ class Launch(NamedTuple):
     note: str | None  # what to tell the user about that
 
 
-def prepare(asked: Application, permit: Permit) -> Launch:
+def prepare(asked: StartRequest, permit: Permit) -> Launch:
     setting, note = _setting(asked, permit) if asked.resizes else (None, None)
     argv, variables = asked.placement.command.launch(setting)
     environ = asked.placement.environ | variables
@@ -48,7 +48,7 @@ def prepare(asked: Application, permit: Permit) -> Launch:
     return Launch(argv, environ, setting, note)
 
 
-def _exports(asked: Application, permit: Permit) -> dict[str, object]:
+def _exports(asked: StartRequest, permit: Permit) -> dict[str, object]:
     budget_bytes = permit.budget_bytes
     fraction = asked.sizing.size.fraction if budget_bytes == asked.wanted_bytes else None
     if fraction is None and budget_bytes is not None and permit.rooms:
@@ -64,7 +64,7 @@ def _exports(asked: Application, permit: Permit) -> dict[str, object]:
     }
 
 
-def _setting(asked: Application, permit: Permit) -> tuple[Setting | None, str]:
+def _setting(asked: StartRequest, permit: Permit) -> tuple[Setting | None, str]:
     engine, budget_bytes, rooms = asked.engine, permit.budget_bytes, permit.rooms
     setting = None
     if rooms and budget_bytes is not None:

@@ -24,7 +24,7 @@ class Stream:
         self._mid_line = False
 
     def write(self, data: bytes) -> None:
-        """Write it all, however long the reader takes. Only a reader that has gone is an error."""
+        """Write all the data, however long the reader takes. Raises only BrokenPipeError."""
         with self._turn:
             rest = memoryview(data)
             while rest:
@@ -40,7 +40,7 @@ class Stream:
             self._turn.notify()
 
     def interject(self, lines: bytes) -> None:
-        """Write on a line of its own, where it can without cutting one of the command's in two."""
+        """Write whole lines. If the command is in mid-line, wait briefly for that line to end."""
         with self._turn:
             self._turn.wait_for(lambda: not self._mid_line, _LINE_END_SECONDS)
             self.write(b"\n" * self._mid_line + lines)
@@ -97,6 +97,6 @@ class Console:
 
 
 def _render(lines: Sequence[str], as_block: bool = False) -> bytes:
-    """Each line has the prefix, but for a block, where only the first has."""
+    """Put the prefix on every line or, in a block, on the first line only."""
     between = "\n" if as_block else f"\n{_PREFIX}"
     return f"{_PREFIX}{between.join(map(plain, lines))}\n".encode()

@@ -16,8 +16,8 @@ from gpuledger.units import GIB, Size, format_size
 _NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 
 
-class Application:
-    """One command's application for a lease, on its GPUs as they were last read."""
+class StartRequest:
+    """What one command needs, on its GPUs as they were last read."""
 
     def __init__(self, options: Options, placement: Placement) -> None:
         self.options, self.placement = options, placement

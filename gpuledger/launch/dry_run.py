@@ -8,7 +8,7 @@ from gpuledger.api.documents import Status
 from gpuledger.gpus.model import GpuMemory
 from gpuledger.launch import command, report
 from gpuledger.launch.console import Console
-from gpuledger.launch.demand import Application
+from gpuledger.launch.demand import StartRequest
 from gpuledger.launch.options import MISCONFIGURED, NO_ROOM
 from gpuledger.units import format_size
 
@@ -22,7 +22,7 @@ class _Forecast(NamedTuple):
     suggested_bytes: int | None = None
 
 
-def preview(asked: Application, status: Status | None, socket: str, console: Console) -> int:
+def preview(asked: StartRequest, status: Status | None, socket: str, console: Console) -> int:
     """Print the forecast. Return the status with which a real run would be refused now, or 0."""
     fields, rooms = asked.fields(), asked.placement.rooms
     gpus = {
@@ -65,7 +65,7 @@ def preview(asked: Application, status: Status | None, socket: str, console: Con
     return code
 
 
-def _forecast(asked: Application, uuid: str, room: GpuMemory, status: Status | None) -> _Forecast:
+def _forecast(asked: StartRequest, uuid: str, room: GpuMemory, status: Status | None) -> _Forecast:
     gpu = next((gpu for gpu in status["gpus"] if gpu["uuid"] == uuid), None) if status else None
     size_bytes, available = (
         asked.sizing.wanted_bytes([room]),
@@ -88,7 +88,7 @@ def _forecast(asked: Application, uuid: str, room: GpuMemory, status: Status | N
     return _Forecast(0, claim_bytes, available, suggested_bytes)
 
 
-def _outcome(asked: Application, code: int, available_bytes: int | None) -> str:
+def _outcome(asked: StartRequest, code: int, available_bytes: int | None) -> str:
     if code == MISCONFIGURED:
         return "dry run: it can never fit: lower its size"
     if available_bytes is None:

@@ -1,7 +1,8 @@
-"""The locks of wrappers that share one lease, because one wrapped script started them all.
+"""Locks that order the starts of wrappers inside one wrapped script. They share its lease.
 
-They are flocks on the /proc folders of the nearest keeper above them. So they need no file, end
-with the script, and a wrapper inside one of them waits only for its own siblings.
+The locks are flocks on the /proc folders of the nearest keeper above those wrappers. So they need
+no file, and they end with the script. A wrapper that is nested deeper has a different keeper, and
+waits only for its own siblings.
 """
 
 import os
@@ -17,17 +18,17 @@ _GAP_SECONDS = 2  # a script that has seen one engine come up may be about to st
 
 
 class Locks(NamedTuple):
-    unready: FolderLock  # shared, by each that waits or starts
-    turn: FolderLock  # exclusive, by the one that starts
+    unready: FolderLock  # held shared by every sibling that is waiting or starting
+    turn: FolderLock  # held exclusively by the sibling that is starting
 
 
 def locks_above() -> Locks | None:
-    """For a wrapper that has joined a lease. None if it only has a copy of the variables."""
+    """Return the locks for a wrapper that has joined a lease, or None with no keeper above it."""
     return _locks(proc.own_ancestors())
 
 
 class Siblings:
-    """The wrappers inside this one's command, as this one sees them."""
+    """Lets an outer wrapper see whether any wrapper inside its command is still starting."""
 
     def __init__(self, descendants: Callable[[], list[proc.Stat]]) -> None:
         self._locks = _locks(descendants())
@@ -47,7 +48,7 @@ class Siblings:
 
 
 def _locks(processes: Iterable[proc.Stat]) -> Locks | None:
-    """Those of the first keeper among these."""
+    """Return the locks of the first keeper among the processes."""
     for process in processes:
         if process.name == os.fsdecode(KEEPER_NAME):
             folder = f"/proc/{process.id.pid}"

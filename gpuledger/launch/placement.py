@@ -13,9 +13,6 @@ from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.gpus.nvidia.discovery import LocalGpus
 from gpuledger.gpus.selection import VISIBLE, devices_of, visible_devices
 from gpuledger.launch.options import Options
-from gpuledger.units import headroom_bytes
-
-__all__ = ["LocalGpus", "Placement", "place", "with_simulation"]
 
 
 class Placement(NamedTuple):
@@ -25,10 +22,6 @@ class Placement(NamedTuple):
     rooms: Sequence[GpuMemory] = ()  # the memory of those devices, when they were read
     guess: str | None = None  # a warning for the user, if the command does not say which GPUs
     unreadable: str | None = None  # why there are no devices
-
-    @property
-    def headroom_bytes(self) -> int:
-        return headroom_bytes(unified=any(room.unified for room in self.rooms))
 
     @property
     def is_certain(self) -> bool:

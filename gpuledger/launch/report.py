@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from gpuledger import sizing
 from gpuledger.api import wording
 from gpuledger.api.documents import Disturbance, LeaseState, Status, Tenant
-from gpuledger.engines import Engine
+from gpuledger.engines import Engine, Setting
 from gpuledger.gpus.model import Device
-from gpuledger.launch.command import Launch
-from gpuledger.launch.demand import Application
+from gpuledger.launch.demand import StartRequest
 from gpuledger.launch.options import MISCONFIGURED, NO_ROOM, Failure
 from gpuledger.units import GIB, format_duration, format_size
 
@@ -21,13 +20,13 @@ _TENANTS = {
 }
 
 
-def introduction(asked: Application, status: Status | None) -> list[str]:
+def introduction(asked: StartRequest, status: Status | None) -> list[str]:
     """What the user should hear before the wait: the claim, and any warnings."""
     claim = [_claim(asked, asked.placement.devices)] if asked.placement.devices else []
     return [*claim, *warnings(asked, status)]
 
 
-def grant(asked: Application, lease: LeaseState, budget_bytes: int) -> list[str]:
+def grant(asked: StartRequest, lease: LeaseState, budget_bytes: int) -> list[str]:
     lines = []
     if budget_bytes != asked.wanted_bytes:
         lines.append(f"{asked.name} gets {format_size(budget_bytes)}")
@@ -36,7 +35,7 @@ def grant(asked: Application, lease: LeaseState, budget_bytes: int) -> list[str]
     return lines
 
 
-def warnings(asked: Application, status: Status | None) -> list[str]:
+def warnings(asked: StartRequest, status: Status | None) -> list[str]:
     placement = asked.placement
     uuids = {device.uuid for device in placement.devices}
     leased = any(uuids & set(lease["gpus"]) for lease in (status["leases"] if status else ()))
@@ -67,7 +66,7 @@ def warnings(asked: Application, status: Status | None) -> list[str]:
 def refusal(
     lease: LeaseState, indices: Mapping[str, int], flag: str | None, engine: Engine | None = None
 ) -> Failure:
-    """The sum that did not come out, and the largest size that would.
+    """Describe a refusal: who holds the memory, and the largest size that would fit.
 
     `indices` numbers the GPUs by UUID. The size came from `flag`, else from the engine's command.
     """
@@ -107,9 +106,9 @@ def ready(seconds: float, kv_cache_bytes: int | None, lease: LeaseState | None) 
     return [first, *movers(lease)]
 
 
-def size_hint(launch: Launch, advice: Sequence[str]) -> list[str]:
+def size_hint(setting: Setting | None, advice: Sequence[str]) -> list[str]:
     """If the advice names a flag that the wrapper added, say which option sets that flag."""
-    added = launch.setting.args[:1] if launch.setting else ()
+    added = setting.args[:1] if setting else ()
     return [
         f"The wrapper sets {flag} from --memory or --min-memory, so change that option instead."
         for flag in added
@@ -136,7 +135,7 @@ def is_shrunk(kv_cache_bytes: int | None, lease: LeaseState) -> bool:
     return kv_cache_bytes < _SHRUNK * (kv_cache_bytes + taken_bytes)
 
 
-def _claim(asked: Application, devices: Sequence[Device]) -> str:
+def _claim(asked: StartRequest, devices: Sequence[Device]) -> str:
     size = "the rest" if asked.wanted_bytes is None else format_size(asked.wanted_bytes)
     if asked.floor_bytes is not None:
         size = f"between {format_size(asked.floor_bytes)} and {size}"
@@ -202,5 +201,5 @@ def _advice(lease: LeaseState, flag: str | None, engine: Engine | None) -> str:
 
 
 def _clause(sentence: str) -> str:
-    """One of the daemon's sentences, to stand after a colon."""
+    """Turn one of the daemon's sentences into a clause that can follow a colon."""
     return sentence.rstrip(".")

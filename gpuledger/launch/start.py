@@ -11,7 +11,7 @@ from gpuledger.launch import report
 from gpuledger.launch.admission import Admission
 from gpuledger.launch.command import Launch
 from gpuledger.launch.console import Console
-from gpuledger.launch.demand import Application
+from gpuledger.launch.demand import StartRequest
 from gpuledger.launch.process.log_tail import LogTail
 from gpuledger.launch.process.relay import Relay
 from gpuledger.launch.process.subreaper import Subreaper
@@ -36,13 +36,12 @@ class StartResult(NamedTuple):
     restart: Restart | None
     output: list[threading.Event]  # set once all of it has been passed on
     excerpt: LogTail
-    launch: Launch
 
 
 class Start:
     def __init__(
         self,
-        asked: Application,
+        asked: StartRequest,
         keeper: Subreaper,
         console: Console,
         admission: Admission,
@@ -55,7 +54,6 @@ class Start:
         self.relay = Relay(console.stderr, self._readiness.hear)
         self._began = time.monotonic()
         self._correction = correction
-        self._is_joined = self._session.outer is not None
         self._is_shared = bool((lease := self._session.lease) and lease["overlapped"])
         self._restart: Restart | None = None
         self._reported = threading.Event()
@@ -67,7 +65,7 @@ class Start:
         self._keeper.start(launch.argv, environ, self.relay.child_fds)
         self.relay.begin()
 
-    def follow(self, launch: Launch, *, restart_if_shrunk: bool) -> StartResult:
+    def follow(self, *, restart_if_shrunk: bool) -> StartResult:
         """Wait until the command has gone. Meanwhile, another thread waits until it is ready."""
         threading.Thread(target=self._watch, args=(restart_if_shrunk,), daemon=True).start()
         try:
@@ -78,23 +76,22 @@ class Start:
             output = self.relay.finish()
             self.relay.settle()
             was_ready = self._readiness.end()
-        if was_ready and not self._is_joined:
+        if was_ready:
             self._reported.wait(0.5)
         if self._correction and not was_ready and (problem := self._correction.problem()):
             self._console.say(f"its measurement was not corrected: {problem}")
         if leftovers:
             processes = "1 process" if leftovers == 1 else f"{leftovers} processes"
             self._console.say(f"stopped {processes} that the command left behind")
-        return StartResult(
-            status, was_ready, self._restart, output, self._readiness.excerpt, launch
-        )
+        return StartResult(status, was_ready, self._restart, output, self._readiness.excerpt)
 
     def _watch(self, restart_if_shrunk: bool) -> None:
         allocated = self._correction.all_allocated if self._correction else lambda: False
         if not self._readiness.wait(self._console, self._used_bytes, allocated, self.relay.settle):
             return
-        if self._is_joined:
+        if self._session.outer:
             self._runner.submit(self._admission.ready(None, {}))
+            self._reported.set()
         else:
             self._end_turn(restart_if_shrunk)
 

@@ -16,14 +16,15 @@ from gpuledger.api.documents import LeaseState, Status
 from gpuledger.api.errors import DaemonUnavailable, LedgerError
 from gpuledger.client.runner import Driver, Runner, result_within
 from gpuledger.client.waiting import Cancelled
-from gpuledger.engines import read_command
+from gpuledger.engines import Setting, read_command
 from gpuledger.errors import CommandError
+from gpuledger.gpus.nvidia.discovery import LocalGpus
 from gpuledger.launch import command, report
 from gpuledger.launch.admission import Admission
 from gpuledger.launch.console import Console
-from gpuledger.launch.demand import Application
+from gpuledger.launch.demand import StartRequest
 from gpuledger.launch.options import MISCONFIGURED, NO_DAEMON, Failure, Options
-from gpuledger.launch.placement import LocalGpus, place
+from gpuledger.launch.placement import place
 from gpuledger.launch.process import execution, signals, tree
 from gpuledger.launch.process.execution import Inherited
 from gpuledger.launch.process.subreaper import Subreaper
@@ -46,9 +47,10 @@ class Wrapper:
         self._options, self._inherited, self._keeper = options, inherited, keeper
         self._console = Console(inherited.environ)
         self._driver = Driver(options.socket, options.connect_seconds)
-        self._admission = Admission(options, self._driver, self._console, self._apply)
+        self._admission = Admission(options, self._driver, self._console, self._make_request)
         self._runner = Runner(self._driver, self._admission.session)
         self._local: LocalGpus = ""
+        self._setting: Setting | None = None  # what was added to the latest start for its size
         self._start: Start | None = None  # None while it waits
         self._starting = threading.Lock()
         self._stop_signal = 0
@@ -75,7 +77,9 @@ class Wrapper:
             if self._options.require_daemon:
                 raise Failure(NO_DAEMON, f"{error} (--require-daemon)") from None
             status = None
-        return preview(self._apply(status, True), status, self._driver.client.socket, self._console)
+        return preview(
+            self._make_request(status, True), status, self._driver.client.socket, self._console
+        )
 
     def _run(self) -> int:
         self._check_command()
@@ -112,7 +116,7 @@ class Wrapper:
         if argv[0] != "vllm":  # a daemon with simulated cards brings its own
             execution.require(argv[0], self._inherited.environ | variables)
 
-    def _apply(self, status: Status | None, is_waiting: bool) -> Application:
+    def _make_request(self, status: Status | None, is_waiting: bool) -> StartRequest:
         """Work out what to ask for. Once the command runs, only a failed NVML is asked again."""
         if is_waiting or isinstance(self._local, str):
             self._local = self._keeper.discover_gpus()
@@ -120,11 +124,12 @@ class Wrapper:
         if is_waiting and not self._options.dry_run:
             argv, variables = placement.command.launch(None)
             execution.require(argv[0], placement.environ | variables)
-        return Application(self._options, placement)
+        return StartRequest(self._options, placement)
 
     def _attempt(self, restart_if_shrunk: bool) -> StartResult:
         asked, permit = self._runner.submit(self._admission.wait()).result()
         launch = command.prepare(asked, permit)
+        self._setting = launch.setting
         self._console.say(*filter(None, [launch.note]))
         with self._correction(asked, permit) as correction:
             self._console.flushed().wait(_GOODBYE_SECONDS)
@@ -134,7 +139,7 @@ class Wrapper:
             with self._starting:
                 start.begin(launch)
                 self._start = start
-            return start.follow(launch, restart_if_shrunk=restart_if_shrunk)
+            return start.follow(restart_if_shrunk=restart_if_shrunk)
 
     def _release(self, wait_seconds: float) -> LeaseState | None:
         """Release the lease and the locks. Return the lease if the daemon answers in time."""
@@ -143,7 +148,7 @@ class Wrapper:
         return result_within(self._runner.submit(self._admission.release()), wait_seconds)
 
     def _correction(
-        self, asked: Application, permit: command.Permit
+        self, asked: StartRequest, permit: command.Permit
     ) -> "contextlib.AbstractContextManager[Correction | None]":
         if asked.is_exact and permit.joined:
             self._console.say("warning: --exact and --overlap count only on the outer wrapper")
@@ -165,7 +170,7 @@ class Wrapper:
         for line in outcome.excerpt.lines():
             transcript.feed(line)
         if lines := transcript.summary(lease):
-            lines += report.size_hint(outcome.launch, lines)
+            lines += report.size_hint(self._setting, lines)
             self._console.report_failure(lines)
 
     def _flush(self, events: Iterable[threading.Event]) -> None:

@@ -7,7 +7,7 @@ _PART_BYTES = 256 << 10
 
 
 class LogTail:
-    """The beginning and the end of the start-up, and the end of what came after it."""
+    """Keeps the first and last lines of the start-up, and the last lines after it."""
 
     def __init__(self) -> None:
         self._parts = [bytearray()]

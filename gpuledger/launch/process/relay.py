@@ -15,7 +15,7 @@ _CHUNK_BYTES = 1 << 16
 _MAX_LINE_BYTES = 1 << 14
 _SETTLE_SECONDS = 0.5
 
-# Takes some whole lines, and the unfinished one after them, which it will be given again.
+# Takes whole lines, and the unfinished line after them. The unfinished line is passed again later.
 Listener = Callable[[bytes, bytes], None]
 
 
@@ -39,7 +39,7 @@ class Relay:
             channel.resize()
 
     def settle(self) -> None:
-        """Let the listener hear what the command has written so far, if that is soon done."""
+        """Wait, briefly, until the listener has had all that the command has written so far."""
         deadline = time.monotonic() + _SETTLE_SECONDS
         while time.monotonic() < deadline and not all(c.idle() for c in self._channels):
             time.sleep(0.005)
@@ -89,7 +89,7 @@ class _Channel:
     def _pass_on(self) -> bool:
         closing = self.closing
         if not self._readable(1000):
-            return not closing  # a process that is not ours to stop holds the inlet open
+            return not closing  # if closing, some other program still holds the inlet open
         self._busy = True
         data = os.read(self._outlet, _CHUNK_BYTES)
         if not data:
@@ -110,7 +110,7 @@ class _Channel:
 
 
 def _open_like(fd: int) -> tuple[int, int]:
-    """(outlet, inlet): a terminal if `fd` is one, so that colours and progress bars stay on."""
+    """Return (outlet, inlet): a terminal if `fd` is a terminal, so that colours stay on."""
     with contextlib.suppress(OSError, termios.error):
         modes = termios.tcgetattr(fd)
         modes[1] &= ~termios.OPOST  # the real terminal turns "\n" into "\r\n", once

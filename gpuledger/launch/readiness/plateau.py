@@ -4,9 +4,8 @@ import contextlib
 from collections.abc import Iterable
 
 from gpuledger.linux import proc
-from gpuledger.units import CONTEXT_BYTES, MIB
+from gpuledger.units import CONTEXT_BYTES, MIB, STILL_BYTES
 
-_MOVED_BYTES = 64 * MIB
 _DOWNLOADING_BYTES = 8 * MIB
 _LOADED_BYTES = CONTEXT_BYTES * 3 // 2
 # A command that holds no more than a CUDA context is probably still importing or downloading.
@@ -25,7 +24,7 @@ class Plateau:
         GPU memory is flat during a download too, so a command that writes is not still.
         """
         level_bytes = self._used_bytes if used_bytes is None else used_bytes
-        moved = abs(level_bytes - self._used_bytes) > _MOVED_BYTES
+        moved = abs(level_bytes - self._used_bytes) > STILL_BYTES
         if moved or abs(written_bytes - self._written_bytes) > _DOWNLOADING_BYTES:
             self._since, self._used_bytes, self._written_bytes = now, level_bytes, written_bytes
         loaded = used_bytes is not None and used_bytes > _LOADED_BYTES

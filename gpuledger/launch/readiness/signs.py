@@ -106,11 +106,10 @@ class Readiness:
                 break
             elif self._changed.wait(_POLL_SECONDS * (2 if self._guesses else 1)):
                 self._changed.clear()
-        if self._is_over and not self._logged:
-            return False
         settle()  # the cache's size is in lines that may still be on their way
-        self._is_ready = True
-        return True
+        with self._reading:  # `end` must give the same answer, or this could end a retry's turn
+            self._is_ready = self._is_ready or not self._is_over
+        return self._is_ready
 
     def _answers(self, console: Console) -> bool:
         if self._prober and self._prober.answers():
@@ -131,9 +130,10 @@ class Readiness:
 
     def end(self) -> bool:
         """Call once the command has gone. Returns whether it had become ready."""
-        self._is_over = True
+        with self._reading:
+            self._is_over, self._is_ready = True, self._is_ready or self._logged
         self._changed.set()
-        return self._is_ready or self._logged
+        return self._is_ready
 
 
 def _given_probe(options: Options) -> Probe | None:
