@@ -40,7 +40,8 @@ def fit(card: TrackedGpu, lease: LeaseEntry, reserve_bytes: int) -> Fit:
     available = available_bytes(card, reserve_bytes, lease)
     size = _size(card, lease)
     if lease.phase.has_claim:
-        size = held if size is None else size
+        if size is None or size >= min(lease.claim.by_gpu.values()):
+            size = max(held, size or 0)  # only a size below every claim is a request to lower them
         return Fit(card, size, size if size <= max(held, available) else None, size > held)
     if lease.request.adopt:
         if not card.usage.share(lease).attributed:  # its memory is already there, under no name

@@ -1,4 +1,10 @@
-"""Changes a claim between grants: lowers it on request, or settles a provisional one."""
+"""Changes a claim between grants: lowers it on request, or settles a provisional one.
+
+A lease with no size of its own gets a provisional claim, which is often the whole GPU. It keeps all
+of that while it may still be loading, even if its turn is passed on. The claim is fixed at the
+lease's peak use when the holder is ready. If the holder is not ready by the turn timeout, the claim
+falls to the peak use so far, and follows that peak until the holder is ready.
+"""
 
 from gpuledger.core.effects import Rejected
 from gpuledger.core.lease import Basis, Claim, LeaseEntry
@@ -14,17 +20,18 @@ def lower(lease: LeaseEntry, claim_bytes: int) -> None:
     lease.claim = Claim({uuid: min(n, claim_bytes) for uuid, n in lease.claim.by_gpu.items()})
 
 
-def settle(table: LeaseTable, lease: LeaseEntry, now: float) -> None:
-    """Fix a provisional claim at the lease's peak use, unless a GPU cannot be read."""
-    if not lease.claim.provisional or any(card.stale(now) for card in table.cards_of(lease)):
+def settle(table: LeaseTable, lease: LeaseEntry, *, final: bool) -> None:
+    """Set a provisional claim to the lease's peak use. If `final`, the claim becomes fixed."""
+    if not lease.claim.provisional:
         return
-    sizes = {}
+    sizes, basis = {}, lease.claim.basis
     for uuid, claimed_bytes in lease.claim.by_gpu.items():
-        used_bytes = table.cards[uuid].usage.share(lease).used_bytes
-        least_bytes = 0 if lease.claim.basis is Basis.REST else claimed_bytes
-        sizes[uuid] = max(lease.turn.watches[uuid].own_peak_bytes, used_bytes, least_bytes)
-    lease.claim = Claim(sizes)
-    table.amend(lease)
+        watch, share = lease.turn.watches[uuid], table.cards[uuid].usage.share(lease)
+        watch.own_peak_bytes = max(watch.own_peak_bytes, share.used_bytes)
+        sizes[uuid] = max(watch.own_peak_bytes, 0 if basis is Basis.REST else claimed_bytes)
+    if (claim := Claim(sizes, Basis.FIXED if final else basis)) != lease.claim:
+        lease.claim = claim
+        table.amend(lease)
 
 
 def in_words(table: LeaseTable, lease: LeaseEntry) -> str:

@@ -166,6 +166,11 @@ class LeaseEntry:
         return self.phase in (Phase.ENDED, Phase.REFUSED)
 
     @property
+    def adopting(self) -> bool:
+        """Whether its engine is already running, and it has yet to get its claim."""
+        return self.request.adopt and self.phase is Phase.NEW
+
+    @property
     def turn(self) -> WatchedTurn:
         """`last_turn`, for a lease that is known to have had a grant."""
         assert self.last_turn

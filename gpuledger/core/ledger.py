@@ -81,7 +81,10 @@ class Ledger(LeaseTable):
     def create(self, lease_id: str, request: Request, want: Want, now: float) -> LeaseEntry:
         """Queue a new lease, or return the one that has the request's idempotency key."""
         if repeat := self.repeat_of(request):
-            return repeat
+            if repeat.request.adopt or not request.adopt:
+                return repeat
+            if repeat.phase in transitions.TRANSITIONS[transitions.Event.ADOPT]:
+                return transitions.adopt(self, repeat, want)
         if unknown := [uuid for uuid in request.gpus if uuid not in self.cards]:
             known = ", ".join(self.cards) or "none"
             detail = f"no GPU here has the UUID {unknown[0]!r}; it has {known}"
@@ -116,6 +119,7 @@ class Ledger(LeaseTable):
         for lease in list(self.leases.values()):
             if lease.drain:
                 transitions.check_drain(self, lease, lease.drain, now)
+        self.adoptions.open(self.cards, now)
         self._serve_queue(now)
         self._review(now)
         self.forget_finished(now)
@@ -132,7 +136,8 @@ class Ledger(LeaseTable):
                 if reason != lease.reason:
                     transitions.keep_waiting(self, lease, reason, now)
                 continue
-            match scheduler.decide(lease, self.cards_of(lease), ahead, self.rules, now):
+            pause = self.adoptions.pause(lease, now)
+            match scheduler.decide(lease, self.cards_of(lease), ahead, pause, self.rules, now):
                 case scheduler.Grant() as decision:
                     transitions.grant(self, lease, decision, now)
                     skip = scheduler.SkipUnchanged(self.cards, served, now)
@@ -140,7 +145,7 @@ class Ledger(LeaseTable):
                     transitions.refuse(self, lease, decision, now)
                 case scheduler.Wait(reason, holds_place):
                     transitions.keep_waiting(self, lease, reason, now)
-                    for uuid in lease.gpus if holds_place else ():
+                    for uuid in lease.gpus if holds_place or lease.adopting else ():
                         ahead.setdefault(uuid, lease)
 
     def _review(self, now: float) -> None:

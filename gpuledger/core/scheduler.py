@@ -1,8 +1,14 @@
 """Decides, for one waiting lease, between a grant, a refusal and more waiting.
 
-The ledger asks for each waiter in arrival order. A waiter that fits and cannot go yet holds its
-place on all of its GPUs, so that later requests cannot starve one that needs several. A waiter
-that does not fit holds nothing, and is passed. Nobody holds part of a turn, so nobody deadlocks.
+The ledger asks about each waiter in queue order. A lease gets the turn on all of its GPUs or on
+none, so there is no deadlock. A waiter that does not fit is passed by later ones. A waiter that
+fits and cannot go yet *holds its place* on all of its GPUs, so that later requests cannot starve a
+request for several.
+
+A place on an idle GPU wastes that GPU while another of the waiter's GPUs has a slow turn. So the
+waiter gives up its place once that turn has lasted `place_seconds`, and also longer than the waiter
+had waited when the turn began. The second condition prevents starvation: the waiter's patience at
+least doubles each time it is passed, until no turn can outlast it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -74,10 +80,14 @@ def decide(
     lease: LeaseEntry,
     cards: Sequence[TrackedGpu],
     ahead: Mapping[str, LeaseEntry],
+    pause: Reason | None,
     rules: Rules,
     now: float,
 ) -> Grant | Refuse | Wait:
-    """Decide for one waiter. `ahead` has the first lease that holds its place on each GPU."""
+    """Decide for one waiter.
+
+    `ahead` has the first lease that holds its place on each GPU. A `pause` puts off a grant.
+    """
     fits = [admission.fit(card, lease, rules.reserve_bytes) for card in cards]
     if decision := _never_fits(lease, fits, rules) or _unreadable(cards, rules, now):
         return decision
@@ -90,7 +100,9 @@ def decide(
     # Only a start is corrected: a sleep or a wake measures the whole card.
     overlap = lease.request.overlap and lease.phase is Phase.NEW
     shared = overlap and all(_can_share(fit, lease, rules) for fit in fits)
-    obstacle = _busy(cards, shared=shared) or _behind(cards, ahead)
+    if busy := _busy(cards, shared=shared):
+        return Wait(busy, holds_place=len(cards) == 1 or not _is_held_up(lease, cards, rules, now))
+    obstacle = _behind(cards, ahead) or pause
     if not obstacle and not shared:
         obstacle = _unquiet(lease, cards, rules, now)
     if not obstacle and not fresh:
@@ -154,11 +166,20 @@ def _busy(cards: Sequence[TrackedGpu], *, shared: bool) -> Reason | None:
     return None
 
 
+def _is_held_up(lease: LeaseEntry, cards: Sequence[TrackedGpu], rules: Rules, now: float) -> bool:
+    """Whether a turn on one of its GPUs has outlasted the lease's patience."""
+    began = (other.turn.began_at for card in cards for other in card.usage.starters)
+    return any(now - at > max(rules.place_seconds, at - lease.changed_at) for at in began)
+
+
 def _behind(cards: Sequence[TrackedGpu], ahead: Mapping[str, LeaseEntry]) -> Reason | None:
+    """The wait behind another waiter. Its blocker is whoever holds up that waiter."""
     for card in cards:
         if other := ahead.get(card.gpu.uuid):
-            sentence = f"waiting behind {other.name}, which asked for {card.gpu.label} first"
-            return Reason(Code.WAITING_FOR_TURN, sentence, other.id)
+            cause = other.reason
+            sentence = f"waiting behind {other.name}, which is next on {card.gpu.label} and is"
+            blocker_id = cause.blocker_id or other.id
+            return Reason(Code.WAITING_FOR_TURN, f"{sentence} {cause.sentence}", blocker_id)
     return None
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import count
 
 from gpuledger.api.codes import State
+from gpuledger.core.adoption import AdoptionWindow
 from gpuledger.core.baselines import MAX_CONFIGS, StartBaseline
 from gpuledger.core.effects import Amended, Effect, Forgotten, Learned, Moved, Rejected
 from gpuledger.core.lease import LeaseEntry, Phase, QueueEntry, Reason, Request, Want
@@ -20,9 +21,10 @@ class LeaseTable:
         self.rules = rules
         self.cards: dict[str, TrackedGpu] = {}
         self.leases: dict[str, LeaseEntry] = {}
-        self.queue: dict[str, LeaseEntry] = {}  # in arrival order
+        self.queue: dict[str, LeaseEntry] = {}  # adoptions first, then in arrival order
         self.finished: dict[str, LeaseEntry] = {}  # oldest first
         self.usual: dict[str, StartBaseline] = {}  # by config key; least recently learned first
+        self.adoptions = AdoptionWindow(rules.adoption_seconds)
         self.effects: list[Effect] = []
         self._by_key: dict[tuple[int, ProcessId | None, str | None], LeaseEntry] = {}
         self._places = count(1)
@@ -62,7 +64,7 @@ class LeaseTable:
         for lease in leases:
             if lease not in lost:
                 self.amend(lease)
-        self.queue = dict(sorted(self.queue.items(), key=lambda item: item[1].asked.place))
+        self._sort_queue()
         return lost
 
     def track(self, gpu: Gpu, now: float) -> TrackedGpu:
@@ -73,6 +75,7 @@ class LeaseTable:
     def find(self, lease_id: str) -> LeaseEntry:
         if lease := self.leases.get(lease_id) or self.finished.get(lease_id):
             return lease
+        self.adoptions.suspect_all = True
         detail = "no lease has that id: it ended long ago, or the node has rebooted"
         raise Rejected("unknown_lease", detail)
 
@@ -81,6 +84,9 @@ class LeaseTable:
 
     def cards_of(self, lease: LeaseEntry) -> list[TrackedGpu]:
         return [self.cards[uuid] for uuid in lease.gpus]
+
+    def is_readable(self, lease: LeaseEntry, now: float) -> bool:
+        return not any(card.stale(now) for card in self.cards_of(lease))
 
     def queue_entry(
         self, want: Want, key: str | None = None, caller: ProcessId | None = None
@@ -124,7 +130,8 @@ class LeaseTable:
             if young and len(self.finished) <= MAX_FINISHED:
                 return
             del self.finished[lease.id]
-            self._by_key.pop(_key(lease.request), None)
+            if self.repeat_of(lease.request) is lease:
+                del self._by_key[_key(lease.request)]
             self.effects.append(Forgotten(lease.id))
 
     def _index(self, lease: LeaseEntry) -> None:
@@ -136,8 +143,14 @@ class LeaseTable:
         self.leases[lease.id] = lease
         if lease.state is State.QUEUED:
             self.queue[lease.id] = lease
+        if lease.adopting:
+            self._sort_queue()
         for card in self.cards_of(lease):
             card.index.put(lease)
+
+    def _sort_queue(self) -> None:
+        ordered = sorted(self.queue.values(), key=lambda x: (not x.adopting, x.asked.place))
+        self.queue = {lease.id: lease for lease in ordered}
 
 
 def _key(request: Request) -> tuple[int, ProcessId | None, str | None]:

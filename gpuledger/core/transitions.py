@@ -28,6 +28,7 @@ route in `daemon/http/lease_routes.py`. If time or a reading causes it, call it 
 `Ledger.advance`. Do not add an API state: released clients wait for the ones that they know.
 """
 
+from dataclasses import replace
 from enum import Enum
 
 from gpuledger.api.codes import Code, Outcome, Verdict
@@ -53,6 +54,7 @@ class Event(Enum):
     PASS_TURN = "give up a turn"
     TURN_TIMEOUT = "run out of time"
     ASK_TURN = "ask for another turn"
+    ADOPT = "be adopted"
     JOIN = "be joined"
     RENEW = "be renewed"
     LET_GO = "be released"
@@ -69,12 +71,15 @@ TRANSITIONS: dict[Event, dict[Phase, Phase]] = {
     Event.PASS_TURN: {STARTING: RUNNING, REQUEUED: RUNNING, RUNNING: RUNNING},
     Event.TURN_TIMEOUT: {STARTING: RUNNING},
     Event.ASK_TURN: {RUNNING: REQUEUED},
+    Event.ADOPT: {phase: phase for phase in (NEW, STARTING, RUNNING, REQUEUED)},
     Event.JOIN: {phase: phase for phase in (NEW, STARTING, RUNNING, REQUEUED)},
     Event.RENEW: {phase: phase for phase in (NEW, STARTING, RUNNING, REQUEUED, DRAINING)},
     Event.LET_GO: {NEW: ENDED, STARTING: DRAINING, RUNNING: DRAINING, REQUEUED: DRAINING}
     | {phase: phase for phase in (DRAINING, ENDED, REFUSED)},
     Event.DRAINED: {DRAINING: ENDED},
 }
+
+_UNWATCHED = "it was started before it had a lease"
 
 
 def _next_phase(lease: LeaseEntry, event: Event) -> Phase:
@@ -106,7 +111,7 @@ def grant(table: LeaseTable, lease: LeaseEntry, decision: Grant, now: float) -> 
         usual = table.usual.get(lease.request.config_key or "", StartBaseline())
         lease.usual_seconds, lease.usual_kv_cache_bytes = usual.medians()
         if lease.request.adopt:
-            turn.miss("it was started before it had a lease")
+            turn.miss(_UNWATCHED)
     which = "a shared" if decision.shared else "the"
     sentence = f"it has {which} turn, and claims {claims.in_words(table, lease)}"
     table.effects.append(Granted(lease, now - lease.changed_at))
@@ -115,10 +120,10 @@ def grant(table: LeaseTable, lease: LeaseEntry, decision: Grant, now: float) -> 
 
 
 def refuse(table: LeaseTable, lease: LeaseEntry, decision: Refuse, now: float) -> None:
-    cards, answer = table.cards_of(lease), lease.answer
+    answer = lease.answer
     answer.rooms, answer.refusal = {}, None
-    if not any(card.stale(now) for card in cards):
-        answer.rooms = admission.rooms(cards, lease, table.rules.reserve_bytes)
+    if table.is_readable(lease, now):
+        answer.rooms = admission.rooms(table.cards_of(lease), lease, table.rules.reserve_bytes)
         answer.refusal = decision.refusal
     table.effects.append(TurnRefused(lease, decision.reason))
     _fire(table, lease, Event.REFUSE, decision.reason, now)
@@ -138,6 +143,18 @@ def keep_waiting(table: LeaseTable, lease: LeaseEntry, reason: Reason, now: floa
 
 
 # What clients ask.
+
+
+def adopt(table: LeaseTable, lease: LeaseEntry, want: Want) -> LeaseEntry:
+    """Turn a lease into an adoption: its client never got the answer, and started without it."""
+    _next_phase(lease, Event.ADOPT)
+    lease.request = replace(lease.request, adopt=True, overlap=False)
+    if lease.phase is NEW:
+        lease.asked.want, lease.reason = want, UNREAD
+    elif lease.phase is STARTING and lease.turn.is_start:
+        lease.turn.miss(_UNWATCHED)
+    table.amend(lease)
+    return lease
 
 
 def ready(
@@ -160,12 +177,12 @@ def ready(
     first_figure = lease.kv_cache_bytes is None and kv_cache_bytes is not None
     if kv_cache_bytes is not None:
         lease.kv_cache_bytes = kv_cache_bytes
-    if lease.phase is STARTING:
+    if in_turn := lease.phase is STARTING:
         _finish_turn(table, lease, Event.READY, "it was ready", now)
-    elif lease.turn.overdue:
+    elif lease.turn.overdue or (lease.claim.provisional and lease.reason.code is not Code.READY):
         lease.turn.overdue = False
         lease.reason = Reason(Code.READY, "it was ready after its turn had been passed on")
-    elif first_figure:
+    if first_figure and not in_turn:
         _learn(table, lease, None)
         table.effects.append(Measured(lease))
     table.amend(lease)
@@ -198,7 +215,7 @@ def ask_turn(
     if key is None or key != lease.asked.turn_key:
         _next_phase(lease, Event.ASK_TURN)
         lease.asked, lease.answer.refusal = table.queue_entry(want, key, caller), None
-        lease.claim = Claim(lease.claim.by_gpu)
+        claims.settle(table, lease, final=True)  # a further turn means that the start is over
         _fire(table, lease, Event.ASK_TURN, UNREAD, now)
 
 
@@ -258,8 +275,12 @@ def check_timers(table: LeaseTable, lease: LeaseEntry, now: float) -> None:
     elif lease.phase is STARTING and now - lease.changed_at >= rules.turn_seconds:
         lease.turn.overdue = True
         _finish_turn(table, lease, Event.TURN_TIMEOUT, "its turn ran out", now)
-    elif lease.phase is RUNNING and not lease.turn.overdue:
-        claims.settle(table, lease, now)
+    if lease.phase is RUNNING and lease.claim.provisional and table.is_readable(lease, now):
+        if lease.reason.code is Code.READY:
+            claims.settle(table, lease, final=True)
+        elif now - lease.turn.began_at >= rules.turn_seconds:
+            lease.turn.overdue = True  # even if its turn was passed on before the timeout
+            claims.settle(table, lease, final=False)
 
 
 def check_drain(table: LeaseTable, lease: LeaseEntry, drain: Drain, now: float) -> None:
@@ -272,9 +293,10 @@ def check_drain(table: LeaseTable, lease: LeaseEntry, drain: Drain, now: float) 
     unlisted = [card for card in cards if card.freshness.list_asked_at < drain.began_at]
     for card in unlisted:  # ask at every step: the last request may have met a list in flight
         card.freshness.wants_list = True
+    empty = all(card.usage.holds_nothing(lease) for card in cards)
     falling = drain.fell_at is not None and now - drain.fell_at < grace / 2
     abandoned = drain.gone_at is not None and now - drain.gone_at >= grace and not falling
-    if not unlisted and all(c.usage.holds_nothing(lease) and not c.stale(now) for c in cards):
+    if not unlisted and table.is_readable(lease, now) and empty:
         why = "its memory is free"
     elif abandoned or now - drain.began_at >= table.rules.drain_limit_seconds:
         why = f"its memory was not seen to go within {format_duration(now - drain.began_at)}"
@@ -307,7 +329,8 @@ def _end_turn(table: LeaseTable, lease: LeaseEntry, outcome: Outcome, now: float
         lease.disturbed = audit if audit.verdict is Verdict.DISTURBED else None
     seconds = lease.turn.seconds(now)
     if outcome is Outcome.READY:
-        claims.settle(table, lease, now)
+        if table.is_readable(lease, now):
+            claims.settle(table, lease, final=True)
         _learn(table, lease, seconds)
     table.effects.append(TurnEnded(lease, lease.turn.number, lease.claim.by_gpu, audit, seconds))
     return audit.sentence

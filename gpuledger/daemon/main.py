@@ -77,7 +77,7 @@ async def _serve(settings: Settings) -> None:
         reader = Reader(settings.reader_argv, trust_pids=settings.trust_pids)
         stack.push_async_callback(reader.close)
         service = _load_service(settings, reader, stack)
-        first_reading = _start_task(_read_first(service, reader), stack)
+        first_reading = _start_task(_read_first(service, reader, settings.socket.parent), stack)
         await asyncio.wait([first_reading], timeout=_DRIVER_WAIT_SECONDS)
         if first_reading.done():
             first_reading.result()  # with no driver, exit before serving any request
@@ -135,14 +135,14 @@ def _load_service(settings: Settings, reader: Reader, stack: contextlib.AsyncExi
     return service
 
 
-async def _read_first(service: Service, reader: Reader) -> None:
+async def _read_first(service: Service, reader: Reader, socket_folder: Path) -> None:
     """Start NVML, and take the first reading."""
     try:
         await reader.start()
     except NoDriver:
         if not service.ledger.leases:  # a daemon that has leases waits for the driver
             raise
-    await service.start()
+    await service.start(socket_folder)
 
 
 async def _tick(service: Service, folder: SocketFolder, systemd: str | None) -> None:

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import hmac
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 import structlog
 
@@ -23,6 +24,7 @@ from gpuledger.daemon.events import Events
 from gpuledger.daemon.metrics import Metrics
 from gpuledger.daemon.reader.readings import Reader
 from gpuledger.daemon.store.snapshot import Store
+from gpuledger.linux.folder_lock import FolderLock
 from gpuledger.linux.identity import ProcessId
 from gpuledger.linux.pidfd import ExitWatch
 
@@ -65,17 +67,18 @@ class Service:
         return now
 
     def token(self, lease: LeaseEntry) -> str:
-        """Derived and not stored, so that it cannot reach a listing."""
+        """Derive the lease's token. It is never stored, so it cannot leak into a listing."""
         return hmac.digest(self._secret, lease.id.encode(), "sha256")[:20].hex()
 
-    async def start(self) -> None:
-        """Check what was restored against live processes and NVML."""
+    async def start(self, socket_folder: Path) -> None:
+        """Check the restored leases against live processes and NVML, and take the first reading."""
         for lease in self.ledger.finish_restoring(self._reader.discovery.gpus, self.now()):
-            log.error(
-                "lease_not_restored",
-                id=lease.id,
-                why="its GPU's row was lost, and NVML does not list that GPU",
-            )
+            why = "its GPU's row was lost, and NVML does not list that GPU"
+            log.error("lease_not_restored", id=lease.id, why=why)
+        start_lock = FolderLock(str(socket_folder))  # a wrapper holds it while its engine loads
+        with contextlib.suppress(OSError):
+            self.ledger.adoptions.suspect_all |= not start_lock.take(shared=False)
+        start_lock.release()
         for lease in list(self.ledger.leases.values()):
             self.watch(lease)
         asyncio.get_running_loop().add_reader(self._exits.fileno(), self.step)
@@ -99,15 +102,17 @@ class Service:
 
     @contextlib.contextmanager
     def change(self) -> Iterator[float]:
-        """Give the time for a change to the ledger, and then let its consequences follow."""
+        """Wrap a change to the ledger: yield the time, and call `step` afterwards."""
         yield self.now()
         self.step()
 
     def step(self) -> None:
+        """Decide what follows from the latest changes, then store and publish it."""
         self._advance()
         self._wake.set()  # the next poll may now be due sooner
 
     def watch(self, lease: LeaseEntry) -> None:
+        """Watch for the exit of the lease's holder, and of the caller of a bound turn."""
         for process in _watched(lease):
             if not lease.finished and not self._exits.add(process):
                 self.ledger.holder_gone(process, self.now())

@@ -35,6 +35,10 @@ class Rig:
             self.ledger.observe(map(self._reading, self.gpus), self.now, self.now)
             self.effects += self.ledger.advance(self.now)
 
+    def lose_the_store(self):
+        self.ledger = Ledger(self.ledger.rules)
+        self.wait()
+
     def process(self, *ancestors, name="python"):
         return Process(ProcessId(next(self._pids), 1), None, name, ancestors)
 

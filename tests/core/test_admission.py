@@ -85,6 +85,55 @@ def test_a_lease_with_no_size_claims_the_rest_and_then_its_peak():
     assert rest.claim.by_gpu["0"] == 9 * GIB
 
 
+def test_the_rest_outlasts_a_turn_that_is_passed_on_and_becomes_the_peak_at_ready():
+    rig = Rig()
+    rest = rig.ask("rest")
+    rig.ledger.release_turn(rest, "an operator", rig.now)
+    worker = rig.worker(rest, 1)
+    assert (states(rest), rig.available()) == ("running", 0)
+    rig.hold(worker, 9)
+    rig.ready(rest)
+    assert (rest.claim.by_gpu["0"], rest.claim.provisional) == (9 * GIB, False)
+
+
+@pytest.mark.parametrize("passed_on", [False, True])
+def test_the_rest_follows_its_peak_from_the_turn_timeout_and_a_finding_says_so(passed_on):
+    rig = Rig(turn_seconds=5)
+    rest, waiter = rig.ask("rest"), rig.ask("waiter", 10, wait=10 * passed_on)
+    worker = rig.worker(rest, 1)
+    if passed_on:
+        rig.ledger.release_turn(rest, "an operator", rig.now)
+    rig.wait(5)
+    assert states(rest, waiter) == "running starting"
+    assert rig.findings()["turn_overdue"].message.endswith("now claims its peak use, 1.0 GiB")
+    for gib in (6, 4):
+        rig.hold(worker, gib)
+    rig.ready(rest)
+    rig.hold(worker, 7)
+    assert (rest.claim.by_gpu["0"], rig.findings()) == (6 * GIB, {})
+
+
+def test_a_further_turn_does_not_make_the_rest_permanent():
+    rig = Rig()
+    rest = rig.ask("rest")
+    rig.worker(rest, 3)
+    rig.ledger.release_turn(rest, "an operator", rig.now)
+    rig.again(rest)
+    assert rig.available() == 29
+
+
+@pytest.mark.parametrize(("size", "claims"), [(10, [20, 10]), (4, [20, 4]), (2, [2, 2])])
+def test_a_turn_lowers_claims_only_if_it_asks_for_less_than_all_of_them(size, claims):
+    rig = Rig(gpus=2)
+    lease = rig.ask("a", gpus="01")
+    rig.worker(lease, 20)
+    rig.worker(lease, 4, "1")
+    rig.ready(lease)
+    rig.again(lease, size)
+    rig.ledger.release_turn(lease, "its holder", rig.now)
+    assert [n / GIB for n in lease.claim.by_gpu.values()] == claims
+
+
 def test_the_rest_is_at_least_one_and_a_half_gib():
     rig = Rig()
     rig.running("first", 31, used=1)

@@ -84,6 +84,32 @@ def test_with_estimates_the_lease_that_drains_is_the_one_whose_memory_went():
     assert (states(a), rig.used(b), rig.available()) == ("ended", 6, 16)
 
 
+@pytest.mark.parametrize(("loaded", "taken_meanwhile"), [(14, 0), (3, 0), (9, 2)])
+def test_with_estimates_a_crash_in_a_neighbours_turn_leaves_no_orphan(loaded, taken_meanwhile):
+    rig = Rig(lists=False)
+    a, crashing = rig.running("a", 14.4, used=14)
+    b = rig.ask("b", 14.4)
+    worker = rig.worker(b, loaded)
+    del rig.listed["0"][crashing]
+    rig.hold(worker, loaded + taken_meanwhile)
+    rig.die(a)
+    rig.hold(worker, 14)
+    restart = rig.ask("a", 14.4)
+    rig.ready(b)
+    rig.wait(11)
+    assert (states(restart), rig.used(b), rig.findings()) == ("starting", 14, {})
+
+
+def test_with_estimates_a_starters_own_small_fall_hides_no_orphan():
+    rig = Rig(lists=False)
+    a, _ = rig.running("a", 14, used=14)
+    b = rig.ask("b", 14)
+    rig.hold(rig.worker(b, 9), 7)
+    rig.die(a)
+    rig.wait(11)
+    assert (rig.used(b), rig.findings()["orphaned_memory"].bytes) == (7, 14 * GIB)
+
+
 def test_a_member_stays_one_after_it_is_re_parented_and_so_do_its_later_children():
     rig = Rig()
     lease, worker = rig.running("a", 10, used=3)

@@ -20,9 +20,34 @@ def test_a_request_for_two_gpus_gets_both_or_none_and_is_not_starved():
     first, both, late = rig.ask("first", 4), rig.ask("both", 4, "01"), rig.ask("late", 4, "1")
     assert states(both, late) == "queued queued"
     assert both.claim.by_gpu == {"0": 0, "1": 0}
-    assert late.reason.blocker_id == both.id
+    assert late.reason.blocker_id == first.id
+    assert late.reason.sentence == (
+        "waiting behind both, which is next on GPU 1 and is waiting for first to finish starting"
+    )
     rig.ready(first)
     assert states(both, late) == "starting queued"
+
+
+def test_a_start_that_hangs_keeps_an_idle_gpu_reserved_for_two_minutes_only():
+    rig = Rig(gpus=2)
+    hung, both, late = rig.ask("hung", 4), rig.ask("both", 4, "01"), rig.ask("late", 4, "1")
+    rig.wait(119)
+    assert states(late) == "queued"
+    rig.wait(2)
+    assert states(hung, both, late) == "starting queued starting"
+
+
+def test_slow_starts_that_alternate_between_two_gpus_do_not_starve_a_request_for_both():
+    rig = Rig(gpus=2, place_seconds=1)
+    slow, both = rig.ask("slow", 1), rig.ask("both", 4, "01")
+    for gpu in "1010":
+        other = rig.ask("slow", 1, gpu)
+        rig.wait(4)
+        rig.ready(slow)
+        if states(other) == "queued":
+            break
+        slow = other
+    assert states(both, other) == "starting queued"
 
 
 def test_a_waiter_for_room_is_passed_and_keeps_its_place():

@@ -181,15 +181,23 @@ def test_ready_reaches_a_daemon_that_was_down_at_the_time(bench):
     assert bench.lease("job", state="running")["id"] == lease_id
 
 
-def test_a_daemon_that_lost_its_store_hears_of_running_and_queued_wrappers(bench):
+@pytest.mark.parametrize("is_ready", [False, True], ids=["loading", "running"])
+def test_a_daemon_that_lost_its_store_lets_no_waiter_pass_an_engine(bench, is_ready):
     daemon = bench.serve()
-    bench.open("running")
-    bench.gated("running", "--claim", "20GiB").sees("ready after")
-    bench.gated("queued", "--claim", "40%", "--wait", "5m").sees("waiting")
+    engine = bench.gated("engine", "--claim", "20GiB")
+    engine.sees("started")
+    if is_ready:
+        bench.open("engine")
+        engine.sees("ready after")
+    waiter = bench.gated("waiter", "--claim", "40%", "--wait", "5m")
+    waiter.sees("waiting")
     daemon.destroy()
     bench.serve("--state-dir", bench.folder / "empty")
-    assert bench.lease("running")
-    assert bench.lease("queued")
+    lease = bench.lease("engine", state="running" if is_ready else "starting")
+    assert list(lease["claimed_bytes"].values()) == [20 * GIB]
+    bench.open("engine")
+    assert bench.lease("waiter", reason_code="waiting_for_room")["turn"] == 0
+    assert waiter.out == ""
 
 
 def test_an_operators_release_stops_no_engine_and_is_not_undone(bench):

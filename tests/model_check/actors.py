@@ -1,4 +1,10 @@
-"""Who comes and goes in the seeded simulation: engines, outsiders and faults."""
+"""Who comes and goes in the seeded simulation: engines, outsiders and faults.
+
+The referee knows nothing of these classes. Another kind of engine needs `holder`, `lease_id`,
+`stopped_until` and `crash`, and keeps `world.loading` and its processes' `lease_id` true.
+"""
+
+from dataclasses import replace
 
 from gpuledger.api.codes import State
 from gpuledger.core.lease import Basis, Request, Want
@@ -19,14 +25,16 @@ class Engine:
         self.holder = world.spawn(name, visible=not self.foreign)
         self.lease_id, self.workers, self.procs = None, {}, []
         self.stopped_until = 0
+        self._adoption = None  # what to ask a daemon that has lost its lease
         self.task = world.start(self._obeying_stops(self._life()))
-        self.renewer = world.start(self._obeying_stops(self._renew()))
+        self.keeper = world.start(self._obeying_stops(self._keep()))
 
     def crash(self):
         """Any of its workers may outlive the holder, for a moment or as an orphan."""
         world = self.world
         self.task.cancel()
-        self.renewer.cancel()
+        self.keeper.cancel()
+        world.loading.pop(self.lease_id, None)
         for proc in self.procs:
             world.start(_die(world, proc, world.random.choice([0, 0, 0, 0.3, 7])))
         world.kill(self.holder, _lag(world))
@@ -42,6 +50,7 @@ class Engine:
         for attempt in range(world.random.choice([1, 1, 1, 2])):
             if (yield from self._start(attempt)):
                 yield from self._serve()
+            self._adoption = None
             if world.chance(0.3):
                 break
             if world.chance(0.5):
@@ -52,11 +61,22 @@ class Engine:
             yield from self.daemon.release(self.lease_id, freed=True)
         self.crash()
 
-    def _renew(self):
-        while self.foreign:
-            yield 1
-            if self.lease_id:
-                yield from self.daemon.call(self.lease_id, lambda x, y, now: x.renew(y, now))
+    def _keep(self):
+        """Renew the lease, and register again if the daemon has lost it."""
+        daemon = self.daemon
+        while True:
+            yield 0.5
+            if self.foreign and self.lease_id:
+                yield from daemon.call(self.lease_id, lambda x, y, now: x.renew(y, now))
+            if self._adoption and daemon.up and daemon.state(self.lease_id) is None:
+                yield from daemon.create(self.lease_id, *self._adoption)
+                self.world.start(self._report_ready(self.lease_id))
+
+    def _report_ready(self, lease_id):
+        while lease_id in self.world.loading:
+            yield 0.1
+        yield from self.daemon.answer(lease_id)
+        yield from self.daemon.ready(lease_id, turn=1)
 
     def _start(self, attempt):
         world, daemon = self.world, self.daemon
@@ -72,22 +92,32 @@ class Engine:
             overlap=overlap,
         )
         want, self.lease_id = self._want(), request.key
-        if request.adopt:  # it started while there was no daemon
+        adoption = replace(request, adopt=True, exact=False, overlap=False)
+        if unleased := request.adopt or (not attempt and world.chance(0.05)):
+            if not request.adopt:  # its request arrived, but the answer never did
+                yield from daemon.create(self.lease_id, request, want)
+            request = adoption
             yield from self._spawn_workers()
             yield from self._resize(dict.fromkeys(request.gpus, GIB))
+            if daemon.state(self.lease_id) in (State.REFUSED, State.ENDED):
+                return False  # a second lease would need another id
         yield from daemon.create(self.lease_id, request, want)
         if world.chance(0.1):  # the answer was lost
             assert (yield from daemon.create("repeat", request, want)) == self.lease_id
         if world.chance(0.05):
             yield world.random.uniform(0, 1)
             return False
-        lease = yield from daemon.answer(self.lease_id)
+        while (lease := (yield from daemon.answer(self.lease_id))) is None:
+            yield from daemon.create(self.lease_id, request, want)
         if lease.state is not State.STARTING:
             return False
-        if not request.adopt:
+        self._adoption, world.loading[self.lease_id] = (adoption, want), request.gpus
+        if not unleased:
             yield from self._spawn_workers()
         share = world.random.uniform(0.1, 0.5) if want.basis is Basis.REST else 1
         yield from self._resize({uuid: int(n * share) for uuid, n in lease.claim.by_gpu.items()})
+        yield world.random.choice([0] * 6 + [2, 6])  # a slow compile, or one that outlasts the turn
+        del world.loading[self.lease_id]
         for uuid in request.gpus if request.exact else ():
             yield from daemon.call(
                 self.lease_id, lambda x, y, now, u=uuid: x.allocated(y, u, 0, now), last_look=True
@@ -118,6 +148,7 @@ class Engine:
             self.procs.append(worker)
             if joins:
                 join = self.daemon.call(self.lease_id, lambda x, y, _, w=worker: x.join(y, w.id))
+                worker.joined = True
                 worker.lease_id = self.lease_id if (yield from join) else None
             self.workers[card] = worker
 
@@ -156,7 +187,7 @@ class Engine:
                 lease_id, lambda x, y, now: x.release_turn(y, "it", now), last_look=True
             )
         lease = yield from daemon.answer(lease_id)
-        if lease.state is State.STARTING:
+        if lease and lease.state is State.STARTING:
             lower = min(lease.claim.by_gpu.values()) // 4 if world.chance(0.4) else None
             yield from self._resize({uuid: lower or n for uuid, n in lease.claim.by_gpu.items()})
             yield from daemon.ready(lease_id, turn=lease.turns_granted, claim_bytes=lower)
@@ -172,15 +203,32 @@ def outsider(world):
     world.kill(proc, _lag(world))
 
 
-def fault(world, daemon, engines):
+_FAULTS = ["crash"] * 4 + ["restart"] * 2 + ["stop", "freeze", "hang", "lose", "wipe", "pass"]
+
+
+def fault(world, daemon, engines, referee):
     """One fault, from its beginning to its end."""
     random = world.random
     living = [engine for engine in engines if engine.holder.alive]
-    match random.choice(["crash"] * 4 + ["stop", "restart", "restart", "freeze", "hang", "lose"]):
+    match random.choice(_FAULTS):
         case "crash" if living:
             random.choice(living).crash()
         case "stop" if living:
-            random.choice(living).stopped_until = world.now + random.uniform(0, 8)
+            engine = random.choice(living)
+            engine.stopped_until = world.now + random.uniform(0, 8)
+            referee.forgotten.discard(engine.lease_id)
+        case "pass" if world.loading:
+            lease_id = random.choice(list(world.loading))
+            yield from daemon.call(lease_id, lambda x, y, now: x.release_turn(y, "root", now))
+        case "wipe":
+            daemon.kill()
+            daemon.lose_store()
+            referee.store_was_lost({e.lease_id for e in living if e.stopped_until > world.now})
+            for proc in world.procs.values():
+                proc.first_listed_at = None
+                proc.stray |= proc.reparented or proc.joined
+            yield random.uniform(0, 0.5)
+            daemon.start()
         case "restart":
             daemon.kill()
             for proc in world.procs.values():  # the last lists may not have been stored

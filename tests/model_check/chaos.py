@@ -20,6 +20,8 @@ _KINDS = [Kind.PLAIN] * 5 + [Kind.MURKY] * 2 + [Kind.UNSIZED, Kind.EMPTY_LIST, K
 # Short enough that every timeout is reached within a run.
 _TIMINGS = {
     "turn_seconds": 4,
+    "adoption_seconds": 1.5,
+    "place_seconds": 0.5,
     "quiet_seconds": 0.2,
     "quiet_limit_seconds": 1,
     "drain_grace_seconds": 1.5,
@@ -86,7 +88,7 @@ class Chaos:
     def _faults(self):
         while self.world.now < _STORMY_SECONDS:
             yield self.world.random.expovariate(1 / 2)
-            for asked in actors.fault(self.world, self.daemon, self.engines):
+            for asked in actors.fault(self.world, self.daemon, self.engines, self.referee):
                 if not self.daemon.up:
                     self.referee.daemon_went_away()
                 yield asked

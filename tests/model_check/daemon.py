@@ -1,5 +1,6 @@
 """Drives the production ledger, poller and store in simulated time."""
 
+import contextlib
 from concurrent.futures import Future
 
 from gpuledger.api.codes import State
@@ -27,12 +28,33 @@ class InlineWorker:
         pass
 
 
+class TappedLedger(Ledger):
+    """Notes what clients ask, so that the referee need not take the ledger's word for it."""
+
+    def __init__(self, rules):
+        super().__init__(rules)
+        self.heard = []  # (what, lease id, bytes), since the last step
+
+    def create(self, lease_id, request, want, now):
+        lease = super().create(lease_id, request, want, now)
+        self.heard += [("adopt", lease.id, want.bytes)] if request.adopt else []
+        return lease
+
+    def ready(self, lease, now, **said):
+        super().ready(lease, now, **said)
+        self.heard.append(("ready", lease.id, said.get("claim_bytes")))
+
+    def ask_turn(self, lease, want, *rest):
+        super().ask_turn(lease, want, *rest)
+        self.heard.append(("turn", lease.id, want.bytes))
+
+
 class Daemon:
     """`after_step` is given each step's effects. With no `path`, nothing is stored."""
 
     def __init__(self, world, rules, after_step, path=None):
         self.world, self.rules, self._after_step, self._path = world, rules, after_step, path
-        self.steps = self.stepped_at = 0
+        self.steps = self.stepped_at = self.hangs_until = 0
         self.up = False
         self.hang_seconds = 0  # how long the driver will take over its next answer
         self._wake, self._read_done = Signal(world), Signal(world)
@@ -42,7 +64,7 @@ class Daemon:
         return self.world.now - self._away_seconds
 
     def start(self):
-        self.ledger, self._store, clock = Ledger(self.rules), None, 0
+        self.ledger, self._store, clock = TappedLedger(self.rules), None, 0
         if self._path:
             self._store = Store(self._path, "boot")
             self._store._worker.stop()
@@ -51,6 +73,8 @@ class Daemon:
             clock = saved.clock
             self.ledger.restore(saved.books, saved.leases, saved.usual, clock)
         self._away_seconds = self.world.now - clock
+        self.ledger.adoptions.suspect_all = bool(self.world.loading)  # they hold the start lock
+        self.first_read_at = None
         self._nvml, self._poller = Nvml(self.world), Poller(self.ledger)
         self._reads_begun = self._reads_done = 0
         self.sights = {}  # by GPU: the truth behind the ledger's last list
@@ -63,6 +87,10 @@ class Daemon:
         self._polling.cancel()
         if self._store:
             self._store.close()
+
+    def lose_store(self):
+        for file in self._path.parent.glob(f"{self._path.name}*"):
+            file.unlink()
 
     def freeze(self, seconds):
         """SIGSTOP, for long enough that its clock leaves the time out."""
@@ -114,13 +142,15 @@ class Daemon:
         )
 
     def answer(self, lease_id):
-        """The lease, once it is no longer queued."""
+        """The lease, once it is no longer queued. None if the daemon has lost it."""
         while not self.up or self.state(lease_id) is State.QUEUED:
             yield 0.05
-        return self.ledger.find(lease_id)
+        return self.state(lease_id) and self.ledger.find(lease_id)
 
     def state(self, lease_id):
-        return self.ledger.find(lease_id).state
+        with contextlib.suppress(Rejected):
+            return self.ledger.find(lease_id).state
+        return None
 
     def step(self):
         self._advance()
@@ -150,6 +180,7 @@ class Daemon:
         poll = self._poller.begin(asked_at)
         if self.hang_seconds:
             seconds, self.hang_seconds = self.hang_seconds, 0
+            self.hangs_until = self.world.now + seconds
             yield seconds
         results, sights = yield from self._nvml.read(poll)
         now = self.now()
@@ -160,6 +191,7 @@ class Daemon:
         for result in results:
             if isinstance(result, Reading):
                 self.read_at[result.gpu.uuid] = now
+                self.first_read_at = self.first_read_at or now
                 if result.listed:
                     self.listed[result.gpu.uuid] = asked_at, now
             else:
@@ -180,3 +212,4 @@ class Daemon:
             self._store.save(ledger, effects, now)
         self.steps, self.stepped_at = self.steps + 1, self.world.now
         self._after_step(effects)
+        ledger.heard.clear()

@@ -41,16 +41,29 @@ class Told:
     turns: int = 0
     shared: bool = False
     unwatched: bool = False  # the daemon was away for some of its turn
+    adopted: bool = False  # its engine started before it had a turn
+    granted_at: float = 0
+    unsized: bool = False  # its claim is all that was available, and has yet to be fixed
+    idle_seconds: float = 0  # how long it has been queued with nothing in its way
 
 
 class Referee:
     def __init__(self, world, daemon):
         self.world, self.daemon = world, daemon
         self.told = {}  # in the order of their latest change, so waiters are in arrival order
+        self.forgotten = set()  # engines that were loading in their turn when the store was lost
         self.tally = Counter()
         self._stepped_at = deque([float("-inf")], maxlen=300)
 
     def after_step(self, effects):
+        heard = self.daemon.ledger.heard
+        adopted = {lease_id for what, lease_id, _ in heard if what == "adopt"}
+        for lease in (e.lease for e in effects if isinstance(e, Moved | Amended)):
+            if told := self.told.get(lease.id):
+                self._claim_falls_only_if_asked(told, lease, heard)
+                if lease.id in adopted and not told.adopted and not told.turns:
+                    told.want = lease.asked.want
+                told.adopted |= lease.id in adopted
         for effect in effects:
             match effect:
                 case Moved():
@@ -59,9 +72,11 @@ class Referee:
                     if lease.state is self.told[lease.id].state:
                         self.told[lease.id].claims = dict(lease.claim.by_gpu)
                 case TurnEnded(lease=lease, audit=audit):
+                    told, clean = self.told[lease.id], audit.verdict.value == "clean"
                     self.tally[audit.verdict.value] += 1
-                    clean = audit.verdict.value == "clean"
-                    require(not (clean and self.told[lease.id].unwatched), "gap", lease.id)
+                    require(not (clean and told.unwatched), "gap", told)
+                    require(not (clean and told.adopted and told.turns == 1), "unwatched", told)
+        self._no_wait_is_needless(min(0.1, self.world.now - self._stepped_at[-1]))
         self._stepped_at.append(self.world.now)
         require(self.world.now - self._stepped_at[0] > 0.1, "busy loop")
         self._nothing_is_lost()
@@ -73,23 +88,51 @@ class Referee:
         for told in self.told.values():
             told.unwatched = True
 
+    def store_was_lost(self, stopped):
+        """A `stopped` wrapper cannot register again in time, so it is owed nothing."""
+        starting = {told.id for told in self.told.values() if told.state is State.STARTING}
+        self.forgotten |= (starting & self.world.loading.keys()) - stopped
+        self.tally["forgotten starts"] += len(self.forgotten)
+        self.told.clear()
+
+    def _claim_falls_only_if_asked(self, told, lease, heard):
+        if lease.finished:
+            return
+        least, said = dict(told.claims), [(what, n) for what, key, n in heard if key == told.id]
+        for what, size in said:
+            if what == "ready" and size is not None:
+                least = {uuid: min(n, size) for uuid, n in least.items()}
+        size = told.want.bytes
+        if told.state is State.QUEUED and size is not None and size < min(told.claims.values()):
+            least = dict.fromkeys(least, size)
+        # To ask for the rest is to ask for the peak use, once the start is over or overdue.
+        over = lease.reason.code is Code.READY or any(what != "adopt" for what, _ in said)
+        overdue = self.daemon.now() - told.granted_at >= self.daemon.rules.turn_seconds
+        if not (told.unsized and (over or overdue)):
+            claims = lease.claim.by_gpu
+            require(all(claims[uuid] >= n for uuid, n in least.items()), "claim fell", claims, told)
+
     def _moved(self, effect):
         lease, state = effect.lease, effect.state
         told = self.told.get(lease.id) or Told(
-            lease.id, lease.request, dict.fromkeys(lease.gpus, 0)
+            lease.id, lease.request, dict.fromkeys(lease.gpus, 0), adopted=lease.request.adopt
         )
         self.tally[effect.reason.code.value] += 1
         if state is State.STARTING:
             told.shared, told.unwatched = lease.turn.shared, False
             self._check_grant(told, lease.claim.by_gpu)
+            sizes = told.want.bytes, told.want.fraction, told.want.free_fraction
+            told.unsized, told.granted_at = not told.turns and not any(sizes), self.daemon.now()
             told.turns += 1
         elif effect.reason.code is Code.NO_ROOM:
             self._check_refusal(told)
         if state is State.QUEUED:
             told.want = lease.asked.want
-        else:
+        if told.turns:
             told.claims = dict(lease.claim.by_gpu)
-        told.state, told.since = state, self.daemon.now()
+        if state is not State.QUEUED and state is not State.STARTING:
+            self.forgotten.discard(told.id)
+        told.state, told.since, told.idle_seconds = state, self.daemon.now(), 0
         self.told.pop(told.id, None)
         if state not in (State.ENDED, State.REFUSED):
             self.told[told.id] = told
@@ -106,6 +149,10 @@ class Referee:
             if claims[uuid] > told.claims.get(uuid, 0) and not self._adopts(told):
                 available = self._available(uuid, told)[1]
                 require(claims[uuid] <= available, "beyond available", claims, available, told)
+        for lease_id in () if self._adopts(told) else self.forgotten:
+            shared = set(self.world.loading.get(lease_id, ())) & set(told.request.gpus)
+            other = self.told.get(lease_id)
+            require(not shared or (other and other.shared), "two loading", lease_id, told)
         may_share = told.request.overlap and not told.turns
         require(may_share or not told.shared, "shared turn", "not an overlapping start:", told)
         self._check_neighbours(told)
@@ -121,7 +168,7 @@ class Referee:
                 require(told.shared and other.shared, invariant, told, other)
                 self.tally["overlapped"] += 1
             require(other.state is not State.DRAINING, "grant while draining", told, other)
-            if earlier and other.state is State.QUEUED:
+            if other.state is State.QUEUED and self._is_ahead(other, told, earlier):
                 invariant = "starved by shared turns" if told.shared else "overtaken"
                 require(not self._surely_fits(other), invariant, other, "by", told)
                 self.tally["passed"] += 1
@@ -136,14 +183,27 @@ class Referee:
         require(waited and not busy and not self._surely_fits(told), "wrong refusal", told)
 
     def _adopts(self, told):
-        return told.request.adopt and not told.turns
+        return told.adopted and not told.turns
+
+    def _is_ahead(self, other, told, earlier):
+        """Whether a waiter is entitled to go before `told`, if it fits."""
+        if self._adopts(other) or self._adopts(told):
+            return self._adopts(other) and (earlier or not self._adopts(told))
+        now, gpus = self.daemon.now(), set(other.request.gpus)
+        held_up = len(gpus) > 1 and any(
+            now - x.since > max(self.daemon.rules.place_seconds, x.since - other.since)
+            for x in self.told.values()
+            if x.state is State.STARTING and not gpus.isdisjoint(x.request.gpus)
+        )
+        return earlier and not held_up
 
     def _needs(self, told, uuid):
         """The least and the most that would answer a request."""
         want, capacity = told.want, self.world.cards[uuid].gpu.capacity_bytes
         size = want.bytes
         if told.turns:
-            return (told.claims[uuid],) * 2 if size is None else (size, size)
+            lowers = size is not None and size < min(told.claims.values())
+            return (size if lowers else max(size or 0, told.claims[uuid]),) * 2
         if want.fraction:
             size = int(want.fraction * capacity)
         elif want.free_fraction:
@@ -164,7 +224,9 @@ class Referee:
     def _use(self, uuid):
         """Each lease's traceable bytes (None: no lease's), and the bytes that are in doubt."""
         sight, card, use = self.daemon.sights[uuid], self.world.cards[uuid], Counter()
-        doubtful = sight.used_bytes - (card.base_bytes if card.kind is Kind.PLAIN else 0)
+        # An adopted engine that NVML does not show may be given the card's resting memory.
+        plain = card.kind is Kind.PLAIN and not any(told.adopted for told in self.told.values())
+        doubtful = sight.used_bytes - (card.base_bytes if plain else 0)
         for proc, size in sight.shown.items():
             # What an ended lease left behind goes to its holder's next lease, if there is one.
             if not proc.stray and (proc.lease_id is None or proc.lease_id in self.told):
@@ -207,6 +269,28 @@ class Referee:
         known = {x.id: (x.state, x.claim.by_gpu) for x in ledger.leases.values()}
         told = {t.id: (t.state, t.claims) for t in self.told.values()}
         require(known == told, "lost lease", known, told)
+
+    def _no_wait_is_needless(self, seconds):
+        """A waiter with nothing in its way is answered once it has waited for quiet."""
+        daemon, rules, now = self.daemon, self.daemon.rules, self.daemon.now()
+        is_new = now - (daemon.first_read_at or now) <= rules.adoption_seconds
+        if is_new or self.world.now < daemon.hangs_until:
+            return
+        busy = (x for x in self.told.values() if x.state in (State.STARTING, State.DRAINING))
+        free = daemon.read_at.keys() - {uuid for x in busy for uuid in x.request.gpus}
+        waiters = [told for told in self.told.values() if told.state is State.QUEUED]
+        for n, told in enumerate(waiters):
+            gpus, code = set(told.request.gpus), daemon.ledger.leases[told.id].reason.code
+            excused = (
+                not gpus <= free
+                or (code is Code.WAITING_FOR_ROOM and now - told.since < told.want.wait_seconds)
+                or any(
+                    m != n and gpus & set(other.request.gpus) and self._is_ahead(other, told, m < n)
+                    for m, other in enumerate(waiters)
+                )
+            )
+            told.idle_seconds = 0 if excused else told.idle_seconds + seconds
+            require(told.idle_seconds < rules.quiet_limit_seconds + 0.5, "needless wait", told)
 
     def _no_wait_is_endless(self):
         rules = self.daemon.rules

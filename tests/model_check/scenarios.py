@@ -43,7 +43,7 @@ class Scenario:
         count = 1 if profile.unified or profile.mig else 1 + seed % 2
         self.cards = [world.add_card(Kind.MURKY, 80 * GIB, profile=profile) for _ in range(count)]
         self.card = world.random.choice(self.cards)
-        self.daemon = Daemon(world, Rules(), self._after_step)
+        self.daemon = Daemon(world, Rules(adoption_seconds=0), self._after_step)
         self.context_bytes = world.random.choice(_CONTEXTS_BYTES)
         if story in HIDDEN:
             self.size = world.random.choice([GIB, GIB, world.size(GIB, 4 * GIB)])

@@ -6,7 +6,8 @@ from dataclasses import replace
 import pytest
 
 from gpuledger.api.codes import Code, State
-from gpuledger.core import admission, scheduler, transitions
+from gpuledger.core import admission, claims, scheduler, transitions
+from gpuledger.core.adoption import AdoptionWindow
 from gpuledger.core.lease import Phase, Reason
 from gpuledger.core.memory.accounts import MemoryAccounts
 from gpuledger.core.memory.audit import WatchedTurn
@@ -53,10 +54,29 @@ def _keeps_dead_waiters(real, table, lease, reason, now, *, gone):
         real(table, lease, reason, now, gone=gone)
 
 
-def _overlap_jumps_the_queue(real, lease, cards, ahead, rules, now):
-    decision = real(lease, cards, {}, rules, now)
+def _overlap_jumps_the_queue(real, lease, cards, ahead, *rest):
+    decision = real(lease, cards, {}, *rest)
     shared = isinstance(decision, scheduler.Grant) and decision.shared
-    return decision if shared else real(lease, cards, ahead, rules, now)
+    return decision if shared else real(lease, cards, ahead, *rest)
+
+
+def _settles_when_passed_on(real, table, lease, *rest):
+    real(table, lease, *rest)
+    if lease.phase is Phase.RUNNING:
+        claims.settle(table, lease, final=True)
+
+
+def _sets_every_claim(real, card, lease, reserve_bytes):
+    fit, size = real(card, lease, reserve_bytes), lease.asked.want.bytes
+    sets = lease.phase is Phase.REQUEUED and size and fit.claim_bytes
+    return replace(fit, claim_bytes=size) if sets else fit
+
+
+def _keeps_the_turn_watched(real, table, lease, want):
+    real(table, lease, want)
+    if lease.phase is Phase.STARTING:
+        lease.turn.gap = None
+    return lease
 
 
 def _impatient(real, lease, *rest):
@@ -107,6 +127,15 @@ MUTATIONS = {
     "a drain never ends": (transitions, "check_drain", _returns(None), "endless wait"),
     "a restart forgets the queue": (LeaseTable, "restore", _forgets_the_queue, "lost lease"),
     "a restart is not a gap": (WatchedTurn, "miss", _returns(None), "gap"),
+    "a turn that is passed on fixes the rest": (
+        transitions, "check_timers", _settles_when_passed_on, "claim fell"
+    ),
+    "a turn that raises one claim lowers another": (
+        admission, "fit", _sets_every_claim, "claim fell"
+    ),
+    "a place is held for ever": (scheduler, "_is_held_up", _returns(False), "needless wait"),
+    "an adoption passes for a retry": (transitions, "adopt", _keeps_the_turn_watched, "unwatched"),
+    "a new daemon grants at once": (AdoptionWindow, "pause", _returns(None), "two loading"),
     "a poll is always due": (Poller, "due_at", _returns(0), "busy loop"),
     "ended leases are kept": (LeaseTable, "forget_finished", _returns(None), "growth"),
 }  # fmt: skip

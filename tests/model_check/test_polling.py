@@ -22,7 +22,9 @@ class Node:
         self.world = world = World(seed)
         profile = replace(PROFILES[profile], list_seconds=list_seconds)
         self.cards = [world.add_card(Kind.PLAIN, 80 * GIB, profile=profile) for _ in range(8)]
-        self.daemon = Daemon(world, Rules(quiet_limit_seconds=1), lambda effects: None)
+        self.daemon = Daemon(
+            world, Rules(quiet_limit_seconds=1, adoption_seconds=0), lambda effects: None
+        )
         self.jobs = [world.spawn("job") for _ in range(churning)]
         for job, card in zip(self.jobs, self.cards, strict=False):
             world.start(self.churn(job, card))

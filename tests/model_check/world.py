@@ -35,6 +35,7 @@ class Proc:
     lists: int = COMPUTE
     host_bytes: int = 0
     lease_id: str | None = None
+    joined: bool = False
     reparented: bool = False
     stray: bool = False  # its line to its holder broke before the daemon could have stored it
     first_listed_at: float | None = None
@@ -71,6 +72,7 @@ class World(Clockwork):
         self.random = random.Random(seed)
         self.cards = {}
         self.procs = {}  # the living, by PID
+        self.loading = {}  # the GPUs of each engine that is really loading, by lease id
         self.on_exit = lambda proc: None
         self.list_calls = self.list_seconds = 0
         self._ticks = count(1)

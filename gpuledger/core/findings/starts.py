@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gpuledger.api.codes import FindingCode, Outcome, Severity, Verdict
 from gpuledger.core.findings.board import Condition
-from gpuledger.core.lease import LeaseEntry
+from gpuledger.core.lease import Basis, LeaseEntry
 from gpuledger.core.memory.audit import Audit
 from gpuledger.core.rules import Rules
 from gpuledger.units import format_duration, format_size
@@ -36,6 +36,9 @@ def conditions(lease: LeaseEntry, rules: Rules) -> Iterator[Condition]:
             f"{lease.name} has not said that it is ready within"
             f" {format_duration(rules.turn_seconds)}, so its turn was passed on"
         )
+        if lease.claim.basis is Basis.REST:
+            claim = format_size(max(lease.claim.by_gpu.values()))
+            message += f"; it had claimed all that was left, and now claims its peak use, {claim}"
         yield about(FindingCode.TURN_OVERDUE, Severity.WARNING, message, None)
 
 

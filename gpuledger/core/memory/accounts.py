@@ -26,6 +26,16 @@ from the starter's estimate. An example, in GiB, where NVML lists `a` and cannot
 Between the last two rows, nothing says whose memory went. Unassigned is then negative, and
 `estimated_bytes` scales every estimate down to fit.
 
+A neighbour that crashes during a turn looks like the starter freeing memory. The mistake shows when
+the neighbour's lease ends with its estimate not returned. If recent falls in another lease's turn
+explain over half of that estimate, it is moved to that lease. Here NVML sees neither:
+
+                              total  a's estimate  b's estimate
+    a serves, b takes 9          23            14             9
+    a crashes                     9            14             0   (and -5 unassigned)
+    a's lease starts to drain     9             9             0
+    a's lease ends                9             -             9
+
 If the total moves while the list is read, the unlisted memory is only known to lie in a range. It
 is then left as it was, if that fits the range. The exception is a process that has left the list:
 as much of its memory lingers as the range allows. Say that a 19 GiB engine leaves the list while a
@@ -112,6 +122,8 @@ class MemoryAccounts:
     high_bytes: int = 0  # the most that was unassigned lately
     high_at: float = 0
     last_unassigned_bytes: int = 0  # the last change that was booked to nobody
+    # By lease id: the falls that were taken from its estimate in its turn, and when the last was.
+    starter_falls: dict[str, tuple[int, float]] = field(default_factory=dict)
     # Counts the changes to who holds what. Each method that makes one adds to it.
     revision: int = field(default=0, compare=False)
 
@@ -168,8 +180,7 @@ class MemoryAccounts:
         elif change > 0:
             self.last_unassigned_bytes = self._rise(change, starter_id, now)
         elif change < 0:
-            lease_ids = [*draining_ids, *([starter_id] if starter_id else [])]
-            self.last_unassigned_bytes = -self._fall(-change, lease_ids)
+            self.last_unassigned_bytes = -self._fall(-change, draining_ids, starter_id, now)
         for holding in self.holdings.values():
             holding.settled_bytes = holding.listed_bytes
         left = self.leftover
@@ -234,14 +245,20 @@ class MemoryAccounts:
         if lease_id in self.estimates:
             fall = max(self.high_bytes, 0) - self.unassigned_bytes
             self.estimates[lease_id] -= max(0, min(fall, self.estimates[lease_id]))
+            self.last_unassigned_bytes = 0  # that fall has an owner now, so no rise can undo it
 
     def close(self, lease_id: str, name: str, now: float) -> bool:
-        """Forget a lease. True if that leaves its estimate unassigned."""
+        """Forget a lease. True if it still had an estimate, which is then booked elsewhere."""
         self.revision += 1
         estimate = self.estimated_bytes(lease_id)
         booked = self.estimates.pop(lease_id, 0)
         self.seen.discard(lease_id)
-        if estimate > STILL_BYTES:
+        self.starter_falls.pop(lease_id, None)
+        other = max(self.estimates, key=lambda key: self._starter_fall(key, now), default=None)
+        if other and (fall := self._starter_fall(other, now)) > estimate / 2 > 0:
+            self.estimates[other] += estimate  # that fall was this lease's
+            self.starter_falls[other] = max(0, fall - estimate), now
+        elif estimate > STILL_BYTES:
             self.leftover = Leftover(lease_id, name, estimate, self.unassigned_bytes, now)
         return booked != 0
 
@@ -272,7 +289,7 @@ class MemoryAccounts:
             return rise
         return 0
 
-    def _fall(self, fall: int, lease_ids: Sequence[str]) -> int:
+    def _fall(self, fall: int, draining: Sequence[str], starter_id: str | None, now: float) -> int:
         """Book a fall, and return what is left for nobody."""
         # Several may linger at once. The one whose size is nearest the fall has gone.
         lingering = [h for h in self.holdings.values() if h.lingering_bytes]
@@ -280,8 +297,14 @@ class MemoryAccounts:
             part = min(fall, holding.lingering_bytes)
             holding.lingering_bytes -= part
             fall -= part
-        for lease_id in lease_ids:
-            if part := min(fall, self.estimates.get(lease_id, 0)):
+        for lease_id in (*draining, starter_id):
+            if lease_id and (part := min(fall, self.estimates.get(lease_id, 0))):
                 self.estimates[lease_id] -= part
                 fall -= part
+                if lease_id == starter_id:
+                    self.starter_falls[lease_id] = self._starter_fall(lease_id, now) + part, now
         return fall
+
+    def _starter_fall(self, lease_id: str, now: float) -> int:
+        fall, at = self.starter_falls.get(lease_id, (0, now))
+        return fall if now - at <= _LINGER_SECONDS else 0

@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from gpuledger.core.ledger import Ledger
-from gpuledger.core.memory.accounts import Holding
+from gpuledger.core.memory.accounts import Holding, MemoryAccounts
 from gpuledger.core.memory.audit import Watch
 from gpuledger.core.rules import Rules
 from gpuledger.daemon.http.requests import HistoryQuery
@@ -26,6 +26,7 @@ NOT_STORED = {
     (Watch, "host_start_bytes"),
     (Watch, "guessed_bytes"),
     (Holding, "guessed_bytes"),
+    (MemoryAccounts, "starter_falls"),
 }
 
 
