@@ -9,7 +9,7 @@ from gpuledger.cli import complain
 from gpuledger.cli.arguments import Parser
 from gpuledger.cli.target import add_target, find, rejection, token_for
 from gpuledger.client import Client, LedgerError
-from gpuledger.launch.options import Failure
+from gpuledger.errors import Failure
 from gpuledger.text import plain
 
 

@@ -23,6 +23,7 @@ from gpuledger.daemon.reader.link import NVML_CHILD
 from gpuledger.daemon.reader.readings import NoDriver
 from gpuledger.daemon.store.database import NewerStore
 from gpuledger.daemon.store.worker import DiskWorker
+from gpuledger.errors import MISCONFIGURED, NO_DRIVER
 from gpuledger.linux import proc
 from gpuledger.units import parse_duration, parse_size
 
@@ -41,11 +42,11 @@ def main(argv: Sequence[str]) -> int:
         return 2  # as for any other bad setting, which the systemd unit does not retry
     except (CannotServe, NewerStore, SocketDenied) as error:
         complain(str(error))
-        return os.EX_CONFIG
+        return MISCONFIGURED
     except NoDriver as error:
         complain(str(error))
         complain("with no GPU, try `gpuledger demo` or `gpuledger serve --simulate`")
-        return os.EX_UNAVAILABLE
+        return NO_DRIVER
     return 0
 
 

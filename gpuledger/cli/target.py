@@ -4,7 +4,7 @@ from gpuledger.api import environment
 from gpuledger.api.documents import LeaseState
 from gpuledger.cli.arguments import Parser, duration
 from gpuledger.client import ApiError, DaemonUnavailable, LedgerError
-from gpuledger.launch.options import MISCONFIGURED, NO_DAEMON, Failure
+from gpuledger.errors import MISCONFIGURED, NO_DAEMON, Failure
 
 _MOST_NAMES = 10
 

@@ -17,8 +17,8 @@ from gpuledger.cli.target import add_target, find, rejection, token_for
 from gpuledger.client.runner import Driver
 from gpuledger.client.turn import LaterTurn
 from gpuledger.client.waiting import ABSENCE_SECONDS, Cancelled, Flow
+from gpuledger.errors import NO_DAEMON, NO_ROOM, Failure
 from gpuledger.launch import report
-from gpuledger.launch.options import NO_DAEMON, NO_ROOM, Failure
 from gpuledger.launch.process import execution, signals, tree
 from gpuledger.text import plain
 from gpuledger.units import GIB, Size, format_size, parse_size

@@ -7,12 +7,13 @@ command     what the command is given after the grant
 start       one start, until it is ready (readiness/) and until it has gone (process/)
 """
 
-from gpuledger.launch.options import Failure, Options
+from gpuledger.errors import Failure
+from gpuledger.launch.options import Options
 from gpuledger.launch.process import execution, signals
 from gpuledger.launch.process.subreaper import Subreaper
 from gpuledger.linux import threads
 
-__all__ = ["Failure", "Options", "bypass", "run"]
+__all__ = ["Options", "bypass", "run"]
 
 
 def run(options: Options) -> int:

@@ -15,12 +15,12 @@ from gpuledger.client.session import REGISTER_SECONDS, TURN_SECONDS, Session
 from gpuledger.client.socket_lock import SocketLock
 from gpuledger.client.ticket import LeaseFields
 from gpuledger.client.waiting import REMINDER_SECONDS, Flow, call
-from gpuledger.errors import CommandError
+from gpuledger.errors import MISCONFIGURED, NO_DAEMON, NO_ROOM, CommandError, Failure
 from gpuledger.launch import nested, report
 from gpuledger.launch.command import Permit
 from gpuledger.launch.console import Console
 from gpuledger.launch.demand import StartRequest
-from gpuledger.launch.options import MISCONFIGURED, NO_DAEMON, NO_ROOM, Failure, Options
+from gpuledger.launch.options import Options
 
 # Takes the daemon's status, if any, and whether to read this container's GPUs again.
 MakeRequest = Callable[[Status | None, bool], StartRequest]

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from gpuledger.correction.notes import FOLDER_VARIABLE
 from gpuledger.engines import Setting
+from gpuledger.errors import MISCONFIGURED, NO_ROOM, Failure
 from gpuledger.gpus.model import GpuMemory
 from gpuledger.launch.demand import StartRequest
-from gpuledger.launch.options import MISCONFIGURED, NO_ROOM, Failure
 from gpuledger.units import GIB, format_size
 
 

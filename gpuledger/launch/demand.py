@@ -8,7 +8,8 @@ from gpuledger.api.codes import MAX_LABELS
 from gpuledger.client.ticket import LeaseFields, config_key
 from gpuledger.correction.notes import UNIFIED_UNCORRECTABLE
 from gpuledger.engines import Engine
-from gpuledger.launch.options import MISCONFIGURED, Failure, Options
+from gpuledger.errors import MISCONFIGURED, Failure
+from gpuledger.launch.options import Options
 from gpuledger.launch.placement import Placement
 from gpuledger.sizing import Sizing
 from gpuledger.units import GIB, Size, format_size

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from gpuledger import sizing
 from gpuledger.api.documents import Status
+from gpuledger.errors import MISCONFIGURED, NO_ROOM
 from gpuledger.gpus.model import GpuMemory
 from gpuledger.launch import command, report
 from gpuledger.launch.console import Console
 from gpuledger.launch.demand import StartRequest
-from gpuledger.launch.options import MISCONFIGURED, NO_ROOM
 from gpuledger.units import format_size
 
 

@@ -6,9 +6,9 @@ from gpuledger import sizing
 from gpuledger.api import wording
 from gpuledger.api.documents import Disturbance, LeaseState, Status, Tenant
 from gpuledger.engines import Engine, Setting
+from gpuledger.errors import MISCONFIGURED, NO_ROOM, Failure
 from gpuledger.gpus.model import Device
 from gpuledger.launch.demand import StartRequest
-from gpuledger.launch.options import MISCONFIGURED, NO_ROOM, Failure
 from gpuledger.units import GIB, format_duration, format_size
 
 _SHRUNK = 0.95

@@ -17,13 +17,13 @@ from gpuledger.api.errors import DaemonUnavailable, LedgerError
 from gpuledger.client.runner import Driver, Runner, result_within
 from gpuledger.client.waiting import Cancelled
 from gpuledger.engines import Setting, read_command
-from gpuledger.errors import CommandError
+from gpuledger.errors import MISCONFIGURED, NO_DAEMON, CommandError, Failure
 from gpuledger.gpus.nvidia.discovery import LocalGpus
 from gpuledger.launch import command, report
 from gpuledger.launch.admission import Admission
 from gpuledger.launch.console import Console
 from gpuledger.launch.demand import StartRequest
-from gpuledger.launch.options import MISCONFIGURED, NO_DAEMON, Failure, Options
+from gpuledger.launch.options import Options
 from gpuledger.launch.placement import place
 from gpuledger.launch.process import execution, signals, tree
 from gpuledger.launch.process.execution import Inherited

@@ -1,7 +1,6 @@
 """What `status`, `top` and `history` share: error handling, printing, and a GPU's rows."""
 
 import json
-import os
 import shutil
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
@@ -10,6 +9,7 @@ from typing import NamedTuple
 from gpuledger.api.documents import GpuState, LeaseState, Status
 from gpuledger.cli import complain
 from gpuledger.client import ApiError, Client, DaemonUnavailable, LedgerError
+from gpuledger.errors import MISCONFIGURED, NO_DAEMON
 from gpuledger.text import plain
 from gpuledger.units import GIB, format_duration
 
@@ -34,7 +34,7 @@ def reporting(socket: str | None, report: Callable[[Client], None]) -> int:
         complain(str(error))
         if isinstance(error, ApiError):
             return 2 if error.code == "invalid_request" else 1
-        return os.EX_UNAVAILABLE if isinstance(error, DaemonUnavailable) else os.EX_CONFIG
+        return NO_DAEMON if isinstance(error, DaemonUnavailable) else MISCONFIGURED
     return 0
 
 

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
-from gpuledger.launch.options import Failure
+from gpuledger.errors import Failure
 
 
 class Inherited(NamedTuple):

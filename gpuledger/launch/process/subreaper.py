@@ -18,8 +18,8 @@ from multiprocessing.reduction import recv_handle, send_handle
 from typing import NamedTuple
 
 from gpuledger.api.environment import KEEPER_NAME
+from gpuledger.errors import Failure
 from gpuledger.gpus.nvidia import discovery
-from gpuledger.launch.options import Failure
 from gpuledger.launch.process import execution, tree
 from gpuledger.launch.process.execution import Inherited
 from gpuledger.linux import prctl, proc
