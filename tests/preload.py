@@ -48,6 +48,7 @@ def _import_daemons():
         importlib.import_module(name)
     bundle.build = functools.cache(bundle.build)
     bundle.build()
+    bundle.publish = bundle.write  # a child process would build it again
     _fork_first_child(NVML_CHILD)
 
 

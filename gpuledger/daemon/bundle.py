@@ -10,6 +10,8 @@ import importlib.util
 import io
 import os
 import re
+import subprocess
+import sys
 import tempfile
 import zipapp
 from collections.abc import Iterator
@@ -25,6 +27,7 @@ _NOT_COMPILED = re.compile("/chardet/")  # slow to compile, and the wrapper does
 _UNCHECKED = PycInvalidationMode.UNCHECKED_HASH
 _LICENSED = ("chardet", "PyYAML")  # pynvml.py has its licence at the top
 _FILE_TIME = 1e9  # a zip file cannot hold a date before 1980, and the clock may not be set yet
+_TIMEOUT_SECONDS = 60
 
 # An old Python must be able to parse this, to say that it is too old.
 _MAIN = """\
@@ -62,6 +65,26 @@ except ModuleNotFoundError:
 
 
 def publish(folder: Path) -> None:
+    """Run `write` in a child process. Raises OSError, whose text is the same for the same cause.
+
+    A build takes about 18 MiB, and the process that does it never gets all of that back.
+    """
+    try:
+        child = subprocess.run(
+            [sys.executable, "-m", __name__, folder.absolute()],
+            capture_output=True,
+            cwd=Path(__file__).parents[2],  # `python -m` imports from its working directory
+            start_new_session=True,  # Ctrl-C is the parent's to handle
+            timeout=_TIMEOUT_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        raise OSError(f"the build took over {_TIMEOUT_SECONDS} s") from None
+    if child.returncode:
+        said = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise OSError(said or f"the build ended with status {child.returncode}")
+
+
+def write(folder: Path) -> None:
     """Write the launcher into `folder` atomically, for everyone to read."""
     try:
         content = build()
@@ -110,3 +133,10 @@ def _files() -> Iterator[tuple[str, bytes]]:
         for file in importlib.metadata.files(library) or ():
             if file.name == "LICENSE" and Path(file.locate()).is_file():
                 yield f"licenses/{library}", file.read_binary()
+
+
+if __name__ == "__main__":
+    try:
+        write(Path(sys.argv[1]))
+    except OSError as error:
+        sys.exit(error.strerror or str(error))  # without the file's name, which is a random one

@@ -1,12 +1,12 @@
 """gpuledger.pyz, on a Python that has no packages."""
 
-import inspect
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import pytest
 import gpuledger
 from gpuledger.daemon import bundle
 from gpuledger.daemon.bundle import NAME, publish
-from gpuledger.units import GIB
+from gpuledger.units import GIB, MIB
 from tests.harness import needs_namespaces
 from tests.launch.driving import python, vllm
 
@@ -147,10 +147,20 @@ def test_it_is_not_compressed_and_its_bytecode_is_used(published):
 
 def test_it_is_published_without_a_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    monkeypatch.setattr(bundle, "build", inspect.unwrap(bundle.build))
-    publish(tmp_path)
+    bundle.write(tmp_path)
     assert os.listdir(tmp_path) == [NAME]
     assert zipfile.is_zipfile(tmp_path / NAME)
+
+
+def test_a_build_takes_none_of_the_callers_memory_and_reports_its_failure(tmp_path):
+    tracemalloc.start()
+    try:
+        with pytest.raises(OSError, match=r"^No such file or directory$"):
+            publish(tmp_path / "missing")
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < MIB
 
 
 NEW_IMPORTS = """
