@@ -13,14 +13,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from gpuledger.units import format_duration
+
 T = TypeVar("T")
 
 # A timeout is this many missed polls, not elapsed time, so a suspend does not look like a hang.
 _POLLS = 5
-
-
-class Stuck(Exception):
-    """The worker's thread is blocked. Its calls stay queued, and run if it unblocks."""
 
 
 class DiskWorker:
@@ -60,7 +58,7 @@ class DiskWorker:
         return False
 
     async def run(self, call: Callable[[], T], idle_seconds: float) -> T:
-        """Await a call. Raises Stuck once the thread has used no CPU for `idle_seconds`."""
+        """Await a call. Raises TimeoutError once the thread has used no CPU for `idle_seconds`."""
         future, missed = asyncio.wrap_future(self.submit(call)), 0
         try:
             while missed < _POLLS:
@@ -69,7 +67,7 @@ class DiskWorker:
                 if future.done():
                     return future.result()
                 missed = 0 if self._cpu_ns() != before else missed + 1
-            raise Stuck
+            raise TimeoutError(f"the disk gave no answer in {format_duration(idle_seconds)}")
         finally:
             future.cancel()
 

@@ -12,8 +12,7 @@ from gpuledger.api.documents import History
 from gpuledger.core.effects import Rejected
 from gpuledger.daemon.http.requests import HistoryQuery
 from gpuledger.daemon.store.history import queries
-from gpuledger.daemon.store.worker import DiskWorker, Stuck
-from gpuledger.units import format_duration
+from gpuledger.daemon.store.worker import DiskWorker
 
 MAX_REQUESTS = 32
 _MAX_REPLIES = 3  # being built or sent
@@ -55,8 +54,5 @@ class HistoryReader:
             raise Rejected("history_unavailable", "the store is still busy with an earlier query")
         try:
             return await self._worker.run(read, _STUCK_SECONDS)
-        except Stuck:
-            why = f"the disk gave no answer in {format_duration(_STUCK_SECONDS)}"
-        except (OSError, sqlite3.Error) as error:
-            why = str(error)
-        raise Rejected("history_unavailable", f"the store cannot be read: {why}")
+        except (OSError, sqlite3.Error) as error:  # a TimeoutError is an OSError
+            raise Rejected("history_unavailable", f"the store cannot be read: {error}") from None

@@ -4,7 +4,6 @@ import sqlite3
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
@@ -27,16 +26,14 @@ _CLOSE = "UPDATE entries SET ended_at = max(?, first_at), open_key = NULL"
 _SampleRow = tuple[str, float, int | None, str]  # the GPU, the time, used bytes, tenants as JSON
 
 
-@dataclass
 class Records:
     """History that has yet to be written. If there is too much, the oldest is dropped."""
 
-    resumed_from: float | None = None  # the time of the previous daemon's last write
-    entries: deque[Callable[[sqlite3.Connection], object]] = field(
-        default_factory=lambda: deque(maxlen=MAX_PENDING)
-    )
-    samples: deque[_SampleRow] = field(default_factory=deque)
-    dropped_from: dict[str, float] = field(default_factory=dict)  # by GPU; written as gaps
+    def __init__(self) -> None:
+        self.resumed_from: float | None = None  # the time of the previous daemon's last write
+        self.entries: deque[Callable[[sqlite3.Connection], object]] = deque(maxlen=MAX_PENDING)
+        self.samples: deque[_SampleRow] = deque()
+        self.dropped_from: dict[str, float] = {}  # by GPU; written as gaps
 
     def add_sample(self, row: _SampleRow) -> None:
         self.samples.append(row)
