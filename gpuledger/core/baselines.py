@@ -15,6 +15,7 @@ class StartBaseline:
     kv_cache_bytes: tuple[int, ...] = ()
 
     def after(self, seconds: float | None, kv_cache_bytes: int | None) -> "StartBaseline":
+        """Return the baseline with one more start. A figure that is None is left out."""
         return StartBaseline(
             self.seconds if seconds is None else (*self.seconds, seconds)[-_STARTS_KEPT:],
             self.kv_cache_bytes

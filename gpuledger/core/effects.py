@@ -1,4 +1,4 @@
-"""What the ledger asks of the world, and the requests that it turns down."""
+"""The ledger's outputs: effects for the daemon to act on, and the error for a rejected request."""
 
 from dataclasses import dataclass
 
@@ -10,15 +10,19 @@ from gpuledger.core.memory.audit import Audit
 
 
 class Rejected(Exception):
-    """A request that changed nothing."""
+    """The ledger has turned a request down, and nothing has changed."""
 
     def __init__(self, code: str, detail: str) -> None:
         super().__init__(detail)
         self.code = code
 
 
+class Effect:
+    """Something that has happened. The store, the metrics and the log each take what they need."""
+
+
 @dataclass(frozen=True)
-class Moved:
+class Moved(Effect):
     """A lease has entered a state. It must be stored before anyone is told."""
 
     lease: LeaseEntry
@@ -27,34 +31,34 @@ class Moved:
 
 
 @dataclass(frozen=True)
-class Amended:
-    """Something else about a lease must be stored."""
+class Amended(Effect):
+    """A lease has changed within its state, and must be stored."""
 
     lease: LeaseEntry
 
 
 @dataclass(frozen=True)
-class Waiting:
-    """A waiter waits for another kind of thing. That follows from the rest, and is not stored."""
+class Waiting(Effect):
+    """A waiter's reason code has changed. A restart works it out afresh, so it is not stored."""
 
     lease: LeaseEntry
     reason: Reason
 
 
 @dataclass(frozen=True)
-class Granted:
+class Granted(Effect):
     lease: LeaseEntry
     waited_seconds: float
 
 
 @dataclass(frozen=True)
-class TurnRefused:
+class TurnRefused(Effect):
     lease: LeaseEntry
     reason: Reason
 
 
 @dataclass(frozen=True)
-class TurnEnded:
+class TurnEnded(Effect):
     lease: LeaseEntry
     number: int
     claims: dict[str, int]
@@ -63,42 +67,28 @@ class TurnEnded:
 
 
 @dataclass(frozen=True)
-class Measured:
+class Measured(Effect):
     """A lease has reported its KV cache after its turn ended."""
 
     lease: LeaseEntry
 
 
 @dataclass(frozen=True)
-class Forgotten:
+class Forgotten(Effect):
     lease_id: str
 
 
 @dataclass(frozen=True)
-class Learned:
-    """What is usual for a configuration has changed, or (None) been forgotten."""
+class Learned(Effect):
+    """A configuration's baseline has changed. If `usual` is None, it has been dropped."""
 
     config_key: str
     usual: StartBaseline | None
 
 
 @dataclass(frozen=True)
-class Found:
-    """A finding has opened or grown more severe, or (not `open`) cleared."""
+class Found(Effect):
+    """A finding has opened or grown more severe. If `open` is false, it has cleared."""
 
     finding: Condition
     open: bool
-
-
-Effect = (
-    Moved
-    | Amended
-    | Waiting
-    | Granted
-    | TurnRefused
-    | TurnEnded
-    | Measured
-    | Forgotten
-    | Learned
-    | Found
-)

@@ -54,7 +54,7 @@ class Reading:
 class Freshness:
     """How old one GPU's figures are."""
 
-    read_at: float  # the last good reading, be it only a total
+    read_at: float  # the last good reading, even if it was only a total
     current_at: float  # when the figures of the last list were last known to be right
     listed_at: float = float("-inf")
     list_asked_at: float = float("-inf")  # the last list shows all that happened before this

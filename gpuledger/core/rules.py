@@ -20,7 +20,7 @@ MAX_JOINED = 256
 
 @dataclass(frozen=True)
 class Rules:
-    """What an operator, or a test in a hurry, may set."""
+    """The settings that a flag or a test may change."""
 
     reserve_bytes: int = 0
     turn_seconds: float = 1800  # cold compiles take 13 minutes

@@ -11,9 +11,8 @@ A *look* is a moment at which every process's size was known: a list, or a total
 of the last list. Each sample reports the longest pause between looks, so the audit knows what it
 may have missed.
 
-A search can be put off while other GPUs wait for their lists. The looks in between still count if
-the unexplained memory is still there when the search is made, because the search then finds its
-owner.
+A search can be deferred while other GPUs wait for their lists. If the unexplained memory is still
+there when the search is made, the search finds its owner, so the looks in between still count.
 
 There is no I/O here. A sample is a generator that yields each call and is sent its result, so the
 NVML child and the simulator run the same code.
@@ -29,8 +28,8 @@ from gpuledger.gpus.backend import Call, Sizes
 from gpuledger.gpus.model import Gpu
 from gpuledger.units import MIB
 
-# Each new context adds up to 10 MiB that is in no list, which is no reason to read an empty one.
-# This is half of what a verdict ignores, because a level may be that much too high.
+# Unlisted memory must rise by this much to cause a search, as each new context adds up to 10 MiB.
+# It is half of what a verdict ignores, because a remembered level may be this much too high.
 _SEARCH_BYTES = 32 * MIB
 
 
@@ -61,7 +60,7 @@ class DriverSample(NamedTuple):
         return Reading(gpu, processes=processes, host_bytes=host_bytes, **figures)
 
 
-class _PutOff(NamedTuple):
+class _DeferredSearch(NamedTuple):
     """A search that has yet to be made."""
 
     looked_at: float | None  # the last look before it
@@ -76,11 +75,11 @@ class Sampler:
         self._sizes: Sizes | None = None
         self._listed_total: int | None = None  # None if it moved during the list
         self._others: dict[Call, Sizes] = {Call.GRAPHICS: {}, Call.MPS: {}}
-        self._unlisted_bytes = 0  # what the last lists left of the total
-        # What they left at each search, in rising order. A level is dropped when memory falls below
-        # it: a newcomer may have come as an allocation in flight was listed.
+        self._unlisted_bytes = 0  # the total less the last lists
+        # The unlisted memory at each search, in rising order. A level is dropped when memory falls
+        # below it: a new process may have arrived just as an allocation in flight was listed.
         self._searched_bytes = [0]
-        self._put_off: _PutOff | None = None
+        self._deferred: _DeferredSearch | None = None
         self._looked_at: float | None = None
         self._pause_seconds = 0.0
 
@@ -96,7 +95,7 @@ class Sampler:
             sample = DriverSample(total, self._sizes, outdated=moved)
         self._note_pause(self._looked_at)
         pause_seconds, self._pause_seconds = self._pause_seconds, 0
-        return sample._replace(pause_seconds=pause_seconds, unsearched=self._put_off is not None)
+        return sample._replace(pause_seconds=pause_seconds, unsearched=self._deferred is not None)
 
     def glance(self) -> Generator[Call, Any, int]:
         """Read the total alone. If it has not moved, that counts as a look."""
@@ -128,23 +127,23 @@ class Sampler:
         """Add the graphics and MPS processes, reading their lists only as far as need be."""
 
         def unlisted() -> list[int]:
-            """What the lists leave of each total. If the total moved once, one of them is right."""
+            """Each total less the lists. If the total moved only once, one of these is right."""
             return [total - _sum(self._merged(compute)) for total in totals]
 
         while self._searched_bytes[-1] > max(0, *unlisted()) + _SEARCH_BYTES:
             self._searched_bytes.pop()
-        if self._put_off and max(unlisted()) < self._put_off.unlisted_bytes - _SEARCH_BYTES:
-            self._note_pause(self._put_off.looked_at)  # it has gone, and nobody knows whose it was
-            self._put_off = None
+        if self._deferred and max(unlisted()) < self._deferred.unlisted_bytes - _SEARCH_BYTES:
+            self._note_pause(self._deferred.looked_at)  # the memory left before it was traced
+            self._deferred = None
         for call in sorted(self._others, key=lambda call: not self._others[call]):
-            if self._unlisted_bytes in unlisted() and not self._put_off:
+            if self._unlisted_bytes in unlisted() and not self._deferred:
                 return self._merged(compute)
             if not self._others[call]:
                 if max(unlisted()) <= self._searched_bytes[-1] + _SEARCH_BYTES:
                     break
                 if hurried:
-                    since, most = self._put_off or (self._looked_at, 0)
-                    self._put_off = _PutOff(since, max(most, min(unlisted())))
+                    since, most = self._deferred or (self._looked_at, 0)
+                    self._deferred = _DeferredSearch(since, max(most, min(unlisted())))
                     return self._merged(compute)
             sizes: Sizes | None = yield call
             totals.append((yield Call.TOTAL))
@@ -155,7 +154,7 @@ class Sampler:
         else:
             if min(unlisted()) > self._searched_bytes[-1] + _SEARCH_BYTES:
                 self._searched_bytes.append(min(unlisted()))
-        self._put_off = None
+        self._deferred = None
         self._unlisted_bytes = min(unlisted(), key=lambda n: abs(n - self._searched_bytes[-1]))
         return self._merged(compute)
 

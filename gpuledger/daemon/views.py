@@ -40,20 +40,11 @@ def gpus(ledger: Ledger, now: float) -> list[GpuState]:
 def lease(ledger: Ledger, entry: LeaseEntry, now: float) -> LeaseState:
     request, turn = entry.request, entry.last_turn
     audit, by_ttl = turn.audit if turn else None, isinstance(entry.liveness, ByTtl)
-    used: dict[str, int | None] = dict.fromkeys(entry.gpus)
-    estimated, attributed = {}, request.holder is not None
-    for uuid in entry.gpus:
-        card = ledger.cards.get(uuid)
-        if card is None or card.stale(now):
-            continue
-        share = card.usage.share(entry)
-        attributed &= share.attributed
-        if entry.finished:
-            continue
-        if share.attributed:
-            used[uuid] = share.used_bytes
-        else:
-            estimated[uuid] = share.used_bytes
+    cards = {uuid: ledger.cards[uuid] for uuid in entry.gpus if uuid in ledger.cards}
+    shares = {uuid: card.usage.share(entry) for uuid, card in cards.items() if not card.stale(now)}
+    attributed = request.holder is not None and all(x.attributed for x in shares.values())
+    live = {} if entry.finished else shares
+    used = {uuid: x.used_bytes for uuid, x in live.items() if x.attributed}
     corrections = turn.corrections if turn and turn.corrected else None
     return LeaseState(
         id=entry.id,
@@ -66,8 +57,8 @@ def lease(ledger: Ledger, entry: LeaseEntry, now: float) -> LeaseState:
         turn=entry.turns_granted,
         gpus=list(entry.gpus),
         claimed_bytes=dict(entry.claim.by_gpu),
-        used_bytes=used,
-        estimated_bytes=estimated,
+        used_bytes={uuid: used.get(uuid) for uuid in entry.gpus},
+        estimated_bytes={uuid: x.used_bytes for uuid, x in live.items() if not x.attributed},
         attribution="process" if attributed else "device",
         liveness="ttl" if by_ttl else "pidfd",
         ttl_seconds=ledger.rules.ttl_seconds if by_ttl else None,
@@ -107,7 +98,7 @@ def disturbances(audit: Audit) -> list[Disturbance]:
 
 
 def neighbours(card: TrackedGpu, entry: LeaseEntry, since: float, now: float) -> Neighbours:
-    """The memory outside a lease. That takes a steady list since `since` that shows its members."""
+    """The memory outside a lease. It needs a steady list, read after `since`, with its members."""
     if card.stale(now) or card.freshness.list_asked_at < since or not card.reading:
         return Neighbours(bytes=None, used_bytes=None)
     share, used = card.usage.share(entry), card.reading.used_bytes

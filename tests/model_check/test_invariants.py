@@ -122,7 +122,7 @@ MUTATIONS = {
     ),
     "wait_seconds is ignored": (scheduler, "_no_room", _impatient, "wrong refusal"),
     "nobody is refused": (
-        scheduler, "_no_room", _returns(scheduler.Wait(_FOR_ROOM, False)), "never answered"
+        scheduler, "_no_room", _returns(scheduler.Wait(_FOR_ROOM, False)), "needless wait"
     ),
     "a drain never ends": (transitions, "check_drain", _returns(None), "endless wait"),
     "a restart forgets the queue": (LeaseTable, "restore", _forgets_the_queue, "lost lease"),

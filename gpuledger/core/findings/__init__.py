@@ -1,1 +1,1 @@
-"""Conditions that a person should know of. Each family says what holds now; the board debounces."""
+"""Conditions that a person should know of. Each family yields what holds now; `board` debounces."""

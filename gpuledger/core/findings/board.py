@@ -13,7 +13,7 @@ from gpuledger.units import STILL_BYTES
 
 _RANK = {severity: rank for rank, severity in enumerate(Severity)}
 
-# Seconds to open, and to clear. The rest follow from events, and open and clear at once.
+# Seconds to open, and to clear. Other findings follow from events, and open and clear at once.
 _DELAYS = {
     FindingCode.OVER_CLAIM: (5, 30),
     FindingCode.CLAIM_SQUEEZED: (5, 30),
@@ -38,7 +38,7 @@ class Condition:
 
     @property
     def key(self) -> _Key:
-        """What it is about. Some findings also name a culprit, which may change."""
+        """Its identity. A PID that only names the current culprit is no part of that."""
         per_process = self.code in (FindingCode.UNLEASED_USE, FindingCode.ORPHANED_MEMORY)
         return self.code, self.gpu, self.lease_id, self.pid if per_process else None
 
@@ -72,7 +72,7 @@ class Board:
     ) -> Iterator[tuple[Condition, bool]]:
         """Take the conditions that hold now, and yield what opened, worsened or cleared.
 
-        Nothing clears on a `blind` GPU: that nothing is seen there is no news.
+        A finding about memory does not clear on a `blind` GPU, which is one that cannot be read.
         """
         current = {finding.key: finding for finding in holding}
         for key, finding in current.items():

@@ -15,8 +15,8 @@ it does not turn into the starter's own listed memory. For example, in MiB since
     hidden      0     620   620   620     9      the starter's context was listed late
     own         0       0     0     0   611
 
-Not being sure of a stranger is not the same as being sure of none. `doubt_seconds` says for how
-long the lists have failed to rule out a gigabyte, and the audit does not call a long doubt clean.
+Lists that do not confirm a stranger may not rule one out either. `doubt_seconds` says for how long
+they have failed to rule out a gigabyte. After a long doubt, the turn cannot be `clean`.
 """
 
 from dataclasses import dataclass, field
@@ -46,7 +46,7 @@ class HiddenTracker:
     doubt_since: float | None = None
 
     def see(self, least_bytes: int, most_bytes: int, own_bytes: int, *, lingering: bool) -> None:
-        """Take a list, by which hidden memory has changed by an amount between these two.
+        """Take the range in which a list puts the change in hidden memory since the grant.
 
         While a dead process's memory is `lingering`, a change may be that process's, or what it
         had in flight. Nothing is confirmed then.
@@ -69,7 +69,7 @@ class HiddenTracker:
         self.calm_lists = min(_CALM_LISTS, self.calm_lists + 1) if calm else 0
 
     def doubt_seconds(self, now: float) -> float:
-        """Call at each look. It returns for how long a gigabyte has not been ruled out."""
+        """Return for how long a gigabyte has not been ruled out. Call it at each look."""
         calm = self.calm_lists == _CALM_LISTS
         if not calm and self.doubt_since is None:
             self.doubt_since = now if self.looked_at is None else self.looked_at
@@ -86,7 +86,7 @@ class HiddenTracker:
         return since is not None and (self.looked_at or since) - since < _RECHECK_SECONDS
 
     def _subside(self, level_bytes: int, own_bytes: int) -> None:
-        """Hidden memory is back within the noise. End the change, unless it has only dipped."""
+        """End the change now that hidden memory is within the noise, unless it has only dipped."""
         unexplained_bytes = self.latest_bytes - (own_bytes - self.own_bytes)
         was_own = is_noise(unexplained_bytes) or unexplained_bytes * self.latest_bytes < 0
         if not was_own:

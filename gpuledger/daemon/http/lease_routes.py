@@ -2,6 +2,7 @@
 
 import hmac
 import secrets
+from functools import partial
 
 from aiohttp import web
 
@@ -53,7 +54,7 @@ async def ready(request: web.Request) -> web.Response:
     """End the lease's turn, and get its verdict."""
     service, (lease, _) = request.app[SERVICE], _authorise(request)
     said = await body(request, requests.ReadyRequest)
-    await _last_look(request, lease)
+    await _read_for_verdict(request, lease)
     with service.change() as now:
         cache, claim = said.kv_cache_bytes, said.bytes
         service.ledger.ready(lease, now, turn=said.turn, kv_cache_bytes=cache, claim_bytes=claim)
@@ -78,7 +79,7 @@ async def ask_turn(request: web.Request) -> web.Response:
 async def release_turn(request: web.Request) -> web.Response:
     """Withdraw a request for another turn, or pass on the turn in progress."""
     service, (lease, who) = request.app[SERVICE], _authorise(request)
-    await _last_look(request, lease)
+    await _read_for_verdict(request, lease)
     with service.change() as now:
         service.ledger.release_turn(lease, who, now)
     return reply(request, _view(request, lease))
@@ -106,7 +107,7 @@ async def release(request: web.Request) -> web.Response:
     """Leave the queue, or start draining."""
     service, (lease, who) = request.app[SERVICE], _authorise(request)
     freed = query(request, requests.ReleaseQuery).freed
-    await _last_look(request, lease)
+    await _read_for_verdict(request, lease)
     with service.change() as now:
         service.ledger.release(lease, who, now, freed=freed)
     return reply(request, _view(request, lease))
@@ -127,48 +128,26 @@ async def allocated(request: web.Request) -> web.Response:
     """Report that one rank has finished allocating, and what it corrected for."""
     service, (lease, _) = request.app[SERVICE], _authorise(request)
     said = await body(request, requests.AllocatedRequest)
-    await _last_look(request, lease)
+    await _read_for_verdict(request, lease)
     with service.change() as now:
         service.ledger.allocated(lease, said.gpu, said.corrected_bytes, now)
     return reply(request, _view(request, lease))
 
 
 _LEASE = "/v1/leases/{id}"
+_queuing = partial(Route, "POST", idempotent=True)
+_guarded = partial(Route, guarded=True)
 ROUTES = (
-    Route(
-        "POST",
-        "/v1/leases",
-        create,
-        NewLease,
-        requests.LeaseRequest,
-        status=201,
-        idempotent=True,
-        needs_gpus=True,
-    ),
+    _queuing("/v1/leases", create, NewLease, requests.LeaseRequest, status=201, needs_gpus=True),
     Route("GET", _LEASE, get, LeaseState, query=requests.WaitQuery),
-    Route("DELETE", _LEASE, release, LeaseState, query=requests.ReleaseQuery, guarded=True),
-    Route("POST", f"{_LEASE}/ready", ready, LeaseState, requests.ReadyRequest, guarded=True),
-    Route(
-        "POST",
-        f"{_LEASE}/turn",
-        ask_turn,
-        LeaseState,
-        requests.TurnRequest,
-        guarded=True,
-        idempotent=True,
-    ),
-    Route("DELETE", f"{_LEASE}/turn", release_turn, LeaseState, guarded=True),
-    Route("POST", f"{_LEASE}/join", join, LeaseState, guarded=True),
-    Route("POST", f"{_LEASE}/renew", renew, LeaseState, guarded=True),
-    Route("GET", f"{_LEASE}/neighbours", neighbours, dict[str, Neighbours], guarded=True),
-    Route(
-        "POST",
-        f"{_LEASE}/allocated",
-        allocated,
-        LeaseState,
-        requests.AllocatedRequest,
-        guarded=True,
-    ),
+    _guarded("DELETE", _LEASE, release, LeaseState, query=requests.ReleaseQuery),
+    _guarded("POST", f"{_LEASE}/ready", ready, LeaseState, requests.ReadyRequest),
+    _queuing(f"{_LEASE}/turn", ask_turn, LeaseState, requests.TurnRequest, guarded=True),
+    _guarded("DELETE", f"{_LEASE}/turn", release_turn, LeaseState),
+    _guarded("POST", f"{_LEASE}/join", join, LeaseState),
+    _guarded("POST", f"{_LEASE}/renew", renew, LeaseState),
+    _guarded("GET", f"{_LEASE}/neighbours", neighbours, dict[str, Neighbours]),
+    _guarded("POST", f"{_LEASE}/allocated", allocated, LeaseState, requests.AllocatedRequest),
 )
 
 
@@ -182,7 +161,7 @@ def _view(request: web.Request, lease: LeaseEntry) -> LeaseState:
 
 
 def _authorise(request: web.Request) -> tuple[LeaseEntry, str]:
-    """The lease, and who is changing it. A wrong token is a mistake even from an operator."""
+    """Return the lease, and who is changing it. A wrong token is rejected even from an operator."""
     lease = _find(request)
     if header := request.headers.get("Authorization"):
         scheme, _, token = header.partition(" ")
@@ -209,13 +188,13 @@ def _idempotency_key(request: web.Request) -> str | None:
 
 
 async def _first_answer(request: web.Request, lease: LeaseEntry) -> LeaseState:
-    """Where only a reading stands between a request and its answer, wait for that."""
+    """Return the lease's document. If the decision needs only a reading, wait for that first."""
     if lease.reason == scheduler.UNREAD:
         await request.app[SERVICE].read_afresh(lease.gpus)
     return _view(request, lease)
 
 
-async def _last_look(request: web.Request, lease: LeaseEntry) -> None:
-    """A verdict must cover the turn to its end. The same reading serves the next grant."""
+async def _read_for_verdict(request: web.Request, lease: LeaseEntry) -> None:
+    """Read a starter's GPUs, so that its verdict covers the whole turn."""
     if lease.state is State.STARTING:
         await request.app[SERVICE].read_afresh(lease.gpus)

@@ -22,7 +22,7 @@ Text = Annotated[str, Meta(max_length=256)]
 
 
 class Strict(Struct, forbid_unknown_fields=True):
-    """A misspelt size must not be read as no size, which claims the rest of the card."""
+    """Rejects unknown fields: a misspelt size would otherwise claim the rest of the card."""
 
 
 class Nothing(Strict):

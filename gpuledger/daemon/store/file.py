@@ -1,4 +1,4 @@
-"""The store's side that touches the disk. Any call can block, so all run on the store's worker."""
+"""Reads and writes the store's file. Any call can block, so all run on the store's worker."""
 
 import contextlib
 import os
@@ -63,7 +63,7 @@ class StoreFile:
         self._tidying: Iterator[None] | None = None
 
     def load(self) -> tuple[Saved, Exception | None]:
-        """What was saved, and why the file cannot be written. Raises NewerStore or CannotServe."""
+        """Return what was saved, and any error that prevents writing. Raises like Store.load."""
         try:
             return self._load_or_set_aside(), None
         except (OSError, sqlite3.Error) as error:
@@ -76,7 +76,7 @@ class StoreFile:
     def write(self, batch: Batch) -> float:
         """Commit the batch, and return the seconds that its transaction took."""
         try:
-            if self._db and not os.path.exists(self._path):  # SQLite would write on, to no file
+            if self._db and not os.path.exists(self._path):  # SQLite would not notice the deletion
                 self._disconnect()
                 if not batch.whole:
                     raise FileDeleted
@@ -143,7 +143,7 @@ class StoreFile:
             return self._start_afresh(error)
 
     def _start_afresh(self, error: Exception) -> sqlite3.Connection:
-        """Set a damaged file aside. An error that is the disk's is raised again."""
+        """Set a damaged file aside, and create a new one. A disk error is raised again."""
         self._disconnect()
         if isinstance(error, sqlite3.OperationalError) and "no such" not in str(error):
             raise error
@@ -169,7 +169,7 @@ class _Record(Protocol[_T]):
 def _load_rows(
     db: sqlite3.Connection, table: str, column: str, record: type[_Record[_T]]
 ) -> dict[str, _T]:
-    """A table's values by key. A row that cannot be read is logged whole, and left out."""
+    """Load a table's values by key. A row that cannot be read is logged whole, and left out."""
     values = {}
     select = f"SELECT {column}, body FROM {table} ORDER BY rowid"
     for key, body in db.execute(select).fetchall():

@@ -1,14 +1,14 @@
 """Saves the ledger before its changes are acknowledged, and loads it after a restart.
 
-A disk that fails or hangs never stops the ledger. Changes are encoded on the loop and written on a
-worker thread, and the loop waits for that thread for a short time only. After an error or a
-timeout, `problem` says why, and the loop no longer waits at all. The whole ledger is then written
-in the background every few seconds, until one such write is quick enough to wait for again.
+A disk that fails or hangs never stops the ledger. Changes are encoded on the event loop and written
+on a worker thread, which the loop waits for with a short timeout. After an error or a timeout,
+`problem` says why, and the loop stops waiting. The store then retries in the background every few
+seconds, writing the whole ledger, until a write finishes within the timeout.
 """
 
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
@@ -37,6 +37,7 @@ _TIDY_SECONDS = 60
 _TIDY_PAUSE_SECONDS = 0.2  # between the slices of one pass
 
 _T = TypeVar("_T")
+_Loading = Future[tuple[Saved, Exception | None]]
 _FAILURES = (OSError, sqlite3.Error, NewerStore, CannotServe)
 
 
@@ -48,16 +49,16 @@ class Store:
         self._boot_id = boot_id
         self._secret = b""
         self._file, self._worker = StoreFile(path, boot_id), DiskWorker("store")
-        self._loading: Future[tuple[Saved, Exception | None]] | None = None
+        self._loading: _Loading | None = None
         self._writing: tuple[Future[float], Records] | None = None
         self._tidying: Future[bool] | None = None
-        self._in_step = False  # whether the file holds all but the latest changes
+        self._in_sync = False  # whether the file holds all but the latest changes
         self._revisions: dict[str, int] = {}
         self._tried_at = self._tidied_at = float("-inf")
         self._closed = False
 
     def load(self) -> Saved:
-        """What was saved, or nothing if the disk hangs. Raises NewerStore or CannotServe."""
+        """Load the store, or nothing if the disk hangs. Raises NewerStore or CannotServe."""
         loading = self._worker.submit(self._file.load)
         if self._worker.wait(loading, LOAD_TIMEOUT_SECONDS, while_working=True):
             saved, error = loading.result()
@@ -69,18 +70,18 @@ class Store:
         self.recorder.resume(saved.saved_at)
         return saved
 
-    def save(self, ledger: Ledger, effects: Iterable[Effect], now: float) -> None:
-        """Write what the effects changed, and once a second what only readings did."""
+    def save(self, ledger: Ledger, effects: Sequence[Effect], now: float) -> None:
+        """Write what the effects changed. Changes from readings alone are written once a second."""
         if self.problem:
             self._recover(ledger, now)
         if self.problem:
             return
-        leases, usual = _changes(effects)
-        urgent = leases or usual or self.recorder.has_pending or not self._in_step
-        if urgent or (now - self._tried_at >= _CHECKPOINT_SECONDS and self._behind(ledger)):
-            self._write_and_wait(ledger, leases, usual, now)
-            if not (self._in_step or self.problem):  # the file had been deleted
-                self._write_and_wait(ledger, {}, {}, now)
+        changed = any(isinstance(e, Moved | Amended | Forgotten | Learned) for e in effects)
+        urgent = changed or self.recorder.has_pending or not self._in_sync
+        if urgent or (now - self._tried_at >= _CHECKPOINT_SECONDS and self._is_behind(ledger)):
+            self._write_and_wait(ledger, effects, now)
+            if not (self._in_sync or self.problem):  # the file had been deleted
+                self._write_and_wait(ledger, [], now)
         self._tidy(now)
 
     def keep_lock(self) -> None:
@@ -92,25 +93,19 @@ class Store:
             self._worker.submit(self._file.hold_lock)
 
     def close(self) -> None:
-        """A disk that hangs is left behind. The file is sound without a clean close."""
+        """Close the file, unless the disk hangs. SQLite needs no clean close."""
         if not self._closed:
             self._closed = True
             closing = self._worker.submit(self._file.close)
             self._worker.wait(closing, WRITE_TIMEOUT_SECONDS, while_working=True)
             self._worker.stop()
 
-    def _write_and_wait(
-        self,
-        ledger: Ledger,
-        leases: Mapping[str, LeaseEntry | None],
-        usual: Mapping[str, StartBaseline | None],
-        now: float,
-    ) -> None:
-        writing = self._begin_write(self._encode(ledger, leases, usual, now), now)
+    def _write_and_wait(self, ledger: Ledger, effects: Sequence[Effect], now: float) -> None:
+        writing = self._begin_write(ledger, effects, now)
         if self._worker.wait(writing, WRITE_TIMEOUT_SECONDS):
-            self._in_step = self._end_write() is not None
+            self._in_sync = self._end_write() is not None
         else:
-            self.problem, self._in_step = self._timed_out(WRITE_TIMEOUT_SECONDS), False
+            self.problem, self._in_sync = self._timed_out(WRITE_TIMEOUT_SECONDS), False
 
     def _recover(self, ledger: Ledger, now: float) -> None:
         """Take the next step back to a working store. Never waits."""
@@ -126,11 +121,9 @@ class Store:
                 self.problem = None
                 return
         if now - self._tried_at >= _RETRY_SECONDS:
-            self._begin_write(self._encode(ledger, {}, {}, now), now)
+            self._begin_write(ledger, [], now)
 
-    def _finish_late_load(
-        self, loading: Future[tuple[Saved, Exception | None]], ledger: Ledger
-    ) -> None:
+    def _finish_late_load(self, loading: _Loading, ledger: Ledger) -> None:
         """Keep the stored baselines. The stored leases are void: others have been granted since."""
         self._loading = None
         try:
@@ -142,13 +135,14 @@ class Store:
         ledger.usual = dict([*older, *ledger.usual.items()][-MAX_CONFIGS:])
         self.recorder.resume(saved.saved_at)
 
-    def _begin_write(self, batch: Batch, now: float) -> Future[float]:
+    def _begin_write(self, ledger: Ledger, effects: Sequence[Effect], now: float) -> Future[float]:
+        batch = self._encode(ledger, effects, now)
         future = self._worker.submit(partial(self._file.write, batch))
         self._writing, self._tried_at = (future, batch.records), now
         return future
 
     def _end_write(self) -> float | None:
-        """The seconds that the finished write took, or None if it failed."""
+        """Collect a finished write. Return the seconds that it took, or None if it failed."""
         assert self._writing
         (future, records), self._writing = self._writing, None
         try:
@@ -161,15 +155,15 @@ class Store:
         return None
 
     def _tidy(self, now: float) -> None:
-        """Give the history's upkeep a slice of the worker's time, just after a write at best."""
+        """Submit a slice of history upkeep if one is due. Call it after a write, not before."""
         if self.problem or (self._tidying and not self._tidying.done()):
             return
         unfinished = self._tidying and self._tidying.result()
         if now - self._tidied_at >= (_TIDY_PAUSE_SECONDS if unfinished else _TIDY_SECONDS):
             self._tidying, self._tidied_at = self._worker.submit(self._file.tidy), now
 
-    def _behind(self, ledger: Ledger) -> bool:
-        """Whether a timer is running, or a lease's GPU has changed."""
+    def _is_behind(self, ledger: Ledger) -> bool:
+        """Whether a checkpoint is needed: a timer is running, or a lease's GPU has changed."""
         return bool(ledger.queue) or any(
             card.usage.starters
             or card.usage.drainers
@@ -177,27 +171,31 @@ class Store:
             for uuid, card in ledger.cards.items()
         )
 
-    def _encode(
-        self,
-        ledger: Ledger,
-        leases: Mapping[str, LeaseEntry | None],
-        usual: Mapping[str, StartBaseline | None],
-        now: float,
-    ) -> Batch:
-        if not self._in_step:
-            leases, usual, self._revisions = ledger.leases | ledger.finished, ledger.usual, {}
+    def _encode(self, ledger: Ledger, effects: Sequence[Effect], now: float) -> Batch:
+        """Encode the rows that have changed, or every row if the file is out of sync."""
+        leases: dict[str, LeaseEntry | None] = {}
+        usual: dict[str, StartBaseline | None] = {}
+        for effect in effects:
+            match effect:
+                case Moved(lease=lease) | Amended(lease=lease):
+                    leases[lease.id] = lease
+                case Forgotten(lease_id=lease_id):
+                    leases[lease_id] = None
+                case Learned(config_key=config_key):
+                    usual[config_key] = effect.usual
+        if not self._in_sync:
+            leases, usual = {**ledger.leases, **ledger.finished}, {**ledger.usual}
+            self._revisions = {}
         changed = [c for uuid, c in ledger.cards.items() if c.revision != self._revisions.get(uuid)]
-        # A turn's watch goes with the books that it was read from.
+        # A turn's watch must be stored together with the accounts that it was read from.
         starters = {lease.id: lease for card in changed for lease in card.usage.starters}
         retired = dict.fromkeys(self._revisions.keys() - ledger.cards.keys())
         self._revisions = {uuid: card.revision for uuid, card in ledger.cards.items()}
         meta = {"boot_id": self._boot_id, "secret": self._secret, "clock": now}
         return Batch(
-            whole=not self._in_step,
+            whole=not self._in_sync,
             leases=_as_json({**leases, **starters}, LeaseRecord.of),
-            books=_as_json(
-                {card.gpu.uuid: card.accounts for card in changed} | retired, BooksRecord.of
-            ),
+            books=_as_json({c.gpu.uuid: c.accounts for c in changed} | retired, BooksRecord.of),
             usual=_as_json(usual, UsualRecord.of),
             meta=meta | {"saved_at": time.time()},
             records=self.recorder.take(),
@@ -208,22 +206,6 @@ class Store:
 
     def _timed_out(self, seconds: float) -> str:
         return f"{self.path}: the disk gave no answer in {format_duration(seconds)}"
-
-
-def _changes(
-    effects: Iterable[Effect],
-) -> tuple[dict[str, LeaseEntry | None], dict[str, StartBaseline | None]]:
-    leases: dict[str, LeaseEntry | None] = {}
-    usual: dict[str, StartBaseline | None] = {}
-    for effect in effects:
-        match effect:
-            case Moved(lease=lease) | Amended(lease=lease):
-                leases[lease.id] = lease
-            case Forgotten(lease_id=lease_id):
-                leases[lease_id] = None
-            case Learned(config_key=config_key):
-                usual[config_key] = effect.usual
-    return leases, usual
 
 
 def _as_json(
