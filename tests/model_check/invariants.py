@@ -53,6 +53,7 @@ class Referee:
         self.told = {}  # in the order of their latest change, so waiters are in arrival order
         self.forgotten = set()  # engines that were loading in their turn when the store was lost
         self.tally = Counter()
+        self._checked = {}
         self._stepped_at = deque([float("-inf")], maxlen=300)
 
     def after_step(self, effects):
@@ -251,6 +252,11 @@ class Referee:
         card, sight = self.daemon.ledger.cards[uuid], self.daemon.sights[uuid]
         if not (sight.exact and sight.steady):
             return
+        # With the same list, leases and sums, this check would only repeat itself.
+        claims = [(told.id, told.claims.get(uuid), told.adopted) for told in self.told.values()]
+        if self._checked.get(uuid) == (inputs := (sight, card.usage, claims)):
+            return
+        self._checked[uuid] = inputs
         (use, doubtful), account = self._use(uuid), card.usage
         booked = {lease_id: share.used_bytes for lease_id, share in account.shares.items()}
         booked[None] = account.unleased_bytes
@@ -309,7 +315,8 @@ def require_nothing_kept(thing, path="ledger"):
         require(not kept or path == "ledger.usual", "growth", path, thing)
         return
     else:
-        parts = vars(thing) if type(thing).__module__.startswith("gpuledger") else {}
+        is_ours = path == "ledger" or type(thing).__module__.startswith("gpuledger")
+        parts = vars(thing) if is_ours else {}
     for name, part in parts.items():
         if hasattr(part, "__dict__") or isinstance(part, dict | list | set):
             require_nothing_kept(part, f"{path}.{name}")

@@ -26,6 +26,7 @@ def test_every_invariant_holds_through_everything_that_can_happen():
     tally = sum(map(chaos.run, SEEDS), Counter())
     rare = {"ttl_expired", "gpu_unreadable", "never_fits", "no_room", "turn_released", "passed"}
     assert rare | {"overlapped", "corrected", "disturbed", "exact sums"} <= tally.keys()
+    assert tally["forgotten starts"]
 
 
 def test_a_seed_replays_exactly():
@@ -141,8 +142,17 @@ MUTATIONS = {
 }  # fmt: skip
 
 
-# Rare enough that the search begins where it was last found.
-FIRST_SEEDS = {"beyond available": 2, "never answered": 20, "gap": 8, "overtaken": 4}
+# Where each rare mutation was last caught. The search for it begins there.
+FIRST_SEEDS = {
+    "a turn does not exclude another": 1,
+    "the reserve is granted": 5,
+    "nobody is refused": 5,
+    "a restart is not a gap": 2,
+    "a turn that is passed on fixes the rest": 3,
+    "a turn that raises one claim lowers another": 11,
+    "a place is held for ever": 11,
+    "an adoption passes for a retry": 30,
+}
 
 
 @pytest.mark.parametrize("mutation", MUTATIONS)
@@ -150,7 +160,7 @@ def test_a_broken_rule_is_caught_with_the_seed_that_replays_it(monkeypatch, muta
     owner, name, stand_in, invariant = MUTATIONS[mutation]
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: stand_in(real, *args, **kwargs))
-    for seed in range(FIRST_SEEDS.get(invariant, 0), 200):
+    for seed in range(FIRST_SEEDS.get(mutation, 0), 200):
         try:
             chaos.run(seed)
         except Broken as broken:
