@@ -5,12 +5,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-import psutil
-
 from gpuledger.cli.demo.stage import DemoError, DemoStage
+from gpuledger.launch.process import tree
+from gpuledger.linux import proc
 from gpuledger.sim.models import MODELS
 from gpuledger.units import GIB
 
@@ -145,8 +145,7 @@ class _Child:
 @contextmanager
 def _children(stage: DemoStage) -> Iterator[Callable[..., _Child]]:
     """Yield `start(name, *command)`. On exit, stop every child and wait for its memory to go."""
-    before_bytes = stage.used_bytes()
-    others = _descendants()
+    before_bytes, began_ticks = stage.used_bytes(), proc.now_ticks()
     children: list[_Child] = []
 
     def start(name: str, *command: str) -> _Child:
@@ -157,20 +156,14 @@ def _children(stage: DemoStage) -> Iterator[Callable[..., _Child]]:
         yield start
     finally:
         # Ctrl-C during Popen can leave a child that is not in `children`.
-        started = _descendants() - others
+        started = proc.descendants(since_ticks=began_ticks)
         try:
             for child in reversed(children):
                 child.stop()
         finally:
-            for process in started:
-                with suppress(psutil.NoSuchProcess):
-                    process.kill()
+            tree.stop(lambda: [p for p in started if proc.identify(p.id.pid) == p.id], 0)
     # On a real card memory outlives its process, and would be credited to the next engine.
     _poll(lambda: stage.used_bytes() <= before_bytes + stage.tolerance_bytes, 10)
-
-
-def _descendants() -> set[psutil.Process]:
-    return set(psutil.Process().children(recursive=True))
 
 
 def _poll(condition: Callable[[], bool], seconds: float) -> bool:
