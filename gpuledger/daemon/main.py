@@ -8,6 +8,7 @@ import signal
 import socket
 from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,9 @@ from gpuledger.core.rules import Rules
 from gpuledger.daemon import listeners, logs
 from gpuledger.daemon.clock import TICK_SECONDS
 from gpuledger.daemon.http import server
-from gpuledger.daemon.reader.readings import NoDriver, Reader
+from gpuledger.daemon.reader.readings import Reader
 from gpuledger.daemon.service import Service
 from gpuledger.daemon.socket_folder import SocketFolder
-from gpuledger.daemon.store.history.reader import HistoryReader
 from gpuledger.daemon.store.snapshot import Store
 from gpuledger.linux import proc
 from gpuledger.linux.sdnotify import notify
@@ -76,18 +76,20 @@ async def _serve(settings: Settings) -> None:
 
         reader = Reader(settings.reader_argv, trust_pids=settings.trust_pids)
         stack.push_async_callback(reader.close)
-        service = _load_service(settings, reader, stack)
-        first_reading = _start_task(_read_first(service, reader, settings.socket.parent), stack)
+        store = Store(settings.state_dir / "ledger.db", proc.boot_id())
+        stack.callback(store.close)
+        service = Service(settings.rules, store, reader, settings.simulated)
+        stack.callback(service.close)
+        first_reading = _start_task(service.start(settings.socket.parent), stack)
         await asyncio.wait([first_reading], timeout=_DRIVER_WAIT_SECONDS)
         if first_reading.done():
             first_reading.result()  # with no driver, exit before serving any request
 
-        history = stack.enter_context(contextlib.closing(HistoryReader(service.store.path)))
-        parts = server.Parts(service, history, folder, asyncio.Event(), settings.expose_processes)
+        serving = partial(server.serving, service, folder, settings.expose_processes)
         if tcp := _listen(settings):
             stack.enter_context(tcp)
-            await stack.enter_async_context(server.serving(parts, tcp))
-        listen = await stack.enter_async_context(server.serving(parts, unix))
+            await stack.enter_async_context(serving(tcp))
+        listen = await stack.enter_async_context(serving(unix))
         addresses = {"socket": str(settings.socket), "url": _url(tcp)}
 
         async def poll() -> None:
@@ -95,7 +97,6 @@ async def _serve(settings: Settings) -> None:
                 log.warning("waiting_for_driver", **addresses)
                 notify(systemd, "READY=1")
             await first_reading
-            parts.gpus_known.set()
             _log_start(settings, service, addresses)
             if not is_early:
                 notify(systemd, "READY=1")
@@ -119,30 +120,6 @@ def _start_task(
     stack.push_async_callback(asyncio.wait, [task])
     stack.callback(task.cancel)
     return task
-
-
-def _load_service(settings: Settings, reader: Reader, stack: contextlib.AsyncExitStack) -> Service:
-    store = Store(settings.state_dir / "ledger.db", proc.boot_id())
-    stack.callback(store.close)
-    service = Service(
-        settings.rules,
-        store,
-        reader,
-        host_pids=proc.in_host_pid_namespace(),
-        simulated=settings.simulated,
-    )
-    stack.callback(service.close)
-    return service
-
-
-async def _read_first(service: Service, reader: Reader, socket_folder: Path) -> None:
-    """Start NVML, and take the first reading."""
-    try:
-        await reader.start()
-    except NoDriver:
-        if not service.ledger.leases:  # a daemon that has leases waits for the driver
-            raise
-    await service.start(socket_folder)
 
 
 async def _tick(service: Service, folder: SocketFolder, systemd: str | None) -> None:
@@ -215,11 +192,8 @@ def _log_start(settings: Settings, service: Service, addresses: dict[str, str | 
         hint = "gpuledger run -- vllm serve asr --gpu-memory-utilization 0.35"
         log.warning("simulated", note=f"these cards are not real; try `{hint}`")
     if not settings.trust_pids:
-        why = (
-            "with --pids ignore"
-            if service.about()["host_pids"]
-            else "outside the host's PID namespace"
-        )
+        host_pids = service.about()["host_pids"]
+        why = "with --pids ignore" if host_pids else "outside the host's PID namespace"
         note = f"{why}, use is estimated and verdicts are unknown"
         log.warning("no_attribution", note=note)
     log.info("serving", version=__version__, **addresses, leases=len(service.ledger.leases))

@@ -22,11 +22,13 @@ from gpuledger.core.rules import Rules
 from gpuledger.daemon.clock import Clock
 from gpuledger.daemon.events import Events
 from gpuledger.daemon.metrics import Metrics
-from gpuledger.daemon.reader.readings import Reader
+from gpuledger.daemon.reader.readings import NoDriver, Reader
+from gpuledger.daemon.store.history.reader import HistoryReader
 from gpuledger.daemon.store.snapshot import Store
 from gpuledger.linux.folder_lock import FolderLock
 from gpuledger.linux.identity import ProcessId
 from gpuledger.linux.pidfd import ExitWatch
+from gpuledger.linux.proc import in_host_pid_namespace
 
 _READING_PATIENCE_SECONDS = 2
 
@@ -34,17 +36,17 @@ log = structlog.get_logger()
 
 
 class Service:
-    def __init__(
-        self, rules: Rules, store: Store, reader: Reader, *, host_pids: bool, simulated: str | None
-    ) -> None:
+    def __init__(self, rules: Rules, store: Store, reader: Reader, simulated: str | None) -> None:
         self.store, self._reader = store, reader
-        self._host_pids, self._simulated = host_pids, simulated
+        self._host_pids, self._simulated = in_host_pid_namespace(), simulated
         saved = store.load()
         self._secret = saved.secret
         self._clock = Clock(saved.clock)
         self.ledger = Ledger(rules)
         self.ledger.restore(saved.books, saved.leases, saved.usual, saved.clock)
         self.events = Events()
+        self.history = HistoryReader(store.path)
+        self.started = asyncio.Event()  # until then, a client would take "no such GPU" as final
         self.metrics = Metrics(self.ledger, self.now, self.about, reader.seconds)
         self._exits = ExitWatch()
         self._wake = asyncio.Event()
@@ -71,7 +73,12 @@ class Service:
         return hmac.digest(self._secret, lease.id.encode(), "sha256")[:20].hex()
 
     async def start(self, socket_folder: Path) -> None:
-        """Check the restored leases against live processes and NVML, and take the first reading."""
+        """Start NVML, check the restored leases, and take the first reading. Raises NoDriver."""
+        try:
+            await self._reader.start()
+        except NoDriver:
+            if not self.ledger.leases:  # a daemon that has leases waits for the driver
+                raise
         for lease in self.ledger.finish_restoring(self._reader.discovery.gpus, self.now()):
             why = "its GPU's row was lost, and NVML does not list that GPU"
             log.error("lease_not_restored", id=lease.id, why=why)
@@ -83,6 +90,7 @@ class Service:
             self.watch(lease)
         asyncio.get_running_loop().add_reader(self._exits.fileno(), self.step)
         await self._read()
+        self.started.set()
 
     async def poll(self) -> None:
         while True:
@@ -98,7 +106,7 @@ class Service:
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._exits.fileno())
         self._exits.close()
-        self.store.close()
+        self.history.close()
 
     @contextlib.contextmanager
     def change(self) -> Iterator[float]:

@@ -19,7 +19,9 @@ from gpuledger.daemon.http.routing import SERVICE, Route, body, problem, query, 
 
 async def create(request: web.Request) -> web.Response:
     """Ask for a lease."""
-    service, key = request.app[SERVICE], _idempotency_key(request)
+    service = request.app[SERVICE]
+    await service.started.wait()
+    key = _idempotency_key(request)
     asked = await body(request, requests.LeaseRequest)
     peer = Peer.of(request)
     entry = Request(
@@ -138,7 +140,7 @@ _LEASE = "/v1/leases/{id}"
 _queuing = partial(Route, "POST", idempotent=True)
 _guarded = partial(Route, guarded=True)
 ROUTES = (
-    _queuing("/v1/leases", create, NewLease, requests.LeaseRequest, status=201, needs_gpus=True),
+    _queuing("/v1/leases", create, NewLease, requests.LeaseRequest, status=201),
     Route("GET", _LEASE, get, LeaseState, query=requests.WaitQuery),
     _guarded("DELETE", _LEASE, release, LeaseState, query=requests.ReleaseQuery),
     _guarded("POST", f"{_LEASE}/ready", ready, LeaseState, requests.ReadyRequest),

@@ -8,17 +8,9 @@ from prometheus_client.exposition import choose_encoder
 
 from gpuledger.api.documents import FindingEvent, History, LeaseState, Status
 from gpuledger.daemon import views
+from gpuledger.daemon.http import routing
 from gpuledger.daemon.http.requests import HistoryQuery
-from gpuledger.daemon.http.routing import (
-    HISTORY,
-    SERVICE,
-    SOCKET_FOLDER,
-    Route,
-    encode,
-    query,
-    reply,
-    send,
-)
+from gpuledger.daemon.http.routing import IS_UNIX, SERVICE, SOCKET_FOLDER, Route, encode, reply
 
 _HEARTBEAT_SECONDS = 15
 _EVENT_TYPES = {"lease": LeaseState, "finding": FindingEvent}
@@ -27,14 +19,16 @@ _EVENT_TYPES = {"lease": LeaseState, "finding": FindingEvent}
 async def status(request: web.Request) -> web.Response:
     """Read the whole ledger."""
     service = request.app[SERVICE]
+    if request.app[IS_UNIX]:  # the status page answers even while the driver is starting
+        await service.started.wait()
     return reply(request, views.status(service.ledger, service.about(), service.now()), kind=Status)
 
 
 async def past(request: web.Request) -> web.StreamResponse:
     """Read past turns, refusals and findings, newest first; with `points`, memory over time."""
-    asked = query(request, HistoryQuery)
-    async with request.app[HISTORY].answer(asked, partial(encode, request)) as payload:
-        return await send(request, payload)
+    asked = routing.query(request, HistoryQuery)
+    async with request.app[SERVICE].history.answer(asked, partial(encode, request)) as payload:
+        return await routing.send(request, payload)
 
 
 async def events(request: web.Request) -> web.StreamResponse:
@@ -81,7 +75,7 @@ async def readyz(request: web.Request) -> web.Response:
 
 
 ROUTES = (
-    Route("GET", "/v1/status", status, Status, needs_gpus=True),
+    Route("GET", "/v1/status", status, Status),
     Route("GET", "/v1/history", past, History, query=HistoryQuery),
     Route("GET", "/v1/events", events, media_type="text/event-stream"),
     Route("GET", "/metrics", metrics, media_type="text/plain"),

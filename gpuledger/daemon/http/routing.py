@@ -19,13 +19,12 @@ from gpuledger.daemon.http.redaction import redact
 from gpuledger.daemon.http.requests import MAX_BODY_BYTES
 from gpuledger.daemon.service import Service
 from gpuledger.daemon.socket_folder import SocketFolder
-from gpuledger.daemon.store.history.reader import HistoryReader
 
 T = TypeVar("T")
 
 SERVICE = web.AppKey("service", Service)
-HISTORY = web.AppKey("history", HistoryReader)
 SOCKET_FOLDER = web.AppKey("socket_folder", SocketFolder)
+IS_UNIX = web.AppKey("is_unix", bool)
 HIDE_PROCESSES = web.AppKey("hide_processes", bool)
 
 REQUEST_SECONDS = 10
@@ -69,7 +68,6 @@ class Route:
     guarded: bool = False  # needs the lease's token, unless the caller is an operator
     idempotent: bool = False  # takes an Idempotency-Key
     probe: bool = False  # a health check: it fails with a plain 503, and not a Problem
-    needs_gpus: bool = False  # on the socket, it waits until the driver has listed the GPUs
     media_type: str = "application/json"
 
 

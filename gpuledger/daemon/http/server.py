@@ -2,68 +2,42 @@
 
 import asyncio
 import contextlib
-import functools
 import ipaddress
 import resource
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import cast
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from gpuledger.core.effects import Rejected
-from gpuledger.daemon.http import lease_routes, openapi, page, read_routes
+from gpuledger.daemon.http import lease_routes, openapi, page, read_routes, routing
 from gpuledger.daemon.http.requests import MAX_BODY_BYTES
-from gpuledger.daemon.http.routing import (
-    HIDE_PROCESSES,
-    HISTORY,
-    REQUEST_SECONDS,
-    SERVICE,
-    SOCKET_FOLDER,
-    Route,
-    problems,
-)
+from gpuledger.daemon.http.routing import REQUEST_SECONDS, Route, problems
 from gpuledger.daemon.service import Service
 from gpuledger.daemon.socket_folder import SocketFolder
-from gpuledger.daemon.store.history.reader import HistoryReader
 
 MAX_UNIX_CONNECTIONS = 8192
 MAX_TCP_CONNECTIONS = 256  # so that the network cannot use up the descriptors that leases need
 _IDLE_SECONDS = 75
 
-
-@dataclass(frozen=True)
-class Parts:
-    """The parts of the daemon that both servers use."""
-
-    service: Service
-    history: HistoryReader
-    socket_folder: SocketFolder
-    gpus_known: asyncio.Event
-    expose_processes: bool
-
-
 Listen = Callable[[socket.socket], Awaitable[None]]
 
 
 @contextlib.asynccontextmanager
-async def serving(parts: Parts, sock: socket.socket) -> AsyncIterator[Listen]:
+async def serving(
+    service: Service, folder: SocketFolder, expose_processes: bool, sock: socket.socket
+) -> AsyncIterator[Listen]:
     """Serve on `sock`. Yield a function that switches sockets and keeps open connections."""
     unix = sock.family == socket.AF_UNIX
     loopback = not unix and _is_loopback(sock.getsockname()[0])
     middlewares: list[Middleware] = [_mark_busy, problems, *([_check_host] if loopback else [])]
     app = web.Application(middlewares=middlewares, client_max_size=MAX_BODY_BYTES)
-    app[SERVICE], app[HISTORY] = parts.service, parts.history
-    app[SOCKET_FOLDER] = parts.socket_folder
-    app[HIDE_PROCESSES] = not (unix or loopback or parts.expose_processes)
-    routes: Sequence[Route] = read_routes.ROUTES
-    if unix:
-        routes = [
-            _after_discovery(route, parts.gpus_known) for route in (*lease_routes.ROUTES, *routes)
-        ]
-    _add_routes(app, routes)
+    app[routing.SERVICE], app[routing.SOCKET_FOLDER] = service, folder
+    app[routing.IS_UNIX] = unix
+    app[routing.HIDE_PROCESSES] = not (unix or loopback or expose_processes)
+    _add_routes(app, (*lease_routes.ROUTES, *read_routes.ROUTES) if unix else read_routes.ROUTES)
     app.add_routes(page.routes())
 
     runner = web.AppRunner(
@@ -94,7 +68,7 @@ async def serving(parts: Parts, sock: socket.socket) -> AsyncIterator[Listen]:
     finally:
         for server in servers:
             server.close()
-        parts.service.events.close()
+        service.events.close()
         await runner.cleanup()
 
 
@@ -140,17 +114,6 @@ class _LimitedConnection(asyncio.Protocol):
         if self._write_timer:
             self._write_timer.cancel()
         self._inner.resume_writing()
-
-
-def _after_discovery(route: Route, gpus_known: asyncio.Event) -> Route:
-    """Delay a route until the GPUs are listed. A client would take "no such GPU" as final."""
-
-    @functools.wraps(route.handler)
-    async def handler(request: web.Request) -> web.StreamResponse:
-        await gpus_known.wait()
-        return await route.handler(request)
-
-    return replace(route, handler=handler) if route.needs_gpus else route
 
 
 def _add_routes(app: web.Application, routes: Sequence[Route]) -> None:

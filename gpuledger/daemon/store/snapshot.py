@@ -55,7 +55,6 @@ class Store:
         self._in_sync = False  # whether the file holds all but the latest changes
         self._revisions: dict[str, int] = {}
         self._tried_at = self._tidied_at = float("-inf")
-        self._closed = False
 
     def load(self) -> Saved:
         """Load the store, or nothing if the disk hangs. Raises NewerStore or CannotServe."""
@@ -94,11 +93,9 @@ class Store:
 
     def close(self) -> None:
         """Close the file, unless the disk hangs. SQLite needs no clean close."""
-        if not self._closed:
-            self._closed = True
-            closing = self._worker.submit(self._file.close)
-            self._worker.wait(closing, WRITE_TIMEOUT_SECONDS, while_working=True)
-            self._worker.stop()
+        closing = self._worker.submit(self._file.close)
+        self._worker.wait(closing, WRITE_TIMEOUT_SECONDS, while_working=True)
+        self._worker.stop()
 
     def _write_and_wait(self, ledger: Ledger, effects: Sequence[Effect], now: float) -> None:
         writing = self._begin_write(ledger, effects, now)
