@@ -240,6 +240,7 @@ def test_on_unequal_claims_only_success_lowers_the_larger(make_host, command, ke
     host.lease("chat", state="starting")
     for gpu, size in enumerate(("20GiB", "4GiB")):
         host.outsider(size, "--gpu", gpu)  # a child of the holder, so the rest settles to this
+    host.lease("chat", used_bytes=dict(zip(host.gpus, (20 * GIB, 4 * GIB), strict=True)))
     host.client.ready(lease_id)
     host.cli("turn", "chat", "--claim", "10GiB", "--", command)
     claims = host.lease("chat", state="running", turn=2)["claimed_bytes"]
