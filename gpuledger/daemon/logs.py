@@ -82,10 +82,8 @@ def configured(style: str, level: str) -> Iterator[None]:
     )
     # aiohttp would log a malformed request with its token. The client still gets the error.
     logging.getLogger("aiohttp").setLevel(logging.CRITICAL)
-    try:
+    with contextlib.closing(stderr):
         yield
-    finally:
-        stderr.close()
 
 
 class LoopErrors:

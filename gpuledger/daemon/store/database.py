@@ -78,7 +78,7 @@ def connect(path: Path) -> sqlite3.Connection:
         path.touch(0o600)  # it holds the secret that tokens come from
     db = _attach(path, "mode=rw", timeout_seconds=0.05)
     try:
-        empty = _check(db, path)
+        empty = check(db, path)
         # A commit survives the daemon's death with no fsync. Only a power cut can undo one,
         # and a reboot voids the leases anyway.
         db.execute("PRAGMA store.journal_mode = WAL")
@@ -93,17 +93,29 @@ def connect(path: Path) -> sqlite3.Connection:
     return db
 
 
-def connect_to_read(path: Path, *, check: bool = False) -> sqlite3.Connection:
+def connect_to_read(path: Path) -> sqlite3.Connection:
     # On a read-only disk, a WAL database with no -wal file opens only as immutable.
     logged = path.with_name(f"{path.name}-wal").exists()
-    db = _attach(path, "mode=ro" if logged else "immutable=1", timeout_seconds=2)
-    try:
-        if check:
-            _check(db, path)
-    except BaseException:
-        db.close()
-        raise
-    return db
+    return _attach(path, "mode=ro" if logged else "immutable=1", timeout_seconds=2)
+
+
+def check(db: sqlite3.Connection, path: Path) -> bool:
+    """Raise unless this release can use the file, and return whether it is empty."""
+    (owner,), (version,) = (
+        db.execute(f"PRAGMA store.{name}").fetchone() for name in ("application_id", "user_version")
+    )
+    if owner == _APPLICATION_ID and version > _newest_format():
+        raise NewerStore(
+            f"{path} has format {version}, from a newer gpuledger, and this one reads up to"
+            f" {_newest_format()}: upgrade again, or give this one another --state-dir"
+        )
+    if not db.execute("SELECT 1 FROM store.sqlite_master").fetchone():
+        return True
+    if owner != _APPLICATION_ID:
+        raise sqlite3.DatabaseError("it is not a gpuledger store")
+    if (result := db.execute("PRAGMA store.quick_check(1)").fetchone()[0]) != "ok":
+        raise sqlite3.DatabaseError(result)
+    return False
 
 
 def set_aside(path: Path) -> Path:
@@ -144,22 +156,3 @@ def _migrate(db: sqlite3.Connection) -> None:
                 db.execute(f"PRAGMA store.user_version = {number}")
         except Exception as error:  # an OSError, so that the file is not taken for a damaged one
             raise OSError(f"the migration to format {number} failed: {error}") from error
-
-
-def _check(db: sqlite3.Connection, path: Path) -> bool:
-    """Raise unless this release can use the file, and return whether it is empty."""
-    (owner,), (version,) = (
-        db.execute(f"PRAGMA store.{name}").fetchone() for name in ("application_id", "user_version")
-    )
-    if owner == _APPLICATION_ID and version > _newest_format():
-        raise NewerStore(
-            f"{path} has format {version}, from a newer gpuledger, and this one reads up to"
-            f" {_newest_format()}: upgrade again, or give this one another --state-dir"
-        )
-    if not db.execute("SELECT 1 FROM store.sqlite_master").fetchone():
-        return True
-    if owner != _APPLICATION_ID:
-        raise sqlite3.DatabaseError("it is not a gpuledger store")
-    if (result := db.execute("PRAGMA store.quick_check(1)").fetchone()[0]) != "ok":
-        raise sqlite3.DatabaseError(result)
-    return False

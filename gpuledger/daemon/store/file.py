@@ -22,6 +22,7 @@ from gpuledger.daemon.store.history.recorder import Records
 from gpuledger.daemon.store.history.retention import Retention
 from gpuledger.daemon.store.records import BooksRecord, LeaseRecord, UsualRecord
 
+_KEY_COLUMNS = {"leases": "id", "books": "gpu", "usual": "config_key"}
 _TIDY_SLICE_SECONDS = 0.01
 _T = TypeVar("_T", covariant=True)
 
@@ -68,8 +69,9 @@ class StoreFile:
             return self._load_or_set_aside(), None
         except (OSError, sqlite3.Error) as error:
             with contextlib.suppress(OSError, sqlite3.Error):
-                db = database.connect_to_read(self._path, check=True)
+                db = database.connect_to_read(self._path)
                 with contextlib.closing(db):
+                    database.check(db, self._path)
                     return self._read(db), error
             return Saved(), error
 
@@ -84,9 +86,9 @@ class StoreFile:
             db = self._db = self._db or self._reconnect()
             began = time.monotonic()
             with db:
-                _put(db, "leases", "id", batch.leases, batch.whole)
-                _put(db, "books", "gpu", batch.books, batch.whole)
-                _put(db, "usual", "config_key", batch.usual, batch.whole)
+                _put(db, "leases", batch.leases, batch.whole)
+                _put(db, "books", batch.books, batch.whole)
+                _put(db, "usual", batch.usual, batch.whole)
                 db.executemany("REPLACE INTO meta VALUES (?, ?)", batch.meta.items())
                 batch.records.write(db)
         except Exception:
@@ -153,12 +155,12 @@ class StoreFile:
 
     def _read(self, db: sqlite3.Connection) -> Saved:
         meta = dict(db.execute("SELECT key, value FROM meta"))
-        usual = _load_rows(db, "usual", "config_key", UsualRecord)
+        usual = _load_rows(db, "usual", UsualRecord)
         saved = Saved(saved_at=meta.get("saved_at"), usual=usual)
         if meta.get("boot_id") == self._boot_id:
             saved.secret, saved.clock = meta["secret"], meta["clock"]
-            saved.books = list(_load_rows(db, "books", "gpu", BooksRecord).values())
-            saved.leases = list(_load_rows(db, "leases", "id", LeaseRecord).values())
+            saved.books = list(_load_rows(db, "books", BooksRecord).values())
+            saved.leases = list(_load_rows(db, "leases", LeaseRecord).values())
         return saved
 
 
@@ -166,12 +168,10 @@ class _Record(Protocol[_T]):
     def load(self) -> _T: ...
 
 
-def _load_rows(
-    db: sqlite3.Connection, table: str, column: str, record: type[_Record[_T]]
-) -> dict[str, _T]:
+def _load_rows(db: sqlite3.Connection, table: str, record: type[_Record[_T]]) -> dict[str, _T]:
     """Load a table's values by key. A row that cannot be read is logged whole, and left out."""
     values = {}
-    select = f"SELECT {column}, body FROM {table} ORDER BY rowid"
+    select = f"SELECT {_KEY_COLUMNS[table]}, body FROM {table} ORDER BY rowid"
     for key, body in db.execute(select).fetchall():
         try:
             values[key] = msgspec.json.decode(body, type=record).load()
@@ -180,13 +180,11 @@ def _load_rows(
     return values
 
 
-def _put(
-    db: sqlite3.Connection, table: str, column: str, rows: Mapping[str, str | None], whole: bool
-) -> None:
+def _put(db: sqlite3.Connection, table: str, rows: Mapping[str, str | None], whole: bool) -> None:
     if whole:
         db.execute(f"DELETE FROM {table}")
     for key, body in rows.items():
         if body is None:
-            db.execute(f"DELETE FROM {table} WHERE {column} = ?", (key,))
+            db.execute(f"DELETE FROM {table} WHERE {_KEY_COLUMNS[table]} = ?", (key,))
         else:
             db.execute(f"REPLACE INTO {table} VALUES (?, ?)", (key, body))
