@@ -31,6 +31,13 @@ class Parser(argparse.ArgumentParser):
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
 
+    def add_duration(self, flag: str, name: str, default: float, purpose: str) -> None:
+        """Add a flag that takes a time. Its value is stored as `NAME_seconds`."""
+        dest, text = f"{name}_seconds", f"{purpose} (default: {default}s)"
+        self.add_argument(
+            flag, type=duration, default=default, dest=dest, metavar="TIME", help=text
+        )
+
     def parse_flags(self, flags: list[str], command: list[str], example: str) -> argparse.Namespace:
         """Parse the options before `--`. No error repeats the command, which may hold a key."""
         if not command and not {"-h", "--help"} & set(flags):

@@ -8,7 +8,7 @@ from gpuledger import launch
 from gpuledger.api.codes import read_name
 from gpuledger.api.environment import is_disabled
 from gpuledger.cli import complain
-from gpuledger.cli.arguments import Parser, checked, duration, size, split_command
+from gpuledger.cli.arguments import Parser, checked, size, split_command
 from gpuledger.units import Size, parse_size
 
 
@@ -40,7 +40,7 @@ def _parser() -> Parser:
     sized("--claim", type=size, metavar="SIZE", help="claim this, and leave the command alone")
     add("--min-memory", type=checked(_floor), metavar="SIZE", help="take less, down to this")
     add("--gpus", type=checked(_gpus), metavar="0,1", help="its GPUs, by index or UUID")
-    _add_duration(parser, "--wait", "wait", 10, "how long to wait for room")
+    parser.add_duration("--wait", "wait", 10, "how long to wait for room")
     add(
         "--retries",
         type=checked(lambda text: _number(text, 0, 100)),
@@ -57,7 +57,7 @@ def _parser() -> Parser:
     add("--overlap", action="store_true", help="--exact, and start in parallel with others that do")
     _add_readiness(parser)
     parser.add_socket()
-    _add_duration(parser, "--connect-timeout", "connect", 10, "how long to wait for a daemon")
+    parser.add_duration("--connect-timeout", "connect", 10, "how long to wait for a daemon")
     add("--require-daemon", action="store_true", help="exit with 69 rather than start unleased")
     add(
         "--label",
@@ -83,18 +83,7 @@ def _add_readiness(parser: Parser) -> None:
         help="ready once the command listens on this port",
     )
     add("--ready-log", type=checked(_pattern), metavar="REGEX", help="ready once it prints this")
-    _add_duration(parser, "--ready-plateau", "plateau", 10, "else, once memory is still this long")
-
-
-def _add_duration(parser: Parser, flag: str, name: str, default: float, purpose: str) -> None:
-    parser.add_argument(
-        flag,
-        type=duration,
-        default=default,
-        dest=f"{name}_seconds",
-        metavar="TIME",
-        help=f"{purpose} (default: {default}s)",
-    )
+    parser.add_duration("--ready-plateau", "plateau", 10, "else, once memory is still this long")
 
 
 def _floor(text: str) -> Size:

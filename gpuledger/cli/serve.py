@@ -69,6 +69,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             text += f" (default: {default})" if default else ""
             parser.add_argument(flag, metavar=metavar, help=text)
 
+    def time_option(flag: str, default: str, text: str) -> None:
+        option(flag, _positive_duration, default, "TIME", text)
+
     option("--socket", str, None, "PATH", "the socket (default: /run/gpuledger/gpuledger.sock)")
     option("--socket-group", _group, None, "GROUP", "the group that may use the socket")
     option("--socket-mode", _mode, "0660", "MODE", "the socket's permissions")
@@ -78,30 +81,15 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     option("--expose-processes", _switch, "0", "", "name processes on TCP beyond loopback too")
     option("--reserve", _bytes, "0B", "SIZE", "memory on each GPU that is never granted")
-    option("--turn-timeout", _positive_duration, "30m", "TIME", "when a turn is passed on")
-    option(
-        "--max-gap",
-        _positive_duration,
-        "100ms",
-        "TIME",
-        "the longest that a turn may go unwatched and still be clean",
-    )
-    option("--ttl", _positive_duration, "60s", "TIME", "the life of a lease that must be renewed")
-    option(
-        "--unreadable-timeout",
-        _positive_duration,
-        "60s",
-        "TIME",
-        "when waiters for a GPU that cannot be read are refused",
+    time_option("--turn-timeout", "30m", "when a turn is passed on")
+    time_option("--max-gap", "100ms", "the longest that a turn may go unwatched and still be clean")
+    time_option("--ttl", "60s", "the life of a lease that must be renewed")
+    time_option(
+        "--unreadable-timeout", "60s", "when waiters for a GPU that cannot be read are refused"
     )
     option("--max-leases-per-user", _count, "1024", "N", "waiting ones included")
-    option(
-        "--pids",
-        _one_of("auto", "trust", "ignore"),
-        "auto",
-        "HOW",
-        "trust or ignore NVML's PIDs; auto trusts them in the host's PID namespace",
-    )
+    pids_help = "trust or ignore NVML's PIDs; auto trusts them in the host's PID namespace"
+    option("--pids", _one_of("auto", "trust", "ignore"), "auto", "HOW", pids_help)
     option("--log-format", _one_of("auto", "json", "console"), "auto", "FORMAT", "json or console")
     option("--log-level", _one_of("info", "warning", "error"), "info", "LEVEL", "or warning, error")
     option("--simulate", _switch, "0", "", "serve simulated cards in place of NVML's")

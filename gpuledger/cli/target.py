@@ -2,7 +2,7 @@
 
 from gpuledger.api import environment
 from gpuledger.api.documents import LeaseState
-from gpuledger.cli.arguments import Parser, duration
+from gpuledger.cli.arguments import Parser
 from gpuledger.client import ApiError, DaemonUnavailable, LedgerError
 from gpuledger.errors import MISCONFIGURED, NO_DAEMON, Failure
 
@@ -12,14 +12,7 @@ _MOST_NAMES = 10
 def add_target(parser: Parser) -> None:
     parser.add_argument("lease", metavar="NAME|ID", help="the lease, as `gpuledger status` has it")
     parser.add_socket()
-    parser.add_argument(
-        "--connect-timeout",
-        type=duration,
-        default=10,
-        dest="connect_seconds",
-        metavar="TIME",
-        help="how long to wait for a daemon (default: 10s)",
-    )
+    parser.add_duration("--connect-timeout", "connect", 10, "how long to wait for a daemon")
 
 
 def find(leases: list[LeaseState], name: str) -> LeaseState:

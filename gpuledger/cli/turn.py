@@ -12,7 +12,7 @@ from gpuledger.api import environment
 from gpuledger.api.documents import LeaseState
 from gpuledger.api.errors import DaemonUnavailable, LeaseGone, LedgerError, Refused
 from gpuledger.cli import complain
-from gpuledger.cli.arguments import Parser, checked, duration, split_command
+from gpuledger.cli.arguments import Parser, checked, split_command
 from gpuledger.cli.target import add_target, find, rejection, token_for
 from gpuledger.client.runner import Driver
 from gpuledger.client.turn import LaterTurn
@@ -54,13 +54,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         metavar="SIZE",
         help="the new claim: a higher one from the grant, a lower one if the command succeeds",
     )
-    add(
-        "--wait",
-        type=duration,
-        default=10,
-        metavar="TIME",
-        help="how long to wait for room (default: 10s)",
-    )
+    parser.add_duration("--wait", "wait", 10, "how long to wait for room")
     add("--require-daemon", action="store_true", help="exit with 69 rather than run with no turn")
     flags, command = split_command(argv)
     return parser.parse_flags(flags, command, "chat -- curl -fX POST URL"), command
@@ -119,7 +113,9 @@ class _Turn:
         live = [lease for lease in status["leases"] if lease["state"] != "draining"]
         own = [lease for lease in live if lease["name"] == args.lease and token_for(lease)]
         lease = find(own or live, args.lease)
-        self._request = LaterTurn(waiter, lease["id"], token_for(lease), args.claim, args.wait)
+        self._request = LaterTurn(
+            waiter, lease["id"], token_for(lease), args.claim, args.wait_seconds
+        )
         self._driver.run(self._request.take())
         if self._is_stopped():
             raise Cancelled

@@ -22,19 +22,14 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_socket()
     parser.add_json()
-    parser.add_argument(
-        "--timeout",
-        type=arguments.duration,
-        default=20,
-        metavar="TIME",
-        help="how long to wait for a driver or a daemon that does not answer (default: 20s)",
-    )
+    purpose = "how long to wait for a driver or a daemon that does not answer"
+    parser.add_duration("--timeout", "timeout", 20, purpose)
     args = parser.parse_args(argv)
-    if args.timeout < 1:
+    if args.timeout_seconds < 1:
         parser.error("--timeout must be at least 1s")
 
-    daemon_checks, status = check_daemon(args.socket, args.timeout)
-    checks = check_node(status, args.timeout) + daemon_checks
+    daemon_checks, status = check_daemon(args.socket, args.timeout_seconds)
+    checks = check_node(status, args.timeout_seconds) + daemon_checks
     healthy = all(check.status != BROKEN for check in checks)
     if args.json:
         print(json.dumps({"ok": healthy, "checks": [c._asdict() for c in checks]}, indent=2))
