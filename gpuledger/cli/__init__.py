@@ -1,4 +1,7 @@
-"""The command line. Each command is a module with `main(argv) -> int`, imported when it runs."""
+"""The command line. Each command is a module with `main(argv) -> int`, imported when it runs.
+
+A command that cannot do its job raises Failure, which has the message and the exit status.
+"""
 
 import importlib
 import io
@@ -8,6 +11,7 @@ import sys
 from collections.abc import Sequence
 
 from gpuledger import __version__
+from gpuledger.errors import Failure
 from gpuledger.text import plain
 
 _COMMANDS = {
@@ -42,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         complain(f"no command is called {args[0]!r}: choose from {', '.join(_COMMANDS)}")
         return 2
     try:
-        status: int = importlib.import_module(f"gpuledger.cli.{args[0]}").main(args[1:])
+        status = _run(args[0], args[1:])
         if sys.stdout:
             sys.stdout.flush()
     except KeyboardInterrupt:
@@ -57,6 +61,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 def complain(message: str) -> None:
     """Print an error as one line on stderr."""
     print(f"gpuledger: {plain(message)}", file=sys.stderr, flush=True)
+
+
+def _run(command: str, argv: list[str]) -> int:
+    try:
+        return int(importlib.import_module(f"gpuledger.cli.{command}").main(argv))
+    except Failure as failure:
+        for line in failure.lines:
+            complain(line)
+        return failure.status
 
 
 def _exit_on_stop_signals(*, wraps_command: bool) -> None:

@@ -5,9 +5,9 @@ import sys
 import time
 
 from gpuledger.api.documents import Entry
-from gpuledger.cli import complain
 from gpuledger.cli.arguments import Parser
 from gpuledger.client import Client, LedgerError
+from gpuledger.errors import Failure
 from gpuledger.explain import Transcript
 from gpuledger.explain.history_match import TurnFinder
 from gpuledger.explain.log.reading import CutShort, NotText, read_log
@@ -38,11 +38,9 @@ def main(argv: list[str]) -> int:
     except CutShort as error:
         notes.append(f"Only its beginning could be read: {called} {error}.")
     except NotText as error:
-        complain(f"{called} {error}")
-        return 1
+        raise Failure(1, f"{called} {error}") from None
     except OSError as error:
-        complain(f"cannot read {called}: {error.strerror}")
-        return 1
+        raise Failure(1, f"cannot read {called}: {error.strerror}") from None
 
     finder = TurnFinder(_History(args.socket).turns, args.name, socket.gethostname(), time.time())
     report = transcript.report(finder.find)

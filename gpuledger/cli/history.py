@@ -48,7 +48,9 @@ def main(argv: Sequence[str]) -> int:
     args.since = args.until - 86400 if args.since is None else args.since
     if args.since > args.until:
         parser.error("--since is later than --until")
-    return tables.reporting(args.socket, lambda client: _report(client, args, parser))
+    with tables.connected(args.socket) as client:
+        _report(client, args, parser)
+    return 0
 
 
 def parse_moment(text: str) -> float:

@@ -5,11 +5,9 @@ import json
 from collections.abc import Sequence
 
 from gpuledger.api.documents import LeaseState
-from gpuledger.cli import complain
 from gpuledger.cli.arguments import Parser
 from gpuledger.cli.target import add_target, find, rejection, token_for
 from gpuledger.client import Client, LedgerError
-from gpuledger.errors import Failure
 from gpuledger.text import plain
 
 
@@ -25,10 +23,8 @@ def main(argv: Sequence[str]) -> int:
     args = parser.parse_args(argv)
     try:
         lease, outcome = _release(args)
-    except (Failure, LedgerError) as error:
-        failure = error if isinstance(error, Failure) else rejection(error)
-        complain(failure.lines[0])
-        return failure.status
+    except LedgerError as error:
+        raise rejection(error) from None
     print(json.dumps(lease) if args.json else plain(f"{lease['name']} ({lease['id']}) {outcome}"))
     return 0
 

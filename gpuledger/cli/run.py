@@ -7,7 +7,6 @@ from urllib.parse import urlsplit
 from gpuledger import launch
 from gpuledger.api.codes import read_name
 from gpuledger.api.environment import is_disabled
-from gpuledger.cli import complain
 from gpuledger.cli.arguments import Parser, checked, size, split_command
 from gpuledger.units import Size, parse_size
 
@@ -15,9 +14,7 @@ from gpuledger.units import Size, parse_size
 def main(argv: Sequence[str]) -> int:
     flags, command = split_command(argv)
     if command and is_disabled():
-        failure = launch.bypass(command)
-        complain(failure.lines[0])
-        return failure.status
+        raise launch.bypass(command)
     parser = _parser()
     given = parser.parse_flags(flags, command, "-- vllm serve MODEL")
     if given.json and not given.dry_run:

@@ -12,7 +12,6 @@ from typing import Any
 
 from gpuledger.api.address import socket_path
 from gpuledger.api.environment import ON_WORDS
-from gpuledger.cli import complain
 from gpuledger.cli.arguments import Parser
 from gpuledger.client import SocketDenied
 from gpuledger.core.rules import Rules
@@ -23,7 +22,7 @@ from gpuledger.daemon.reader.link import NVML_CHILD
 from gpuledger.daemon.reader.readings import NoDriver
 from gpuledger.daemon.store.database import NewerStore
 from gpuledger.daemon.store.worker import DiskWorker
-from gpuledger.errors import MISCONFIGURED, NO_DRIVER
+from gpuledger.errors import MISCONFIGURED, NO_DRIVER, Failure
 from gpuledger.linux import proc
 from gpuledger.units import parse_duration, parse_size
 
@@ -38,15 +37,13 @@ def main(argv: Sequence[str]) -> int:
         with logs.configured(args.log_format, args.log_level):
             asyncio.run(serve(settings))
     except NotInGroup as error:
-        complain(str(error))
-        return 2  # as for any other bad setting, which the systemd unit does not retry
+        # The status is that of any other bad setting, which the systemd unit does not retry.
+        raise Failure(2, str(error)) from None
     except (CannotServe, NewerStore, SocketDenied) as error:
-        complain(str(error))
-        return MISCONFIGURED
+        raise Failure(MISCONFIGURED, str(error)) from None
     except NoDriver as error:
-        complain(str(error))
-        complain("with no GPU, try `gpuledger demo` or `gpuledger serve --simulate`")
-        return NO_DRIVER
+        hint = "with no GPU, try `gpuledger demo` or `gpuledger serve --simulate`"
+        raise Failure(NO_DRIVER, str(error), hint) from None
     return 0
 
 

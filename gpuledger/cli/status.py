@@ -6,7 +6,6 @@ from gpuledger.api.documents import GpuState, Status
 from gpuledger.cli.arguments import Parser
 from gpuledger.cli.views import tables
 from gpuledger.cli.views.tables import clip, gib
-from gpuledger.client import Client
 
 _NAME_WIDTH = 24
 _LINE = "  {:<24} {:<8} {:>8} {:>8}  {}"
@@ -17,15 +16,13 @@ def main(argv: Sequence[str]) -> int:
     parser.add_socket()
     parser.add_json()
     args = parser.parse_args(argv)
-
-    def report(client: Client) -> None:
+    with tables.connected(args.socket) as client:
         status = client.status()
-        if args.json:
-            tables.show_json(status)
-        else:
-            tables.show(_lines(status))
-
-    return tables.reporting(args.socket, report)
+    if args.json:
+        tables.show_json(status)
+    else:
+        tables.show(_lines(status))
+    return 0
 
 
 def _lines(status: Status) -> Iterator[str]:

@@ -25,8 +25,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the status as a line each time")
     args = parser.parse_args(argv)
     interval = max(0.1, args.interval)
-
-    def report(client: Client) -> None:
+    with tables.connected(args.socket) as client:
         while args.json:
             print(json.dumps(client.status()), flush=True)
             time.sleep(interval)
@@ -34,13 +33,12 @@ def main(argv: Sequence[str]) -> int:
         frames = _frames(client, console)
         if not sys.stdout.isatty():
             console.print(next(frames))
-            return
+            return 0
         with Live(next(frames), console=console, screen=True, auto_refresh=False) as live:
             for frame in frames:
                 live.update(frame, refresh=True)
                 time.sleep(interval)
-
-    return tables.reporting(args.socket, report)
+    return 0
 
 
 def _frames(client: Client, console: Console) -> Iterator[RenderableType]:

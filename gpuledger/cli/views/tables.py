@@ -3,13 +3,14 @@
 import json
 import shutil
 import textwrap
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from gpuledger.api.documents import GpuState, LeaseState, Status
-from gpuledger.cli import complain
-from gpuledger.client import ApiError, Client, DaemonUnavailable, LedgerError
-from gpuledger.errors import MISCONFIGURED, NO_DAEMON
+from gpuledger.cli.target import rejection
+from gpuledger.client import ApiError, Client, LedgerError
+from gpuledger.errors import Failure
 from gpuledger.text import plain
 from gpuledger.units import GIB, format_duration
 
@@ -26,16 +27,15 @@ class Row(NamedTuple):
     note: str = ""
 
 
-def reporting(socket: str | None, report: Callable[[Client], None]) -> int:
-    """Run a report, and return its exit status. A client error is printed as one line."""
+@contextmanager
+def connected(socket: str | None) -> Iterator[Client]:
+    """Yield a client for a report. A client error in the block becomes a Failure."""
     try:
-        report(Client(socket, patience_seconds=0))
+        yield Client(socket, patience_seconds=0)
+    except ApiError as error:
+        raise Failure(2 if error.code == "invalid_request" else 1, str(error)) from None
     except LedgerError as error:
-        complain(str(error))
-        if isinstance(error, ApiError):
-            return 2 if error.code == "invalid_request" else 1
-        return NO_DAEMON if isinstance(error, DaemonUnavailable) else MISCONFIGURED
-    return 0
+        raise rejection(error) from None
 
 
 def show(lines: Iterable[str]) -> None:
