@@ -1,6 +1,7 @@
-"""Cleans up other programs' text. Any package may import this."""
+"""Prepares text for a terminal, other programs' text included. Any package may import this."""
 
 import re
+import textwrap
 
 # The escape character, and how `cat -v`, JSON, syslog, pagers and lossy copies spell it.
 _ESCAPES = "\x1b \u241b \ufffd " + r"^[ \u001b \u001B \\u001b \x1b \033 \e #033 ESC"
@@ -22,3 +23,9 @@ def plain(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def hang(head: str, text: str, width: int, indent: int | None = None) -> list[str]:
+    """Wrap text after `head`, with a hanging indent. A flag is never split at a hyphen."""
+    margin = " " * (len(head) if indent is None else indent)
+    return textwrap.TextWrapper(width, head, margin, break_on_hyphens=False).wrap(text)

@@ -1,10 +1,9 @@
 """The parts of an explanation, and their layout on a terminal."""
 
-import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpuledger.text import plain
+from gpuledger.text import hang, plain
 from gpuledger.units import GIB, format_size
 
 Row = tuple[str, float]
@@ -68,10 +67,7 @@ class FailureReport:
 def wrap(text: str, width: int, lead: str = "") -> list[str]:
     """Wrap text, without splitting a flag at a hyphen or a size from its unit."""
     glued = plain(text).replace(" GiB", "\0GiB").replace(" MiB", "\0MiB")
-    lines = textwrap.wrap(
-        glued, width, initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
-    )
-    return [line.replace("\0", " ") for line in lines]
+    return [line.replace("\0", " ") for line in hang(lead, glued, width)]
 
 
 def table(rows: Sequence[Row]) -> list[str]:

@@ -3,7 +3,6 @@
 import json
 import signal
 import tempfile
-import textwrap
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -16,7 +15,7 @@ from gpuledger.cli.demo.acts import Act, EngineResult
 from gpuledger.cli.demo.stage import DemoError, DemoStage, real_stage, simulated_stage
 from gpuledger.gpus.backend import CardError
 from gpuledger.sim.models import MODELS
-from gpuledger.text import plain
+from gpuledger.text import hang, plain
 from gpuledger.units import GIB, format_size
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -183,5 +182,4 @@ def _gib(size_bytes: int) -> str:
 
 
 def _say(text: str = "", prefix: str = "") -> None:
-    wrapper = textwrap.TextWrapper(79, prefix, " " * len(prefix), break_on_hyphens=False)
-    print(wrapper.fill(plain(text)), flush=True)
+    print("\n".join(hang(prefix, plain(text), 79)), flush=True)

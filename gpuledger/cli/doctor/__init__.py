@@ -1,7 +1,5 @@
 """`gpuledger doctor`: what this node supports, and how to fix what it does not."""
 
-import json
-import shutil
 import textwrap
 from collections.abc import Sequence
 
@@ -9,7 +7,7 @@ from gpuledger.cli import arguments
 from gpuledger.cli.doctor.check import BROKEN, LIMITED, Check
 from gpuledger.cli.doctor.daemon import check_daemon
 from gpuledger.cli.doctor.node import check_node
-from gpuledger.text import plain
+from gpuledger.cli.views import tables
 
 _MARGIN = 24
 
@@ -32,22 +30,17 @@ def main(argv: Sequence[str]) -> int:
     checks = check_node(status, args.timeout_seconds) + daemon_checks
     healthy = all(check.status != BROKEN for check in checks)
     if args.json:
-        print(json.dumps({"ok": healthy, "checks": [c._asdict() for c in checks]}, indent=2))
+        tables.show_json({"ok": healthy, "checks": [check._asdict() for check in checks]})
     else:
         print(*map(_render, checks), "", _summary(checks), sep="\n")
     return 0 if healthy else 1
 
 
 def _render(check: Check) -> str:
-    width = max(60, min(shutil.get_terminal_size().columns, 120)) - _MARGIN
-    paragraphs = [check.detail] + ([f"Fix: {check.fix}"] if check.fix else [])
-    lines = [
-        line
-        for text in paragraphs
-        for line in textwrap.wrap(plain(text), width, break_on_hyphens=False)
-    ]
-    head = f"{check.status:<9}{check.name}".ljust(_MARGIN)
-    return head + f"\n{'':{_MARGIN}}".join(lines)
+    lines = tables.wrapped(f"{check.status:<9}{check.name}".ljust(_MARGIN), check.detail)
+    if check.fix:
+        lines += tables.wrapped(" " * _MARGIN, f"Fix: {check.fix}")
+    return "\n".join(lines)
 
 
 def _summary(checks: list[Check]) -> str:

@@ -1,8 +1,7 @@
-"""What `status`, `top` and `history` share: error handling, printing, and a GPU's rows."""
+"""What the reports share: error handling, printing, and a GPU's rows."""
 
 import json
 import shutil
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from gpuledger.api.documents import GpuState, LeaseState, Status
 from gpuledger.cli.target import rejection
 from gpuledger.client import ApiError, Client, LedgerError
 from gpuledger.errors import Failure
-from gpuledger.text import plain
+from gpuledger.text import hang, plain
 from gpuledger.units import GIB, format_duration
 
 
@@ -49,14 +48,7 @@ def show_json(document: object) -> None:
 def wrapped(head: str, sentence: str, indent: int | None = None) -> list[str]:
     """Wrap a heading and its sentence to the terminal's width."""
     width = max(60, min(shutil.get_terminal_size().columns, 120))
-    hanging = " " * (len(head) if indent is None else indent)
-    return textwrap.wrap(
-        plain(sentence),
-        width,
-        initial_indent=head,
-        subsequent_indent=hanging,
-        break_on_hyphens=False,
-    )
+    return hang(head, plain(sentence), width, indent)
 
 
 def clip(text: str, width: int) -> str:
