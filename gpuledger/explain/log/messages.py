@@ -7,6 +7,7 @@ the pattern and the log before matching, so it does not matter where a terminal 
 import re
 from enum import Enum, IntEnum, auto
 from functools import partial
+from typing import NamedTuple
 
 from gpuledger.units import GIB, MIB
 
@@ -39,20 +40,15 @@ class Role(Enum):
     GAVE_UP = auto()  # a failed start's final message, which gives no cause
 
 
-class Message:
-    """One kind of log line.
+class Message(NamedTuple):
+    """One kind of log line."""
 
-    `phrases` are the words that identify it, with `|` between alternatives. `patterns` read its
-    figures, from the phrase onwards. `error` is the kind of failure that it reports, or "oom" if
-    the kind depends on the stage.
-    """
-
-    def __init__(
-        self, role: Role, engine: str, stage: Stage, phrases: str, *patterns: str, error: str = ""
-    ) -> None:
-        self.role, self.engine, self.stage, self.error = role, engine, stage, error
-        self.phrases = phrases.replace(" ", "").split("|")
-        self.patterns = [_compile(pattern) for pattern in patterns]
+    role: Role
+    stage: Stage
+    phrases: list[str]  # any of these identifies it
+    patterns: list[re.Pattern[str]]  # these read its figures, from the phrase onwards
+    error: str  # the kind of failure that it reports, or "oom" if that depends on the stage
+    engine: str = ""
 
     def read(self, text: str) -> tuple[dict[str, float], dict[str, str]]:
         """Return the numeric figures and the text settings in this message."""
@@ -97,15 +93,22 @@ def _compile(pattern: str) -> re.Pattern[str]:
     return re.compile(re.sub(r"<<(\w+)>>", group, pattern.replace(" ", "")))
 
 
-_opens = partial(Message, Role.OPENS)
-_progress = partial(Message, Role.PROGRESS)
-_traffic = partial(Message, Role.TRAFFIC)
-_place = partial(Message, Role.PLACE)
-_oom = partial(Message, Role.ERROR, error="oom")
+def _message(role: Role, stage: Stage, phrases: str, *patterns: str, error: str = "") -> Message:
+    """Build a message. `phrases` has `|` between its alternatives."""
+    alternatives = phrases.replace(" ", "").split("|")
+    return Message(role, stage, alternatives, list(map(_compile, patterns)), error)
 
 
-def _error(engine: str, error: str, phrases: str, *patterns: str) -> Message:
-    return Message(Role.ERROR, engine, Stage.UNKNOWN, phrases, *patterns, error=error)
+_opens = partial(_message, Role.OPENS)
+_progress = partial(_message, Role.PROGRESS)
+_traffic = partial(_message, Role.TRAFFIC)
+_place = partial(_message, Role.PLACE)
+_oom = partial(_message, Role.ERROR, error="oom")
+_gave_up = partial(_message, Role.GAVE_UP)
+
+
+def _error(error: str, phrases: str, *patterns: str) -> Message:
+    return _message(Role.ERROR, Stage.UNKNOWN, phrases, *patterns, error=error)
 
 
 _SETTINGS = (
@@ -122,76 +125,56 @@ _FREE = r"^Free memory on device (?:\w{1,8}:<<gpu>>)? \(<<free_bytes>>/<<total_b
 _ASKED = r"GPU memory utilization (?:is)? \(<<fraction>>, <<budget_bytes>>\)"
 
 _VLLM = (
-    _opens(VLLM, Stage.CONFIGURED, "non-default args:", *_SETTINGS),
+    _opens(Stage.CONFIGURED, "non-default args:", *_SETTINGS),
     _opens(
-        VLLM,
         Stage.BEGUN,
         "Initializing a V1 LLM engine|Initializing a V0 LLM engine|Initializing an LLM engine",
         *_SETTINGS,
     ),
-    _progress(VLLM, Stage.LOADING, "Starting to load model|Loading model from scratch"),
+    _progress(Stage.LOADING, "Starting to load model|Loading model from scratch"),
     _progress(
-        VLLM,
         Stage.PROFILING,
         "Model loading took|Loading model weights took",
         r"^\D{1,30} took <<weights_bytes>>",
     ),
-    _progress(VLLM, Stage.PROFILING, "Estimated CUDA graph memory", r"^\D{1,30}: <<graph_bytes>>"),
-    _progress(VLLM, Stage.CACHING, "Available KV cache memory:", r"^\D{1,30}: <<kv_cache_bytes>>"),
+    _progress(Stage.PROFILING, "Estimated CUDA graph memory", r"^\D{1,30}: <<graph_bytes>>"),
+    _progress(Stage.CACHING, "Available KV cache memory:", r"^\D{1,30}: <<kv_cache_bytes>>"),
     _progress(
-        VLLM,
         Stage.CACHING,
         "the current vLLM instance can use",
         r"total_gpu_memory \(<<total_bytes>>\) x gpu_memory_utilization \(<<fraction>>\)"
         r" = <<budget_bytes>>",
     ),
     _progress(
-        VLLM,
         Stage.CACHING,
         "model weights take",
         r"take <<weights_bytes>>; non_torch_memory takes <<non_torch_bytes>>; PyTorch activation"
         r" peak memory takes <<activation_bytes>>; the rest \D{1,40} is <<kv_cache_bytes>>",
     ),
+    _progress(Stage.CACHING, "Overriding num_gpu_blocks", r"num_gpu_blocks_override=<<blocks>>"),
+    _progress(Stage.WARMING, "GPU KV cache size", r"^\D{1,30}: <<kv_cache_tokens>> tokens"),
+    _progress(Stage.WARMING, "Maximum concurrency for", r"^\D{1,30} <<max_model_len>> tokens per"),
+    _progress(Stage.WARMING, "Graph capturing finished", r"^.{1,40} secs, took <<graph_bytes>>"),
+    _progress(Stage.WARMING, "Extended KV cache to", r"^.{1,40} \(<<final_cache_bytes>>\)"),
     _progress(
-        VLLM, Stage.CACHING, "Overriding num_gpu_blocks", r"num_gpu_blocks_override=<<blocks>>"
-    ),
-    _progress(VLLM, Stage.WARMING, "GPU KV cache size", r"^\D{1,30}: <<kv_cache_tokens>> tokens"),
-    _progress(
-        VLLM, Stage.WARMING, "Maximum concurrency for", r"^\D{1,30} <<max_model_len>> tokens per"
-    ),
-    _progress(
-        VLLM, Stage.WARMING, "Graph capturing finished", r"^.{1,40} secs, took <<graph_bytes>>"
-    ),
-    _progress(VLLM, Stage.WARMING, "Extended KV cache to", r"^.{1,40} \(<<final_cache_bytes>>\)"),
-    _progress(
-        VLLM,
         Stage.SERVING,
         "init engine (profile|Starting vLLM API server|Starting vLLM server|seconds to wake up",
     ),
-    _progress(
-        VLLM, Stage.ASLEEP, "Sleep mode freed", r"freed <<slept_bytes>> memory, <<kept_bytes>>"
-    ),
+    _progress(Stage.ASLEEP, "Sleep mode freed", r"freed <<slept_bytes>> memory, <<kept_bytes>>"),
     _traffic(
-        VLLM,
-        Stage.SERVING,
-        "Avg prompt throughput",
-        r"^.{1,99} Running: <<running_requests>> reqs",
+        Stage.SERVING, "Avg prompt throughput", r"^.{1,99} Running: <<running_requests>> reqs"
     ),
-    _error(VLLM, "not_enough_free", "Free memory on device", _FREE, _ASKED),
+    _error("not_enough_free", "Free memory on device", _FREE, _ASKED),
     _error(
-        VLLM,
         "profiling_assertion",
         "Error in memory profiling",
         r"Initial free memory <<free_before_bytes>>, current free memory <<free_after_bytes>>",
         r"Initial used memory <<used_before_bytes>>, currently used memory <<used_after_bytes>>",
     ),
     _error(
-        VLLM,
-        "no_kv_memory",
-        "No available memory for the cache blocks|Cannot auto-fit max_model_len",
+        "no_kv_memory", "No available memory for the cache blocks|Cannot auto-fit max_model_len"
     ),
     _error(
-        VLLM,
         "kv_cache_too_small",
         "To serve at least one request|The model's max seq len",
         r"max seq len \(<<max_model_len>>\)",
@@ -200,32 +183,25 @@ _VLLM = (
         r"estimated maximum model length is <<longest_tokens>>\.",
         r"stored in KV cache \(<<longest_tokens>>\)",
     ),
-    _oom(VLLM, Stage.LOADING, "Failed to load model - not enough"),
+    _oom(Stage.LOADING, "Failed to load model - not enough"),
     _oom(
-        VLLM,
         Stage.WARMING,
         "CUDA out of memory occurred when warming up",
         r"with <<max_num_seqs>> dummy requests",
     ),
-    _oom(VLLM, Stage.ASLEEP, "Call to wake_up method failed: CUDA"),
-    _place(VLLM, Stage.LOADING, "Loading safetensors checkpoint"),
-    _place(VLLM, Stage.PROFILING, ", in profile_run|, in determine_available_memory"),
-    _place(VLLM, Stage.CACHING, ", in initialize_kv_cache|, in _allocate_kv_cache"),
-    _place(VLLM, Stage.WARMING, ", in compile_or_warm_up_model"),
-    _place(VLLM, Stage.CAPTURING, ", in capture_model|Capturing CUDA graph|Capturing cudagraphs"),
-    _place(VLLM, Stage.SERVING, ", in run_busy_loop|EngineCore encountered a fatal error"),
-    _place(VLLM, Stage.ASLEEP, ", in wake_up"),
-    Message(
-        Role.GAVE_UP,
-        VLLM,
-        Stage.UNKNOWN,
-        "Engine core initialization failed|Engine process failed to start",
-    ),
+    _oom(Stage.ASLEEP, "Call to wake_up method failed: CUDA"),
+    _place(Stage.LOADING, "Loading safetensors checkpoint"),
+    _place(Stage.PROFILING, ", in profile_run|, in determine_available_memory"),
+    _place(Stage.CACHING, ", in initialize_kv_cache|, in _allocate_kv_cache"),
+    _place(Stage.WARMING, ", in compile_or_warm_up_model"),
+    _place(Stage.CAPTURING, ", in capture_model|Capturing CUDA graph|Capturing cudagraphs"),
+    _place(Stage.SERVING, ", in run_busy_loop|EngineCore encountered a fatal error"),
+    _place(Stage.ASLEEP, ", in wake_up"),
+    _gave_up(Stage.UNKNOWN, "Engine core initialization failed|Engine process failed to start"),
 )
 
 # This message begins like the not_enough_free error. The scanner tells them apart by what follows.
 BREAKDOWN = _progress(
-    VLLM,
     Stage.WARMING,
     "on startup. Desired",
     _FREE,
@@ -235,67 +211,61 @@ BREAKDOWN = _progress(
     r", <<activation_bytes>> for peak activation",
     r", <<non_torch_bytes>> for non-torch memory",
     r"and <<graph_bytes>> for CUDAGraph memory",
-)
+)._replace(engine=VLLM)
 
 _SGLANG = (
-    _opens(SGLANG, Stage.CONFIGURED, "server_args=ServerArgs(", *_SETTINGS),
-    _progress(SGLANG, Stage.BEGUN, "Init torch distributed begin"),
-    _progress(SGLANG, Stage.LOADING, "Load weight begin", r"^\D{1,30} mem=<<free_bytes>>"),
+    _opens(Stage.CONFIGURED, "server_args=ServerArgs(", *_SETTINGS),
+    _progress(Stage.BEGUN, "Init torch distributed begin"),
+    _progress(Stage.LOADING, "Load weight begin", r"^\D{1,30} mem=<<free_bytes>>"),
     _progress(
-        SGLANG,
         Stage.CACHING,
         "Load weight end",
         r"^.{1,200}? avail mem=<<free_after_bytes>>(?:, mem usage=<<weights_bytes>>)?",
     ),
     _progress(
-        SGLANG,
         Stage.WARMING,
         "KV Cache is allocated",
         r"^.{1,60} #tokens: <<kv_cache_tokens>>,"
         r" (?:KV size: <<kv_cache_bytes>>|K size: <<k_bytes>>, V size: <<v_bytes>>)",
     ),
-    _progress(SGLANG, Stage.SERVING, "The server is fired up"),
-    _traffic(SGLANG, Stage.SERVING, "Decode batch", r"req: <<running_requests>>,"),
+    _progress(Stage.SERVING, "The server is fired up"),
+    _traffic(Stage.SERVING, "Decode batch", r"req: <<running_requests>>,"),
     _error(
-        SGLANG,
         "no_kv_memory",
         "Loaded weights leave no GPU memory|Not enough memory. Please try to increase",
         r"under --mem-fraction-static=<<fraction>>",
         r"Raise --mem-fraction-static above <<least_fraction>>",
     ),
-    _error(SGLANG, "oom_serving", "Prefill out of memory. Try|Decode out of memory. Try"),
-    _error(SGLANG, "unbalanced_gpus", "The memory capacity is unbalanced"),
-    _place(SGLANG, Stage.CAPTURING, "cuda graph begin|CUDA graph begin|Capture cuda graph failed"),
-    _place(SGLANG, Stage.SERVING, ", in event_loop_normal|, in event_loop_overlap"),
-    _place(SGLANG, Stage.ASLEEP, ", in resume_memory_occupation"),
+    _error("oom_serving", "Prefill out of memory. Try|Decode out of memory. Try"),
+    _error("unbalanced_gpus", "The memory capacity is unbalanced"),
+    _place(Stage.CAPTURING, "cuda graph begin|CUDA graph begin|Capture cuda graph failed"),
+    _place(Stage.SERVING, ", in event_loop_normal|, in event_loop_overlap"),
+    _place(Stage.ASLEEP, ", in resume_memory_occupation"),
 )
 
 _LLAMA = (
-    _opens(LLAMA, Stage.BEGUN, "ggml_cuda_init: found"),
-    _progress(LLAMA, Stage.LOADING, "llama_model_loader: loaded meta data"),
-    _progress(LLAMA, Stage.LOADING, "load_tensors: offloaded", r"^\D{1,30} <<gpu_layers>>/"),
+    _opens(Stage.BEGUN, "ggml_cuda_init: found"),
+    _progress(Stage.LOADING, "llama_model_loader: loaded meta data"),
+    _progress(Stage.LOADING, "load_tensors: offloaded", r"^\D{1,30} <<gpu_layers>>/"),
     _progress(
-        LLAMA,
         Stage.CACHING,
         "llama_context: n_ctx =|llama_new_context_with_model: n_ctx =",
         r"^\D{1,40} = <<max_model_len>>(?![\d.])",
     ),
-    _progress(LLAMA, Stage.SERVING, "server is listening on"),
-    _traffic(LLAMA, Stage.SERVING, "all slots are idle|launch_slot_"),
+    _progress(Stage.SERVING, "server is listening on"),
+    _traffic(Stage.SERVING, "all slots are idle|launch_slot_"),
     _error(
-        LLAMA,
         "oom",
         "alloc_buffer: allocating",
         r"^\D{1,30} <<tried_bytes>> on device <<gpu>>: cudaMalloc failed",
     ),
-    _place(LLAMA, Stage.LOADING, "error loading model: unable to allocate"),
-    _place(LLAMA, Stage.CACHING, "failed to allocate buffer for kv cache"),
-    _place(LLAMA, Stage.WARMING, "ggml_gallocr_reserve_n|failed to allocate compute"),
+    _place(Stage.LOADING, "error loading model: unable to allocate"),
+    _place(Stage.CACHING, "failed to allocate buffer for kv cache"),
+    _place(Stage.WARMING, "ggml_gallocr_reserve_n|failed to allocate compute"),
 )
 
 _PYTORCH = (
     _error(
-        "",
         "oom",
         "CUDA out of memory.|CUDA error: out of memory|CUDA Error: out of memory",
         r"Tried to allocate <<tried_bytes>>",
@@ -306,11 +276,12 @@ _PYTORCH = (
         r"allocated memory <<torch_bytes>> is allocated by PyTorch",
         r"and <<idle_bytes>> is reserved by PyTorch but unallocated",
     ),
-    _place("", Stage.LOADING, ", in load_model|, in from_pretrained|, in load_state_dict"),
+    _place(Stage.LOADING, ", in load_model|, in from_pretrained|, in load_state_dict"),
 )
 
 BY_PHRASE = {
-    phrase: message
-    for message in (*_VLLM, *_SGLANG, *_LLAMA, *_PYTORCH)
+    phrase: message._replace(engine=engine)
+    for engine, messages in {VLLM: _VLLM, SGLANG: _SGLANG, LLAMA: _LLAMA, "": _PYTORCH}.items()
+    for message in messages
     for phrase in message.phrases
 }
