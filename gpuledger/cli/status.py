@@ -30,7 +30,7 @@ def _lines(status: Status) -> Iterator[str]:
         yield from ("These cards are simulated.", "")
     for gpu in status["gpus"]:
         yield from tables.wrapped("", tables.headline(gpu), indent=2)
-        yield from _table(gpu, tables.rows(gpu, status["leases"]))
+        yield from _table(gpu, list(tables.rows(gpu, status["leases"])))
         yield ""
     if waiters := tables.queue(status):
         yield "Queue"

@@ -21,35 +21,31 @@ _KEY = "A used  a claimed, not yet used  # no lease  ? unattributed  . free  ~ e
 
 
 def screen(
-    status: Status,
-    earlier: Mapping[str, Sample],
-    silent_seconds: float | None,
-    console: Console,
+    status: Status, earlier: Mapping[str, Sample], silent_seconds: float | None, console: Console
 ) -> RenderableType:
     """Draw a frame that fits the terminal. Tables shrink to a line before any list is cut."""
+    heading = Group(*_heading(status, silent_seconds))
     for full, most in [(True, _MOST_LISTED), *((False, n) for n in range(_MOST_LISTED, -1, -1))]:
-        frame = Group(*_parts(status, earlier, silent_seconds, console.width, full, most))
+        frame = Group(heading, *_gpus(status, earlier, console.width, full), *_lists(status, most))
         if not console.is_terminal or len(console.render_lines(frame, pad=False)) <= console.height:
             break
     return frame
 
 
-def _parts(
-    status: Status,
-    earlier: Mapping[str, Sample],
-    silent_seconds: float | None,
-    width: int,
-    full: bool,
-    most: int,
-) -> Iterator[RenderableType]:
+def _heading(status: Status, silent_seconds: float | None) -> Iterator[Text]:
     if silent_seconds is not None:
         old = f"NO DAEMON: these figures are {format_duration(silent_seconds)} old"
         yield Text(old, "bold reverse red")
     simulated = "  simulated cards" if status["daemon"]["simulated"] else ""
     yield Text.assemble(("gpuledger", "bold"), f"  {time.strftime('%H:%M:%S')}{simulated}")
     yield Text(_KEY, "dim")
+
+
+def _gpus(
+    status: Status, earlier: Mapping[str, Sample], width: int, full: bool
+) -> Iterator[RenderableType]:
     for gpu in status["gpus"]:
-        rows = tables.rows(gpu, status["leases"])
+        rows = list(tables.rows(gpu, status["leases"]))
         marks = _marks(rows)
         headline = Text(plain(tables.headline(gpu)), "bold red" if gpu["stale"] else "bold")
         yield Text("\n") + headline if full else headline
@@ -57,6 +53,9 @@ def _parts(
             yield _bar(rows, marks, gpu["capacity_bytes"], width - 2)
         if any(row.kind != "free" for row in rows):
             yield _table(rows, marks, earlier.get(gpu["uuid"])) if full else _key(rows, marks)
+
+
+def _lists(status: Status, most: int) -> Iterator[RenderableType]:
     waiters = [(Text(place), sentence) for place, sentence in tables.queue(status)]
     yield from _list("Queue", waiters, most)
     findings = [

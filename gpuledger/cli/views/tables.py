@@ -56,8 +56,8 @@ def clip(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
-def rows(gpu: GpuState, leases: Sequence[LeaseState]) -> list[Row]:
-    uuid, found = gpu["uuid"], []
+def rows(gpu: GpuState, leases: Sequence[LeaseState]) -> Iterator[Row]:
+    uuid = gpu["uuid"]
     for lease in leases:
         if uuid not in lease["gpus"]:
             continue
@@ -66,22 +66,18 @@ def rows(gpu: GpuState, leases: Sequence[LeaseState]) -> list[Row]:
         if lease["turn"] or used:
             note = f"{lease['id']} {lease['verdict'] or ''}"
             claimed = lease["claimed_bytes"][uuid]
-            found.append(
-                Row("lease", lease["name"], lease["state"], used, claimed, estimated, note)
-            )
+            yield Row("lease", lease["name"], lease["state"], used, claimed, estimated, note)
     if gpu["stale"]:
-        return found
+        return
     for process in sorted(gpu["processes"], key=lambda p: -(p["used_bytes"] or 0)):
         if process["lease"] is None:
             note = " ".join(filter(None, [f"pid {process['pid']}", process["container"]]))
-            found.append(
-                Row("unleased", process["name"], "no lease", process["used_bytes"], note=note)
-            )
+            yield Row("unleased", process["name"], "no lease", process["used_bytes"], note=note)
     if hidden := gpu["unattributed_bytes"]:
-        found.append(Row("unattributed", "unattributed", "", hidden, note="no visible process"))
+        yield Row("unattributed", "unattributed", "", hidden, note="no visible process")
     if overlap := gpu["overlap_bytes"]:
-        found.append(Row("overlap", "listed twice", "", -overlap, note="shared by processes"))
-    return [*found, Row("free", "free", "", gpu["free_bytes"])]
+        yield Row("overlap", "listed twice", "", -overlap, note="shared by processes")
+    yield Row("free", "free", "", gpu["free_bytes"])
 
 
 def figures(parts: Sequence[Row]) -> list[str]:
