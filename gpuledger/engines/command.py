@@ -37,8 +37,7 @@ class Command:
 
     def accepts(self, setting: Setting) -> bool:
         """Whether this setting is certain to reach the engine, with nothing overriding it."""
-        found = self._found
-        if self.engine.kind == Engine.kind or (setting.args and "--" in found.words):
+        if self.engine.kind == Engine.kind or (setting.args and "--" in self._found.words):
             return False
         return not setting.environ or self.passes_on(*setting.environ)
 

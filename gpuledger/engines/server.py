@@ -19,9 +19,10 @@ class Server(Engine):
 
     def __init__(self, args: Sequence[str], found: Invocation) -> None:
         self.flags, self._environ = Flags(args, self.syntax), found.environ
+        self._variables = variables(found.environ, *self.variable_prefixes)
 
     def configuration(self) -> object:
-        return self.flags.configuration(), variables(self._environ, *self.variable_prefixes)
+        return self.flags.configuration(), self._variables
 
 
 class SizedByFraction(Server):
@@ -61,5 +62,4 @@ class SizedByFraction(Server):
         return f"the plugin does not know {self._release}" if is_too_old else None
 
     def configuration(self) -> object:
-        own = variables(self._environ, *self.variable_prefixes)
-        return self._version, self.flags.configuration(), own
+        return self._version, self.flags.configuration(), self._variables

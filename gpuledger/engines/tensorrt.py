@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gpuledger.engines.interface import Demand
 from gpuledger.engines.parsing.config_file import load
-from gpuledger.engines.parsing.flags import Flags, Syntax, model_name, variables
+from gpuledger.engines.parsing.flags import Flags, Syntax, model_name
 from gpuledger.engines.parsing.prefixes import Invocation
 from gpuledger.engines.parsing.shares import spell
 from gpuledger.engines.server import Server
@@ -69,5 +69,4 @@ class TensorRt(Server):
         ]
 
     def configuration(self) -> object:
-        own = variables(self._environ, *self.variable_prefixes)
-        return self.flags.configuration(), self._file.configuration(), own
+        return self.flags.configuration(), self._file.configuration(), self._variables

@@ -62,10 +62,8 @@ class TurnFinder:
         host = start.last.host if start.last else ""
         if host and host.partition(".")[0] != self.host.partition(".")[0]:
             return False
-        budget, claims = (
-            start.figures.get("budget_bytes"),
-            (turn.get("claimed_bytes") or {}).values(),
-        )
+        budget = start.figures.get("budget_bytes")
+        claims = (turn.get("claimed_bytes") or {}).values()
         return not budget or any(abs(n - budget) <= budget * _BUDGET_TOLERANCE for n in claims)
 
 

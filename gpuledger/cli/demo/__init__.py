@@ -13,12 +13,14 @@ from gpuledger.cli.arguments import Parser
 from gpuledger.cli.demo import acts
 from gpuledger.cli.demo.acts import Act, EngineResult
 from gpuledger.cli.demo.stage import DemoError, DemoStage, real_stage, simulated_stage
+from gpuledger.errors import Failure
 from gpuledger.gpus.backend import CardError
 from gpuledger.sim.models import MODELS
 from gpuledger.text import hang, plain
 from gpuledger.units import GIB, format_size
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ROW = "{:<22}{:<12}{:<24}{}"
 _ACTS = {
     "alone": (acts.alone, "Each engine alone."),
     "at_once": (
@@ -54,8 +56,7 @@ def main(argv: Sequence[str]) -> int:
     except BrokenPipeError:
         raise
     except (DemoError, CardError, OSError) as error:
-        complain(f"the demo cannot run: {error}")
-        return 1
+        raise Failure(1, f"the demo cannot run: {error}") from None
     missed = shortfalls(results, stage.tolerance_bytes)
     if args.json:
         print(json.dumps(_as_json(stage, results, missed), indent=2))
@@ -70,9 +71,8 @@ def shortfalls(results: dict[str, Act], tolerance_bytes: int) -> list[str]:
     """Return a sentence for each of the demo's claims that these results contradict."""
 
     def change_bytes(act: str, name: str) -> int:
-        return (results[act][name].kv_cache_bytes or 0) - (
-            results["alone"][name].kv_cache_bytes or 0
-        )
+        got, solo = results[act][name], results["alone"][name]
+        return (got.kv_cache_bytes or 0) - (solo.kv_cache_bytes or 0)
 
     race, cure = results["at_once"], results["with_gpuledger"]
     missed = []
@@ -135,16 +135,11 @@ def _engine_lines(outcome: EngineResult) -> list[str]:
 
 def _print_summary(stage: DemoStage, results: dict[str, Act], shown: bool) -> None:
     title = "KV cache, simulated" if stage.simulated else "KV cache"
-    rows = [[title, "alone", "both at once", "with gpuledger"]] + [
-        [
-            f"{name} ({stage.fraction(name):.2f})",
-            *(_cell(act[name], results["alone"][name], stage) for act in results.values()),
-        ]
-        for name in MODELS
-    ]
     print()
-    for row in rows:
-        print("{:<22}{:<12}{:<24}{}".format(*row))
+    print(_ROW.format(title, "alone", "both at once", "with gpuledger"))
+    for name in MODELS:
+        cells = (_cell(act[name], results["alone"][name], stage) for act in results.values())
+        print(_ROW.format(f"{name} ({stage.fraction(name):.2f})", *cells))
     if shown:
         _say()
         _say(
