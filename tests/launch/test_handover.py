@@ -47,11 +47,14 @@ def test_a_turn_waits_for_a_start_that_began_while_the_daemon_was_away(bench):
     queued = bench.gated("queued", *SMALL)
     queued.sees("waiting for blocker")
     daemon.destroy()
-    bench.gated("unleased", *ALONE, *SMALL).sees("started")
+    unleased = bench.gated("unleased", *ALONE, *SMALL)
+    unleased.sees("started")
+    unleased.send_signal(signal.SIGSTOP)  # it cannot register, so only its lock holds the turn up
     bench.serve()
     bench.client.release(blocker["id"], freed=True)
     queued.sees("waiting for another start")
     assert queued.out == ""
+    unleased.send_signal(signal.SIGCONT)
     bench.open("unleased")
     queued.sees("started")
 
@@ -70,7 +73,7 @@ def test_a_turn_waits_for_such_a_start_that_registers_during_a_drain(bench):
     unleased.send_signal(signal.SIGCONT)
     unleased.sees("registered")
     blocker.kill()
-    queued.sees("waiting for another start")
+    queued.sees("waiting for unleased to finish starting")
     assert queued.out == ""
 
 
