@@ -23,8 +23,6 @@ class Ledger(LeaseTable):
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
         self.findings = Board()
-        self.store_problem: str | None = None
-        self.unseen: list[UnseenGpu] = []
         self._served_revisions: dict[str, int] = {}
 
     # What the node reports.
@@ -149,7 +147,7 @@ class Ledger(LeaseTable):
                         ahead.setdefault(uuid, lease)
 
     def _review(self, now: float) -> None:
-        holding = current_conditions(self, self.findings, self.unseen, self.store_problem, now)
+        holding = current_conditions(self, self.findings, now)
         blind = [uuid for uuid, card in self.cards.items() if card.stale(now)]
         self.effects += [Found(*change) for change in self.findings.review(holding, blind, now)]
 

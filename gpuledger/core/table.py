@@ -11,6 +11,7 @@ from gpuledger.core.effects import Amended, Effect, Forgotten, Learned, Moved, R
 from gpuledger.core.lease import LeaseEntry, Phase, QueueEntry, Reason, Request, Want
 from gpuledger.core.memory.accounts import MemoryAccounts
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
+from gpuledger.core.readings import UnseenGpu
 from gpuledger.core.rules import KEEP_FINISHED_SECONDS, MAX_FINISHED, Rules
 from gpuledger.gpus.model import Gpu
 from gpuledger.linux.identity import ProcessId
@@ -20,6 +21,8 @@ class LeaseTable:
     def __init__(self, rules: Rules) -> None:
         self.rules = rules
         self.cards: dict[str, TrackedGpu] = {}
+        self.unseen: list[UnseenGpu] = []  # the cards that have never given a reading
+        self.store_problem: str | None = None
         self.leases: dict[str, LeaseEntry] = {}
         self.queue: dict[str, LeaseEntry] = {}  # adoptions first, then in arrival order
         self.finished: dict[str, LeaseEntry] = {}  # oldest first

@@ -176,13 +176,9 @@ def _blocker(ledger: Ledger, entry: LeaseEntry, now: float) -> Blocker | None:
     other = ledger.leases.get(entry.reason.blocker_id or "")
     if other is None:
         return None
-    turn = other.turn if other.state is State.STARTING else None
-    seconds = round(turn.seconds(now), 3) if turn else None
-    usual = other.usual_seconds if turn and turn.is_start else None
-    return Blocker(
-        id=other.id,
-        name=other.name,
-        state=other.state.value,
-        turn_seconds=seconds,
-        usual_seconds=usual,
-    )
+    seconds = usual = None
+    if other.state is State.STARTING:
+        seconds = round(other.turn.seconds(now), 3)
+        usual = other.usual_seconds if other.turn.is_start else None
+    name, state = other.name, other.state.value
+    return Blocker(id=other.id, name=name, state=state, turn_seconds=seconds, usual_seconds=usual)

@@ -1,6 +1,6 @@
 """Gathers every condition that holds now, those about the daemon's own health among them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from gpuledger.api.codes import FindingCode, Severity
 from gpuledger.core.findings import memory, starts
@@ -9,13 +9,7 @@ from gpuledger.core.readings import UnseenGpu
 from gpuledger.core.table import LeaseTable
 
 
-def current_conditions(
-    table: LeaseTable,
-    board: Board,
-    unseen: Sequence[UnseenGpu],
-    store_problem: str | None,
-    now: float,
-) -> Iterator[Condition]:
+def current_conditions(table: LeaseTable, board: Board, now: float) -> Iterator[Condition]:
     for card in table.cards.values():
         if why := card.stale(now):
             severity = Severity.CRITICAL if card.leases else Severity.WARNING
@@ -23,14 +17,14 @@ def current_conditions(
             yield Condition(FindingCode.GPU_UNREADABLE, severity, message, card.gpu.uuid)
         else:
             yield from memory.conditions(card, board, now)
-    for uuid in {card.uuid for card in unseen}:  # those with no UUID share one finding
-        message = "; ".join(_never_read(card) for card in unseen if card.uuid == uuid)
+    for uuid in {card.uuid for card in table.unseen}:  # cards with no UUID share one finding
+        message = "; ".join(_never_read(card) for card in table.unseen if card.uuid == uuid)
         yield Condition(FindingCode.GPU_UNREADABLE, Severity.WARNING, message, uuid)
     for lease in table.leases.values():
         if lease.phase.has_claim:
             yield from starts.conditions(lease, table.rules)
-    if store_problem:
-        message = f"the store cannot be written, so a restart would lose changes: {store_problem}"
+    if why := table.store_problem:
+        message = f"the store cannot be written, so a restart would lose changes: {why}"
         yield Condition(FindingCode.STORE_FAILING, Severity.WARNING, message)
 
 

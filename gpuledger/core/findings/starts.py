@@ -32,10 +32,8 @@ def conditions(lease: LeaseEntry, rules: Rules) -> Iterator[Condition]:
         severity = Severity.CRITICAL if cache < usual / 2 else Severity.WARNING
         yield about(FindingCode.KV_CACHE_SHRUNK, severity, message, usual - cache)
     if lease.turn.overdue:
-        message = (
-            f"{lease.name} has not said that it is ready within"
-            f" {format_duration(rules.turn_seconds)}, so its turn was passed on"
-        )
+        late = f"has not said that it is ready within {format_duration(rules.turn_seconds)}"
+        message = f"{lease.name} {late}, so its turn was passed on"
         if lease.claim.basis is Basis.REST:
             claim = format_size(max(lease.claim.by_gpu.values()))
             message += f"; it had claimed all that was left, and now claims its peak use, {claim}"
