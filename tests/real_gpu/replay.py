@@ -15,7 +15,8 @@ FORMAT = 2
 # A recording is denser than the daemon's polls during a turn, so each phase of those is tried.
 _PHASES = 3
 # A pause in a recording is the recorder's. The suite checks the daemon's own pauses apart.
-_RULES = Rules(max_gap_seconds=60)
+# A replay stands for a daemon that has long been running, so it waits for no adoptions.
+_RULES = Rules(max_gap_seconds=60, adoption_seconds=0)
 
 
 def shortfalls(figures):
