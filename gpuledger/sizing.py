@@ -81,7 +81,7 @@ class Sizing(NamedTuple):
         most_bytes = _capacity_bytes(gpus) if most_bytes is None else most_bytes
         if floor_bytes <= most_bytes:
             return None
-        return f"comes to {format_size(floor_bytes)}, and the most is {format_size(most_bytes)}"
+        return f"comes to {format_size(floor_bytes)}, but it can get only {format_size(most_bytes)}"
 
 
 def first_claim(size: int | None, min_bytes: int | None, available: int) -> tuple[int, int | None]:

@@ -117,8 +117,7 @@ class _Turn:
             waiter, lease["id"], token_for(lease), args.claim, args.wait_seconds
         )
         self._driver.run(self._request.take())
-        if self._is_stopped():
-            raise Cancelled
+        waiter.check()
         return self._request
 
     def _run_without(self, error: DaemonUnavailable) -> int:

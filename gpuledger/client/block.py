@@ -5,6 +5,7 @@ land in the middle of a call to the daemon.
 """
 
 import os
+import sys
 import threading
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
@@ -16,6 +17,7 @@ from gpuledger.client.waiting import Flow
 B = TypeVar("B", bound="Block")
 
 _GOODBYE_SECONDS = 2  # how long an interrupt waits for the request to be withdrawn
+_UNLOCK_SECONDS = 0.1  # enough to free the start lock, unless a frozen daemon is being polled
 
 
 async def await_within(future: Future[None], seconds: float) -> None:
@@ -83,7 +85,11 @@ class Block(ABC):
 
     @property
     def _reply_seconds(self) -> float:
-        return max(self._connect_seconds, _GOODBYE_SECONDS) if self._is_coordinated() else 0
+        if sys.is_finalizing():  # the session's thread no longer runs
+            return 0
+        if not self._is_coordinated():
+            return _UNLOCK_SECONDS
+        return max(self._connect_seconds, _GOODBYE_SECONDS)
 
     def _admit(self, caller: object) -> None:
         if self._entered_by:

@@ -2,7 +2,9 @@
 
 import logging
 import math
+import mmap
 import os
+import sys
 import time
 from collections.abc import Callable
 
@@ -23,6 +25,8 @@ from gpuledger.units import Size, format_size
 
 log = logging.getLogger("gpuledger")
 
+# torchrun's, Slurm's, Open MPI's and MPICH's.
+_RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 _QUIET_SECONDS = 25  # a longer wait is logged as a warning, which shows with no logging set up
 
 
@@ -32,21 +36,25 @@ class HeldLease:
     def __init__(self, terms: Terms, is_cancelled: Callable[[], object]) -> None:
         self.terms = terms
         self.driver = Driver(terms.socket, terms.connect_seconds)
-        # The ranks of one job wait for each other, so only the first may wait for the lock.
-        is_first_rank = os.environ.get("LOCAL_RANK", "0") == "0"
-        lock = SocketLock(self.driver.client, is_used=is_first_rank)
+        lock = SocketLock(self.driver.client, is_used=not _is_later_rank())
         self.session = Session(self, self.waiter(is_cancelled), lock)
         self.lease: LeaseState | None = None
         self.gpus: tuple[str, ...] = ()
         self.budget = terms.sizing.size
         self.joined = False
         self._capacities_bytes: list[int] = []
+        self._size_now = terms.sizing.size  # to register with
+        self._is_uncoordinated = False
+        # Shared with forked children: whether one has called `ready`, and its cache size or -1.
+        self._child_ready = memoryview(mmap.mmap(-1, 16)).cast("q")
+        self._pid = 0  # of the process that entered the block
 
     def waiter(self, is_cancelled: Callable[[], object]) -> Waiter:
         began = time.monotonic()
 
         def tell(words: str) -> None:
-            level = logging.INFO if time.monotonic() - began < _QUIET_SECONDS else logging.WARNING
+            is_loud = self._is_uncoordinated or time.monotonic() - began >= _QUIET_SECONDS
+            level = logging.WARNING if is_loud else logging.INFO
             log.log(level, "gpuledger: %s is %s", self.terms.name, plain(words))
 
         return self.driver.waiter(is_cancelled, tell)
@@ -57,7 +65,7 @@ class HeldLease:
         if not status["gpus"]:
             raise CannotServe("the daemon cannot read any GPU", "gpu_unreadable")
         name, asked = self.terms.name, self.terms.sizing
-        self.gpus = tuple(gpus.choose(self.terms.gpus, status, os.environ))
+        self.gpus = tuple(gpus.choose(self.gpus or self.terms.gpus, status, os.environ))
         chosen = [gpu for gpu in status["gpus"] if gpu["uuid"] in self.gpus]
         memory = [
             GpuMemory(g["capacity_bytes"], g["free_bytes"] or 0, g["unified"]) for g in chosen
@@ -77,14 +85,16 @@ class HeldLease:
         )
 
     def adoption(self, status: Status) -> LeaseFields:
+        size = self._size_now
         try:
-            return self.request(status)
+            return self.request(status) | {"bytes": size.bytes, "fraction": size.fraction}
         except ValueError as error:
             raise CannotServe(str(error)) from None
 
     def go_without(self, error: LedgerError, what: str = "The start") -> None:
         if self.terms.require_daemon:
             raise error
+        self._is_uncoordinated = True
         log.warning(
             "gpuledger: %s. %s of %s goes on uncoordinated, and nothing checks that it fits",
             plain(str(error)),
@@ -98,6 +108,7 @@ class HeldLease:
     # The block's flows.
 
     def acquire(self) -> Flow[None]:
+        self._pid = os.getpid()
         if environment.is_disabled():
             return
         if outer := environment.wrapper():
@@ -109,12 +120,32 @@ class HeldLease:
         self.session.begin()
 
     def ready(self, kv_cache_bytes: int | None) -> Flow[None]:
+        if self._pid != os.getpid():  # only the parent can free the lock, or register later
+            self._child_ready[1] = -1 if kv_cache_bytes is None else kv_cache_bytes
+            self._child_ready[0] = True
         self.note((yield from self.session.ready(kv_cache_bytes, {}, math.inf)))
         self.log_verdict()
 
     def release(self) -> Flow[None]:
-        lease = yield from self.session.release()
-        self.lease = lease if lease and not self.joined else self.lease
+        self.lease = (yield from self.session.release()) or self.lease
+
+    @property
+    def poll_seconds(self) -> float | None:
+        return self.session.poll_seconds
+
+    def poll(self) -> Flow[None]:
+        has_said, kv_cache_bytes = self._child_ready
+        if has_said:
+            self._child_ready[0] = False
+            yield from self.session.ready(None if kv_cache_bytes < 0 else kv_cache_bytes, {})
+        yield from self.session.poll()
+        known, lease = self.lease, self.session.lease
+        if lease and lease["turn"] == 1 and not (known and known["verdict"]):
+            self.note(lease)  # of a start that registered late, or that a child said was ready
+
+    def resize_uncoordinated(self, size: Size) -> None:
+        self.budget = self._size_now = size
+        self.session.claim_bytes = None
 
     def note(self, lease: LeaseState | None, size: Size | None = None) -> None:
         """Keep the daemon's reply. The budget follows the claim down, and up to a new `size`."""
@@ -158,6 +189,8 @@ class HeldLease:
         asked = self.terms.sizing
         self.note(lease)
         self._set_budget(asked.granted_bytes(lease), asked.size)
+        if asked.floor and not asked.is_rest:
+            self._size_now = Size(self.budget.bytes)
         if lease["warning"] and not asked.varies:
             self.warn(lease["warning"])
 
@@ -171,3 +204,10 @@ class HeldLease:
         elif self._capacities_bytes:
             fraction = size_bytes / max(self._capacities_bytes)
         self.budget = Size(size_bytes, fraction)
+
+
+def _is_later_rank() -> bool:
+    """A job's ranks wait for each other, so only the first may wait for the start lock."""
+    multiprocessing = sys.modules.get("multiprocessing")
+    is_worker = multiprocessing is not None and multiprocessing.parent_process() is not None
+    return is_worker or any(os.environ.get(name, "0") != "0" for name in _RANK_VARIABLES)

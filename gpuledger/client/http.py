@@ -36,7 +36,7 @@ class Client:
     ) -> None:
         self._given = socket
         self._patience_seconds = patience_seconds
-        self.timeout_seconds = timeout_seconds
+        self._timeout_seconds = timeout_seconds
 
     @property
     def socket(self) -> str:
@@ -131,7 +131,7 @@ class Client:
         deadline = time.monotonic() + self._patience_seconds
         while True:
             address = self.socket
-            connection = _Connection(address, timeout=wait_seconds + self.timeout_seconds)
+            connection = _Connection(address, timeout=wait_seconds + self._timeout_seconds)
             try:
                 connection.request(method, path, payload, headers)
                 return cast(T, _read(connection.getresponse()))

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future
 
+from gpuledger.api import environment
 from gpuledger.api.codes import read_name
 from gpuledger.api.documents import Disturbance, LeaseState
 from gpuledger.api.errors import DaemonUnavailable, LeaseGone, LedgerError, Refused
@@ -142,7 +143,7 @@ class Lease(Block):
         return self._runner
 
     def _make_runner(self) -> Runner:
-        return Runner(self._holding.driver, self._holding.session)
+        return Runner(self._holding.driver, self._holding)
 
     def _is_coordinated(self) -> bool:
         return self.id is not None
@@ -199,8 +200,10 @@ class Turn(Block):
                 holding.go_without(error, "This turn")
                 self._request = None
                 self._runner.submit(self._deliver(request.withdraw))
+        elif holding.terms.require_daemon and not environment.is_disabled():
+            raise DaemonUnavailable(f"{holding.terms.name} has no lease, so it can have no turn")
         if size is not None:
-            holding.budget = size
+            holding.resize_uncoordinated(size)
 
     def _abandon(self) -> Flow[None]:
         if self._request:

@@ -1,22 +1,24 @@
 """Drives flows over the socket: on the caller's thread, or on a thread of their own."""
 
+import contextlib
 import os
 import queue
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from gpuledger.api.errors import DaemonUnavailable, LedgerError
+from gpuledger.api.errors import DaemonUnavailable, LedgerError, SocketDenied
 from gpuledger.client.http import Client
-from gpuledger.client.session import Session
 from gpuledger.client.waiting import Flow, Waiter
 
 T = TypeVar("T")
 
 _REPLY_SECONDS = 10
+_POLL_REPLY_SECONDS = 2  # a poll is repeated anyway, and holds up the flows behind it
 
 
 class Driver:
@@ -25,23 +27,25 @@ class Driver:
     def __init__(self, socket: str | None, connect_seconds: float) -> None:
         # Resolved now: a program may change its folder or its variables while it holds a lease.
         path = socket or os.environ.get("GPULEDGER_SOCKET")
-        self.client = Client(path and os.path.abspath(path), patience_seconds=0)
+        self._path = path and os.path.abspath(path)
+        self.client = Client(self._path, patience_seconds=0)
         self._connect_seconds = connect_seconds
-        # A frozen daemon accepts connections. Until a daemon has answered, a call must not outlast
-        # the connect timeout.
-        self._probe_seconds = min(max(connect_seconds, 1), _REPLY_SECONDS)
-        self.client.timeout_seconds = self._probe_seconds
+        self._has_answered = False
 
     def waiter(self, is_cancelled: Callable[[], object], tell: Callable[[str], None]) -> Waiter:
-        return Waiter(time.monotonic, self.client.socket, self._connect_seconds, is_cancelled, tell)
+        socket = ""
+        with contextlib.suppress(SocketDenied):  # the first call raises this again
+            socket = self.client.socket
+        return Waiter(time.monotonic, socket, self._connect_seconds, is_cancelled, tell)
 
-    def run(self, flow: Flow[T]) -> T:
+    def run(self, flow: Flow[T], reply_seconds: float = _REPLY_SECONDS) -> T:
         try:
             step = next(flow)
             while True:
                 try:
-                    reply = self._perform(step)
+                    reply = self._perform(step, reply_seconds)
                 except LedgerError as error:
+                    self._has_answered = not isinstance(error, DaemonUnavailable)
                     step = flow.throw(error)
                 else:
                     step = flow.send(reply)
@@ -49,16 +53,24 @@ class Driver:
             result: T = stop.value
             return result
 
-    def _perform(self, step: Callable[[Client], Any] | float) -> Any:
+    def _perform(self, step: Callable[[Client], Any] | float, reply_seconds: float) -> Any:
         if not callable(step):
             return time.sleep(step)
-        try:
-            reply = step(self.client)
-        except DaemonUnavailable:
-            self.client.timeout_seconds = self._probe_seconds
-            raise
-        self.client.timeout_seconds = _REPLY_SECONDS
+        # A frozen daemon accepts connections. So until a daemon has answered, a call must not
+        # outlast the connect timeout.
+        if not self._has_answered:
+            reply_seconds = min(max(self._connect_seconds, 1), reply_seconds)
+        client = Client(self._path, patience_seconds=0, timeout_seconds=reply_seconds)
+        reply = step(client)
+        self._has_answered = True
         return reply
+
+
+class Polled(Protocol):
+    @property
+    def poll_seconds(self) -> float | None: ...
+
+    def poll(self) -> Flow[None]: ...
 
 
 class Runner:
@@ -68,9 +80,10 @@ class Runner:
     signal or exit, and a call that must arrive goes on after its caller has stopped waiting.
     """
 
-    def __init__(self, driver: Driver, session: Session | None = None) -> None:
+    def __init__(self, driver: Driver, session: Polled | None = None) -> None:
         self._driver, self._session = driver, session
         self.pid = os.getpid()
+        self._has_failed = False
         self._jobs: queue.SimpleQueue[tuple[Flow[Any], Future[Any]] | None] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="gpuledger", daemon=True).start()
 
@@ -91,7 +104,7 @@ class Runner:
                 job = self._jobs.get(timeout=seconds)
             except queue.Empty:
                 assert session
-                self._driver.run(session.poll())
+                self._poll(session)
                 continue
             if job is None:
                 is_open = False
@@ -101,6 +114,15 @@ class Runner:
                 future.set_result(self._driver.run(flow))
             except Exception as error:
                 future.set_exception(error)
+
+    def _poll(self, session: Polled) -> None:
+        """No error, such as a log handler's, may end the thread that frees the lock."""
+        try:
+            self._driver.run(session.poll(), _POLL_REPLY_SECONDS)
+        except Exception:
+            if not self._has_failed:
+                self._has_failed = True
+                traceback.print_exc()
 
 
 def result_within(future: Future[T], seconds: float) -> T | None:

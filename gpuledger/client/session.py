@@ -76,7 +76,7 @@ class _Phase(Enum):
 
 
 class Session:
-    """Other threads may read `ticket`, `lease` and `outer`, and call `note_claim`."""
+    """Other threads may read `ticket`, `lease` and `outer`, and update `claim_bytes`."""
 
     def __init__(self, owner: Owner, waiter: Waiter, lock: StartLock) -> None:
         self._owner, self._waiter, self._lock, self._clock = owner, waiter, lock, waiter.clock
@@ -89,8 +89,8 @@ class Session:
         self._phase = _Phase.IDLE
         self._began_at = 0.0
         self._figures: tuple[int | None, Mapping[str, int]] = None, {}
-        self._reported: Ticket | None = None  # the one whose daemon has heard `ready`
-        self._claim_bytes: int | None = None
+        self._reported: Ticket | None = None  # the ticket for which `ready` was acknowledged
+        self.claim_bytes: int | None = None  # to register with, if it has changed since the start
         self._is_stopping = False
         self._drained_at: float | None = None
         self._refusal_code: str | None = None  # why the daemon last refused to register it
@@ -114,7 +114,7 @@ class Session:
 
     # Before the start.
 
-    def join(self, outer: OuterWrapper) -> Flow[None]:
+    def join(self, outer: OuterWrapper, seconds: float | None = None) -> Flow[None]:
         """Join the lease of a wrapper around this process, and set `outer`.
 
         A second lease would wait for the wrapper's turn, which waits for this process. So `outer`
@@ -125,10 +125,12 @@ class Session:
             raise CannotServe("the wrapper started this process without a lease")
         ticket = self.ticket = Ticket({}, self._clock, lease_id, outer.token)
         try:
-            ticket.lease = yield from self._waiter.ask(lambda api: api.join(lease_id, outer.token))
+            ticket.lease = yield from self._waiter.ask(
+                lambda api: api.join(lease_id, outer.token), seconds
+            )
         except ApiError as error:
             if error.code == "too_many_members":
-                yield from self._waiter.retry(ticket.refresh)
+                yield from self._waiter.retry(ticket.refresh, seconds)
                 return
             self._reset()
             if outer.is_ancestor:
@@ -144,9 +146,11 @@ class Session:
             has_daemon = isinstance(error, CannotServe)
             self._abandon()  # a place in the queue of a daemon that went away is no turn
             self._owner.go_without(error)
-        yield from self._lock_alone()
+        has_waited = yield from self._lock_alone()
         if has_daemon:
             return self._lock.share()  # a start on a bad GPU must not hold up those on good ones
+        if not has_waited:
+            return None
         try:  # a daemon may have come during the wait for the lock
             status = yield from call(lambda api: api.status())
         except DaemonUnavailable:
@@ -168,7 +172,7 @@ class Session:
             waited_seconds = self._clock() - began
             if waited_seconds >= seconds:
                 if seconds > 0:
-                    self._owner.warn("WARNING: the other start is overdue, so this one goes ahead")
+                    self._owner.warn("the other start is overdue, so this one goes ahead")
                 return False
             if waited_seconds >= RETRY_SECONDS:  # another process's brief check is not worth a line
                 self._waiter.report(words, words)
@@ -181,7 +185,8 @@ class Session:
         words = "waiting for a start that began with no daemon to register"
         has_registered = yield from self._lock_shared(REGISTER_SECONDS, words)
         self._lock.release()
-        lock_seconds = TURN_SECONDS if has_registered else 0.0  # for all its grants together
+        # The total wait for the lock after a grant, however often this start queues again.
+        lock_seconds = TURN_SECONDS if has_registered else 0.0
         while True:
             lease = yield from self._queue(fields)
             if lease["state"] == "starting":
@@ -226,14 +231,17 @@ class Session:
         except OSError:
             return True  # the daemon alone keeps starts apart
 
-    def _lock_alone(self) -> Flow[None]:
+    def _lock_alone(self) -> Flow[bool]:
+        """Take the lock exclusively. Return whether that took any waiting."""
+        began = self._clock()
         try:
             yield from self.wait_for_lock(self._lock, TURN_SECONDS, shared=False)
         except OSError as error:
             self._owner.warn(
-                f"WARNING: cannot lock {self._lock.folder} ({error.strerror}), so starts may"
+                f"cannot lock {self._lock.folder} ({error.strerror}), so starts may"
                 " overlap: mount the daemon's folder there"
             )
+        return self._clock() - began >= RETRY_SECONDS
 
     # From the start on.
 
@@ -248,8 +256,11 @@ class Session:
             self._phase, self._reported = _Phase.READY, None
             self._figures = kv_cache_bytes, corrections
             self._lock.release()
-            with contextlib.suppress(DaemonUnavailable):
+            try:
                 yield from self._waiter.retry(self._report_ready, seconds)
+            except LedgerError as error:  # the engine is loaded, so nothing may stop it now
+                if not isinstance(error, DaemonUnavailable):
+                    self._owner.warn(f"cannot tell the daemon that it is ready: {error}")
         return self.lease if self._reported is self.ticket else None
 
     def stop(self) -> Flow[None]:
@@ -259,7 +270,7 @@ class Session:
 
     def release(self) -> Flow[LeaseState | None]:
         """Give up the lease and the lock, and return the lease if a daemon answers at once."""
-        ticket = self.ticket
+        ticket = None if self.outer else self.ticket
         self._lock.release()
         self._abandon()
         self._reset()
@@ -280,8 +291,9 @@ class Session:
             if isinstance(error, CannotServe) or not isinstance(error, DaemonUnavailable):
                 self._lock.share()
                 self._note_refusal(error)
-        if self._phase is not _Phase.LOADING or self._clock() - self._began_at >= TURN_SECONDS:
-            self._lock.release()
+        finally:
+            if self._phase is not _Phase.LOADING or self._clock() - self._began_at >= TURN_SECONDS:
+                self._lock.release()
 
     def _update_daemon(self) -> Flow[None]:
         yield from self._release_abandoned()
@@ -340,7 +352,7 @@ class Session:
     def note_claim(self, lease: LeaseState) -> None:
         """Keep the claim for an adoption: a sleep or a wake may have changed it since the start."""
         if lease["state"] == "running" or (lease["state"] == "starting" and lease["turn"] > 1):
-            self._claim_bytes = min(lease["claimed_bytes"].values())
+            self.claim_bytes = min(lease["claimed_bytes"].values())
 
     def _adopt(self) -> Flow[None]:
         """Register an engine that is already running. The daemon never calls such a start clean."""
@@ -354,13 +366,13 @@ class Session:
             return  # asking again would only fill the daemon's log with refusals
         fields = fields | {"adopt": True, "exact": False, "overlap": False}
         fields |= {"min_bytes": None, "free_fraction": None}
-        size_bytes = fields["bytes"] if self._claim_bytes is None else self._claim_bytes
+        size_bytes = fields["bytes"] if self.claim_bytes is None else self.claim_bytes
         if size_bytes is not None:  # a claim can be lowered to 0, but not asked for as 0
             fields |= {"bytes": max(1, size_bytes), "fraction": None}
         self.ticket = Ticket(fields, self._clock)
         lease = yield from self.ticket.send()
         self._refusal_code = None
-        self._owner.warn(f"registered {fields['name']} with the daemon")
+        self._owner.warn(f"registered {fields['name']} with the daemon, after its start")
         yield from self._follow(lease)
 
     def _note_refusal(self, error: LedgerError) -> None:
@@ -368,7 +380,7 @@ class Session:
         code = getattr(error, "code", type(error).__name__)
         if not self.lease:
             if code != self._refusal_code:
-                self._owner.warn(f"warning: the engine runs on, with no lease: {error}")
+                self._owner.warn(f"the engine runs on, with no lease: {error}")
             self._refusal_code = code
 
     def _abandon(self) -> None:

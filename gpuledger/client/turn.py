@@ -78,7 +78,7 @@ class LaterTurn:
             if lease["state"] in OVER:
                 raise LeaseGone(f"{lease['name']} is {lease['state']}: {lease['reason']}")
             self._waiter.report("own", f"waiting for {lease['name']} to finish its earlier turn")
-            yield from self._waiter.pause()
+            yield from self._waiter.pause(LONG_POLL_SECONDS)
             lease = yield from self._waiter.in_queue(self._read)
         return lease
 

@@ -67,10 +67,11 @@ class Waiter:
             except DaemonUnavailable as error:
                 if isinstance(error, CannotServe) or self.clock() >= deadline:
                     raise
-            if self.clock() - began > 1 and deadline < math.inf:
+            waited_seconds = self.clock() - began
+            if waited_seconds > 1 and deadline < math.inf:
                 left = format_duration(deadline - self.clock())
                 self.report("daemon", f"waiting for a daemon at {self.socket} ({left} more)")
-            yield from self.pause()
+            yield from self.pause(RETRY_SECONDS if waited_seconds < 10 else LONG_POLL_SECONDS)
 
     def ask(self, send: Callable[[Client], T], seconds: float | None = None) -> Flow[T]:
         """`retry`, for a single call."""
@@ -81,9 +82,9 @@ class Waiter:
         self.check()
         return self.retry(attempt, max(self.connect_seconds, ABSENCE_SECONDS))
 
-    def pause(self) -> Flow[None]:
+    def pause(self, seconds: float = RETRY_SECONDS) -> Flow[None]:
         self.check()
-        yield RETRY_SECONDS
+        yield seconds
 
     def check(self) -> None:
         if self.is_cancelled():

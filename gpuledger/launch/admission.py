@@ -4,7 +4,8 @@ Everything here runs on the session's thread.
 """
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import Protocol
 
 from gpuledger import sizing
 from gpuledger.api import environment
@@ -22,8 +23,9 @@ from gpuledger.launch.console import Console
 from gpuledger.launch.demand import StartRequest
 from gpuledger.launch.options import Options
 
-# Takes the daemon's status, if any, and whether to read this container's GPUs again.
-MakeRequest = Callable[[Status | None, bool], StartRequest]
+
+class MakeRequest(Protocol):
+    def __call__(self, status: Status | None, *, is_running: bool = False) -> StartRequest: ...
 
 
 class Admission:
@@ -52,7 +54,7 @@ class Admission:
         self._reset()
         if outer := environment.wrapper():
             with contextlib.suppress(DaemonUnavailable):
-                yield from self.session.join(outer)
+                yield from self.session.join(outer, 0)  # the outer wrapper must see it soon
         outer = self.session.outer
         asked, permit = yield from (self._join(outer) if outer else self._acquire())
         if self._has_waited:  # the wait may have used up all of the unit's own time to start
@@ -65,16 +67,14 @@ class Admission:
         self, kv_cache_bytes: int | None, corrections: Mapping[str, int]
     ) -> Flow[LeaseState | None]:
         """Let the next start go. Inside another wrapper, only that wrapper ends the turn."""
-        if not self.session.outer:
-            return (yield from self.session.ready(kv_cache_bytes, corrections))
         self._release_siblings()
-        return None
+        if self.session.outer:
+            return None
+        return (yield from self.session.ready(kv_cache_bytes, corrections))
 
     def release(self) -> Flow[LeaseState | None]:
         self._release_siblings()
-        is_own = not self.session.outer
-        lease = yield from self.session.release()
-        return lease if is_own else None
+        return (yield from self.session.release())
 
     # The session's Owner.
 
@@ -88,7 +88,7 @@ class Admission:
         asked = self._asked
         if asked and not asked.placement.is_certain:
             with contextlib.suppress(CommandError, Failure):
-                asked = self._make_request(status, False)
+                asked = self._make_request(status, is_running=True)
         if not asked or not asked.placement.devices:
             return None
         if self._budget_bytes is not None and (asked.resizes or not asked.sizing.is_rest):
@@ -108,7 +108,7 @@ class Admission:
         )
 
     def warn(self, words: str) -> None:
-        self._console.say(words)
+        self._console.say(f"warning: {words}")
 
     def _acquire(self) -> Flow[tuple[StartRequest, Permit]]:
         try:
@@ -123,7 +123,7 @@ class Admission:
             return asked, Permit(self._client.socket, budget_bytes, gpus, ticket.id, ticket.token)
         # Whoever started during the wait has changed the free memory. A hung NVML would not say.
         if self._has_waited and not (self._is_unreadable or asked.placement.unreadable):
-            asked = self._make_request(self._status, True)
+            asked = self._make_request(self._status)
         rooms = asked.placement.rooms
         return asked, Permit(self._client.socket, asked.sizing.local_bytes(rooms), rooms)
 
@@ -142,7 +142,7 @@ class Admission:
         yield from self._wait_for_siblings()
         with contextlib.suppress(DaemonUnavailable):
             self._status = yield from call(lambda api: api.status())
-        asked, lease = self._make_request(self._status, True), self.session.lease
+        asked, lease = self._make_request(self._status), self.session.lease
         self._console.say(f"{asked.name} joins the lease of the wrapper around it")
         if lease and not {device.uuid for device in asked.placement.devices} <= set(lease["gpus"]):
             self._console.say("warning: it uses GPUs outside that lease: give the outer --gpus")
@@ -171,7 +171,7 @@ class Admission:
             lock.release()
 
     def _announce(self, status: Status | None) -> StartRequest:
-        asked = self._make_request(status, True)
+        asked = self._make_request(status)
         self._asked, self._status = asked, status
         lines = [line for line in report.introduction(asked, status) if line not in self._announced]
         self._announced.update(lines)

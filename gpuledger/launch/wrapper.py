@@ -78,7 +78,7 @@ class Wrapper:
                 raise Failure(NO_DAEMON, f"{error} (--require-daemon)") from None
             status = None
         return preview(
-            self._make_request(status, True), status, self._driver.client.socket, self._console
+            self._make_request(status), status, self._driver.client.socket, self._console
         )
 
     def _run(self) -> int:
@@ -116,12 +116,12 @@ class Wrapper:
         if argv[0] != "vllm":  # a daemon with simulated cards brings its own
             execution.require(argv[0], self._inherited.environ | variables)
 
-    def _make_request(self, status: Status | None, is_waiting: bool) -> StartRequest:
+    def _make_request(self, status: Status | None, *, is_running: bool = False) -> StartRequest:
         """Work out what to ask for. Once the command runs, only a failed NVML is asked again."""
-        if is_waiting or isinstance(self._local, str):
+        if not is_running or isinstance(self._local, str):
             self._local = self._keeper.discover_gpus()
         placement = place(self._options, self._inherited.environ, self._local, status)
-        if is_waiting and not self._options.dry_run:
+        if not (is_running or self._options.dry_run):
             argv, variables = placement.command.launch(None)
             execution.require(argv[0], placement.environ | variables)
         return StartRequest(self._options, placement)

@@ -15,7 +15,8 @@ class FolderLock:
         """Take the lock if it is free. Raises OSError if it can never be had."""
         self.release()
         with contextlib.suppress(OSError):
-            os.makedirs(self.folder, self._mode, exist_ok=True)
+            os.makedirs(self.folder, self._mode)
+            os.chmod(self.folder, self._mode)  # a strict umask would shut other users out
         fd = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             fcntl.flock(fd, fcntl.LOCK_NB | (fcntl.LOCK_SH if shared else fcntl.LOCK_EX))
@@ -33,7 +34,7 @@ class FolderLock:
 
     def share(self) -> None:
         """Downgrade the lock to shared, if it is held."""
-        if self in _held:
+        with contextlib.suppress(KeyError, OSError):
             fcntl.flock(_held[self], fcntl.LOCK_NB | fcntl.LOCK_SH)
 
     def release(self) -> None:

@@ -3,10 +3,10 @@ import signal
 import pytest
 
 import gpuledger
-from gpuledger.client.http import Client
+from gpuledger.client import ApiError, Client
 from gpuledger.units import GIB
 from tests.client.driving import claim, proceed, program, starting
-from tests.harness import until
+from tests.harness import needs_root, until
 
 
 @pytest.mark.parametrize(
@@ -147,19 +147,115 @@ def test_with_no_daemon_a_program_does_not_wait_for_its_own_leases_or_ranks(cold
         cold.spawn(*program(STEPS), "stranger").says("waiting for another start")
 
 
-def test_a_forked_child_does_not_keep_the_start_lock_and_may_say_ready(cold):
+def test_with_no_daemon_ranks_that_wait_for_each_other_all_start(cold):
+    code = """
+        import multiprocessing
+        context = multiprocessing.get_context("fork")
+        barrier = context.Barrier(2)
+        def rank():
+            with gpuledger.lease("rank", memory="1GiB", connect_timeout=0):
+                barrier.wait()
+                print("all inside")
+        for _ in range(2):
+            context.Process(target=rank).start()
+    """
+    cold.spawn(*program(code)).says("all inside", 2)
+
+
+@pytest.mark.parametrize("speaker", ["parent", "child"])
+def test_after_a_fork_either_side_can_say_ready_and_free_the_lock(cold, speaker):
     code = """
         with gpuledger.lease("chat", memory="1GiB", connect_timeout=0) as lease:
-            if os.fork() == 0:
-                print("the child says", lease.ready(), flush=True)
-                time.sleep(600)
-            step("forked")
-            lease.ready()
+            if sys.argv[1] == ("parent" if os.fork() else "child"):
+                lease.ready(kv_cache_bytes=GIB // 2)
+                print("ready")
             time.sleep(600)
     """
-    parent = cold.spawn(*program(code)).says("forked").says("the child says None")
-    proceed(parent)
-    cold.spawn(*program(STEPS), "next").says("inside")
+    cold.spawn(*program(code), speaker).says("ready")
+    cold.spawn(*program(STEPS), "next").says("inside").destroy()
+    cold.serve()
+    assert cold.lease("chat", state="running")["kv_cache_bytes"] == GIB // 2
+
+
+def test_a_late_registration_has_the_latest_size_and_fills_in_the_figures(cold):
+    with gpuledger.lease("chat", memory="2GiB", connect_timeout=0) as lease:
+        lease.ready()
+        with lease.turn(memory=0.5):
+            pass
+        cold.serve()
+        cold.lease("chat", state="running")
+        assert claim(cold, "chat") == 16 * GIB
+        assert until(lambda: lease.verdict) == "unknown"
+        assert lease.bytes == 16 * GIB
+
+
+def test_it_registers_again_with_the_size_and_gpus_that_it_was_granted(node, monkeypatch):
+    node.client.ready(starting(node, "first", 20 * GIB)["id"])
+    with gpuledger.lease("chat", memory="30GiB", min_memory="4GiB") as lease:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        node.daemon.destroy()
+        node.serve("--state-dir", node.folder / "empty")
+        node.lease("chat", state="starting")
+        assert claim(node, "chat") == lease.bytes < 12 * GIB
+
+
+def test_require_daemon_allows_no_turn_while_the_lease_cannot_register(node, monkeypatch, caplog):
+    def reject(*_, **__):
+        raise ApiError({"code": "too_many_leases", "detail": "the ledger is full"})
+
+    with gpuledger.lease("chat", memory="1GiB", require_daemon=True) as lease:
+        lease.ready()
+        monkeypatch.setattr(Client, "create", reject)
+        node.daemon.destroy()
+        node.serve("--state-dir", node.folder / "empty")
+        until(lambda: "the ledger is full" in caplog.text)
+        with pytest.raises(gpuledger.DaemonUnavailable), lease.turn(memory="20GiB"):
+            pytest.fail("it ran")
+
+
+def test_an_error_in_a_log_handler_does_not_end_the_session(cold):
+    code = """
+        import logging
+        class Broken(logging.Handler):
+            def emit(self, record):
+                if "registered" in record.getMessage():
+                    raise OSError("the log server is down")
+        logging.getLogger().addHandler(Broken())
+        with gpuledger.lease("chat", memory="1GiB", connect_timeout=0) as lease:
+            step("inside")
+            step("verdict", lease.ready())
+    """
+    child = cold.spawn(*program(code)).says("inside")
+    cold.serve()
+    child.says("the log server is down")
+    proceed(child)
+    child.says("verdict unknown")
+
+
+@needs_root
+def test_a_program_that_drops_root_after_loading_runs_on(node):
+    code = """
+        with gpuledger.lease("chat", memory="1GiB") as lease:
+            os.setgroups([]), os.setgid(65534), os.setuid(65534)
+            step("verdict", lease.ready())
+    """
+    assert "permission denied" in node.spawn(*program(code)).says("verdict None").output
+
+
+def test_a_strict_umask_does_not_close_the_socket_folder_to_others(cold):
+    code = """
+        os.umask(0o077)
+        with gpuledger.lease("chat", connect_timeout=0):
+            step("inside")
+    """
+    cold.spawn(*program(code)).says("inside")
+    assert (cold.folder / "run").stat().st_mode & 0o777 == 0o755
+
+
+def test_disabled_it_does_not_mind_a_bad_socket(cold, monkeypatch):
+    monkeypatch.setenv("GPULEDGER_DISABLE", "1")
+    with gpuledger.lease("chat", socket="/" + "x" * 200) as lease:
+        assert lease.ready() is None
 
 
 def test_a_daemon_that_lost_its_store_hears_of_the_lease_again(node):

@@ -290,3 +290,21 @@ def test_systemd_is_asked_for_time_while_queued_and_told_once_the_engine_answers
         socket.create_connection(("127.0.0.1", port)).close()
         job.send_signal(signal.SIGTERM)
         hears("STOPPING=1")
+
+
+@pytest.mark.parametrize("command", [("run",), ("turn", "chat")])
+def test_a_socket_path_that_is_too_long_gets_one_line(bench, command):
+    done = bench.cli(*command, "--socket", "/" + "x" * 200, "--", "true")
+    assert (done.returncode, done.stderr.count("\n")) == (78, 1)
+
+
+def test_an_inner_wrapper_does_not_wait_for_a_daemon_that_is_away(bench):
+    daemon = bench.serve()
+    inner = GPULEDGER, "run", "--connect-timeout", "1h", "--", "echo", "inside"
+    script = 'echo started; while [ ! -e "$0" ]; do sleep 0.02; done; exec "$@"'
+    command = "sh", "-c", script, bench.gate("outer"), *inner
+    job = bench.run(*SMALL, "--ready-log", "^never$", "--", *command)
+    job.sees("started")
+    daemon.destroy()
+    bench.open("outer")
+    job.sees("^inside")

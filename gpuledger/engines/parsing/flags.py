@@ -174,4 +174,4 @@ def _short_name(model: str) -> str:
     if model.startswith(("/", ".")) or model.endswith(".gguf"):
         model = model.rstrip("/").rpartition("/")[2].removesuffix(".gguf")
     unaccented = (c for c in unicodedata.normalize("NFKD", model) if not unicodedata.combining(c))
-    return re.sub(r"[^A-Za-z0-9._:/@-]+", "-", "".join(unaccented)).strip("-.")[-128:]
+    return re.sub(r"[^A-Za-z0-9._:/@-]+", "-", "".join(unaccented)).strip("-./")[-128:]
