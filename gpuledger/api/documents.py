@@ -131,7 +131,7 @@ class Blocker(TypedDict):
 
 
 class LeaseState(TypedDict):
-    """One engine instance's entry in the ledger."""
+    """A whole lease, as the API returns it: one engine instance's entry in the ledger."""
 
     id: Public[str]
     name: Public[str]

@@ -48,7 +48,7 @@ class Owner(Protocol):
         """What to ask for. Raises CannotServe if this daemon cannot give the start a turn."""
 
     def adoption(self, status: Status) -> LeaseFields | None:
-        """What to register a running engine as, or None while its GPUs are not known."""
+        """What to register as whenever a running engine has no lease. None if not yet known."""
 
     def go_without(self, error: DaemonUnavailable) -> None:
         """Warn that the start goes ahead with no lease, or raise to prevent that."""

@@ -96,7 +96,7 @@ class Ticket:
 
     def release(self, *, freed: bool) -> Flow[None]:
         """Give the lease up. If the reply to the request was lost, the key finds the lease."""
-        with contextlib.suppress(ApiError, CannotServe):  # this daemon has no such lease
+        with contextlib.suppress(ApiError, CannotServe):  # a rejected release is not retried
             if not self.is_lost:
                 lease_id = self.id or (yield from self.send())["id"]
                 self.lease = yield from call(

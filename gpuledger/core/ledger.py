@@ -1,7 +1,7 @@
 """The core's entry point: facts and the time go in, and effects come out.
 
-Requests and readings only record facts. `advance` decides what follows from them (grants, refusals,
-timeouts, the end of a drain, findings) and returns the effects.
+A request changes its own lease at once, and a reading only records facts. `advance` decides what
+follows from them (grants, refusals, timeouts, the end of a drain, findings), and returns effects.
 """
 
 from collections.abc import Iterable

@@ -22,10 +22,13 @@ verdict.
 Clients retry, and a slow client may report a turn that the daemon has already ended. So some events
 are allowed in a phase that they leave unchanged. A late READY still delivers its figures.
 
-To add a transition, add its Event and its row, and write a function here that records the event's
-facts and calls `_fire`. If a client causes the event, list that function in `Ledger` and give it a
-route in `daemon/http/lease_routes.py`. If time or a reading causes it, call it from
-`Ledger.advance`. Do not add an API state: released clients wait for the ones that they know.
+To add a transition:
+
+1. Add its Event, and its row in TRANSITIONS.
+2. Write a function here. It calls `_next_phase` first, records the event's facts, appends any
+   effect that the history and the metrics need (see `effects.py`), and calls `_fire`.
+3. If a client causes the event, add `name = transitions.name` to `Ledger`, and give it a route. If
+   time or a reading causes it, call the function from `Ledger.advance`.
 """
 
 from dataclasses import replace
@@ -46,7 +49,7 @@ from gpuledger.units import MIB, format_duration
 
 
 class Event(Enum):
-    """Each value completes the sentence "it cannot ..."."""
+    """Each value ends the `wrong_state` message: "chat is queued, so it cannot be ready"."""
 
     GRANT = "be granted a turn"
     REFUSE = "be refused"

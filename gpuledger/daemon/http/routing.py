@@ -65,7 +65,7 @@ class Route:
     body: Any = None
     query: Any = None
     status: int = 200
-    guarded: bool = False  # needs the lease's token, unless the caller is an operator
+    guarded: bool = False  # tells OpenAPI that it takes a token; the handler does the checking
     idempotent: bool = False  # takes an Idempotency-Key
     probe: bool = False  # a health check: it fails with a plain 503, and not a Problem
     media_type: str = "application/json"

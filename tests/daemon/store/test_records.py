@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
+from gpuledger.core.lease import Want
 from gpuledger.core.ledger import Ledger
 from gpuledger.core.memory.accounts import Holding, MemoryAccounts
 from gpuledger.core.memory.audit import Watch
@@ -28,6 +29,8 @@ NOT_STORED = {
     (Holding, "guessed_bytes"),
     (MemoryAccounts, "starter_falls"),
 }
+# An empty field gets a value too, except in a Want, whose empty fields decide the claim's basis.
+OPTIONAL = {int | None: int, float | None: float, str | None: str}
 
 
 def through(record, value):
@@ -40,6 +43,9 @@ def scrambled(value, numbers):
         names = [f.name for f in dataclasses.fields(value)]
         kept = [name for name in names if (type(value), name) not in NOT_STORED]
         changed = {name: scrambled(getattr(value, name), numbers) for name in kept}
+        for field in dataclasses.fields(value):
+            if changed.get(field.name, 0) is None and not isinstance(value, Want):
+                changed[field.name] = OPTIONAL.get(field.type, lambda _: None)(next(numbers))
         if isinstance(value, Watch):
             peak_bytes = changed["hidden"].peak_bytes
             changed["tracker"] = type(value.tracker)(peak_bytes=peak_bytes)
