@@ -16,7 +16,7 @@ from gpuledger.cli.arguments import Parser
 from gpuledger.client import SocketDenied
 from gpuledger.core.rules import Rules
 from gpuledger.daemon import logs
-from gpuledger.daemon.listeners import CannotServe, NotInGroup
+from gpuledger.daemon.listeners import NotInGroup, SetupFailed
 from gpuledger.daemon.main import DEFAULT_LISTEN, Settings, serve
 from gpuledger.daemon.reader.link import NVML_CHILD
 from gpuledger.daemon.reader.readings import NoDriver
@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> int:
     except NotInGroup as error:
         # The status is that of any other bad setting, which the systemd unit does not retry.
         raise Failure(2, str(error)) from None
-    except (CannotServe, NewerStore, SocketDenied) as error:
+    except (SetupFailed, NewerStore, SocketDenied) as error:
         raise Failure(MISCONFIGURED, str(error)) from None
     except NoDriver as error:
         hint = "with no GPU, try `gpuledger demo` or `gpuledger serve --simulate`"
@@ -147,7 +147,7 @@ def _simulate(folder: Path, capacities: list[int] | None) -> str:
             return str(SimulatedNode(folder).directory.absolute())
         node = SimulatedNode.create(folder, capacities or [REPORT_CAPACITY_BYTES] * 2)
     except (OSError, ValueError) as error:
-        raise CannotServe(f"cannot simulate cards in {folder} ({error}): see --sim-dir") from None
+        raise SetupFailed(f"cannot simulate cards in {folder} ({error}): see --sim-dir") from None
     return str(node.directory.absolute())
 
 

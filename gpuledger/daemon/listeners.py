@@ -7,11 +7,11 @@ import socket
 from pathlib import Path
 
 
-class CannotServe(Exception):
+class SetupFailed(Exception):
     """The daemon cannot start with these settings. The message is one line, with the fix."""
 
 
-class NotInGroup(CannotServe):
+class NotInGroup(SetupFailed):
     """The daemon is not in the socket's group. Unlike with a busy port, a retry cannot help."""
 
 
@@ -35,7 +35,7 @@ class Lock:
             self.release()
             if not isinstance(error, BlockingIOError):
                 raise
-            raise CannotServe(
+            raise SetupFailed(
                 f"another daemon is already using {self._what}: stop it, or give this one"
                 f" another {self._flag}"
             ) from None
@@ -81,7 +81,7 @@ def tcp(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         errno = getattr(error, "errno", None) or 0
         why = os.strerror(errno) if errno > 0 else "no such address"
-        raise CannotServe(
+        raise SetupFailed(
             f"cannot listen on {host}:{port} ({why}): give --listen another address, or off"
         ) from None
 

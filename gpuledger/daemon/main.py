@@ -51,7 +51,7 @@ class Settings:
 
 
 async def serve(settings: Settings) -> None:
-    """Run until SIGTERM or SIGINT. Raises CannotServe, NewerStore or NoDriver."""
+    """Run until SIGTERM or SIGINT. Raises SetupFailed, NewerStore or NoDriver."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     asyncio.get_running_loop().set_exception_handler(logs.LoopErrors())
@@ -147,7 +147,7 @@ async def _keep_socket(folder: SocketFolder, listen: server.Listen) -> None:
                 await listen(sock)
                 log.warning("socket_restored", socket=str(folder.path))
             problem = None
-        except listeners.CannotServe as error:
+        except listeners.SetupFailed as error:
             if str(error) != problem:
                 log.error("socket_not_restored", why=str(error))
             problem = str(error)
@@ -170,7 +170,7 @@ def _listen(settings: Settings) -> socket.socket | None:
     """Open the TCP socket. A failure is fatal only if the user chose the address."""
     try:
         return listeners.tcp(*settings.listen) if settings.listen else None
-    except listeners.CannotServe as error:
+    except listeners.SetupFailed as error:
         if settings.listen_required:
             raise
         log.error("metrics_not_served", why=str(error))

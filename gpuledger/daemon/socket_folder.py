@@ -16,7 +16,7 @@ import structlog
 
 from gpuledger.api.address import private_folder
 from gpuledger.daemon import bundle, listeners
-from gpuledger.daemon.listeners import CannotServe
+from gpuledger.daemon.listeners import SetupFailed
 
 log = structlog.get_logger()
 
@@ -37,7 +37,7 @@ class SocketFolder:
     def bind(self) -> socket.socket | None:
         """Create whichever of the folder, the lock and the socket is missing.
 
-        Returns the socket if it is new, bound but not yet listening. Raises CannotServe.
+        Returns the socket if it is new, bound but not yet listening. Raises SetupFailed.
         """
         try:
             self._make_folder()
@@ -49,7 +49,7 @@ class SocketFolder:
             self._socket = self.path.lstat()
             self._folder = self._folder or self.path.parent.stat()
         except OSError as error:
-            raise CannotServe(
+            raise SetupFailed(
                 f"cannot serve at {self.path} ({error.strerror}): run as the owner of"
                 f" {self.path.parent}, or give another --socket"
             ) from None
@@ -96,7 +96,7 @@ class SocketFolder:
                     os.chown(folder, before.st_uid, before.st_gid)
             folder.chmod(mode)  # whatever the umask
         elif before and (owner := folder.stat().st_uid) not in (before.st_uid, os.geteuid(), 0):
-            raise CannotServe(f"{folder} has been replaced by a folder of user {owner}: remove it")
+            raise SetupFailed(f"{folder} has been replaced by a folder of user {owner}: remove it")
 
     def _clear_path(self) -> None:
         """Remove a stale socket. Any other file is an error at the start, and later is renamed."""
@@ -105,12 +105,12 @@ class SocketFolder:
             return
         if stat.S_ISSOCK(path.lstat().st_mode):
             if listeners.answers(path):
-                raise CannotServe(f"something else answers at {path}: give another --socket")
+                raise SetupFailed(f"something else answers at {path}: give another --socket")
             path.unlink()
         elif self._folder:
             _set_aside(path)
         else:
-            raise CannotServe(
+            raise SetupFailed(
                 f"{path} exists and is not a socket: move it, or give another --socket"
             )
 

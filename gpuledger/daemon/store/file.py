@@ -112,7 +112,7 @@ class StoreFile:
         return False
 
     def hold_lock(self) -> None:
-        """Take `ledger.lock` if it is not held. Raises CannotServe if another daemon has it."""
+        """Take `ledger.lock` if it is not held. Raises SetupFailed if another daemon has it."""
         with contextlib.suppress(OSError):  # the database reports a folder that cannot be written
             self._lock.hold()
 

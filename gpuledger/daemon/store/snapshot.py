@@ -20,7 +20,7 @@ from gpuledger.core.baselines import MAX_CONFIGS, StartBaseline
 from gpuledger.core.effects import Amended, Effect, Forgotten, Learned, Moved
 from gpuledger.core.lease import LeaseEntry
 from gpuledger.core.ledger import Ledger
-from gpuledger.daemon.listeners import CannotServe
+from gpuledger.daemon.listeners import SetupFailed
 from gpuledger.daemon.store.database import NewerStore
 from gpuledger.daemon.store.file import Batch, FileDeleted, Saved, StoreFile
 from gpuledger.daemon.store.history.recorder import Recorder, Records
@@ -38,7 +38,7 @@ _TIDY_PAUSE_SECONDS = 0.2  # between the slices of one pass
 
 _T = TypeVar("_T")
 _Loading = Future[tuple[Saved, Exception | None]]
-_FAILURES = (OSError, sqlite3.Error, NewerStore, CannotServe)
+_FAILURES = (OSError, sqlite3.Error, NewerStore, SetupFailed)
 
 
 class Store:
@@ -57,7 +57,7 @@ class Store:
         self._tried_at = self._tidied_at = float("-inf")
 
     def load(self) -> Saved:
-        """Load the store, or nothing if the disk hangs. Raises NewerStore or CannotServe."""
+        """Load the store, or nothing if the disk hangs. Raises NewerStore or SetupFailed."""
         loading = self._worker.submit(self._file.load)
         if self._worker.wait(loading, LOAD_TIMEOUT_SECONDS, while_working=True):
             saved, error = loading.result()
