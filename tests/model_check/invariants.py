@@ -280,15 +280,15 @@ class Referee:
         """A waiter with nothing in its way is answered once it has waited for quiet."""
         daemon, rules, now = self.daemon, self.daemon.rules, self.daemon.now()
         is_new = now - (daemon.first_read_at or now) <= rules.adoption_seconds
-        if is_new or self.world.now < daemon.hangs_until:
-            return
+        is_paused = is_new or self.world.now < daemon.hangs_until
         busy = (x for x in self.told.values() if x.state in (State.STARTING, State.DRAINING))
         free = daemon.read_at.keys() - {uuid for x in busy for uuid in x.request.gpus}
         waiters = [told for told in self.told.values() if told.state is State.QUEUED]
         for n, told in enumerate(waiters):
             gpus, code = set(told.request.gpus), daemon.ledger.leases[told.id].reason.code
             excused = (
-                not gpus <= free
+                is_paused
+                or not gpus <= free
                 or (code is Code.WAITING_FOR_ROOM and now - told.since < told.want.wait_seconds)
                 or any(
                     m != n and gpus & set(other.request.gpus) and self._is_ahead(other, told, m < n)
