@@ -145,7 +145,7 @@ class HeldLease:
 
     def resize_uncoordinated(self, size: Size) -> None:
         self.budget = self._size_now = size
-        self.session.claim_bytes = None
+        self.session.claims = {}
 
     def note(self, lease: LeaseState | None, size: Size | None = None) -> None:
         """Keep the daemon's reply. The budget follows the claim down, and up to a new `size`."""

@@ -29,7 +29,7 @@ from gpuledger.api.documents import LeaseState, Status
 from gpuledger.api.environment import OuterWrapper
 from gpuledger.api.errors import ApiError, CannotServe, DaemonUnavailable, LedgerError
 from gpuledger.client.http import RETRY_SECONDS
-from gpuledger.client.ticket import LeaseFields, Ticket
+from gpuledger.client.ticket import LeaseFields, Ticket, size_covering
 from gpuledger.client.waiting import LONG_POLL_SECONDS, OVER, Flow, Waiter, call, turned_away
 
 TURN_SECONDS = 30 * 60  # the daemon's default too: a cold compile takes 13 minutes
@@ -76,7 +76,7 @@ class _Phase(Enum):
 
 
 class Session:
-    """Other threads may read `ticket`, `lease` and `outer`, and update `claim_bytes`."""
+    """Other threads may read `ticket`, `lease` and `outer`, and update `claims`."""
 
     def __init__(self, owner: Owner, waiter: Waiter, lock: StartLock) -> None:
         self._owner, self._waiter, self._lock, self._clock = owner, waiter, lock, waiter.clock
@@ -90,7 +90,7 @@ class Session:
         self._began_at = 0.0
         self._figures: tuple[int | None, Mapping[str, int]] = None, {}
         self._reported: Ticket | None = None  # the ticket for which `ready` was acknowledged
-        self.claim_bytes: int | None = None  # to register with, if it has changed since the start
+        self.claims: dict[str, int] = {}  # by GPU, to register with: see `note_claim`
         self._is_stopping = False
         self._drained_at: float | None = None
         self._refusal_code: str | None = None  # why the daemon last refused to register it
@@ -195,7 +195,8 @@ class Session:
                 yield from self._lock_shared(lock_seconds)
                 lock_seconds -= self._clock() - began
                 # The grant may be old: the lock may have taken long, or this process been stopped.
-                yield from self._check_in()
+                assert self.ticket
+                yield from self._waiter.retry(self.ticket.refresh)
             if self.lease and self.lease["state"] == "starting":
                 return
             if self.lease and self.lease["state"] in OVER:
@@ -306,6 +307,8 @@ class Session:
             self._follow_drain(lease, self._drained_at)
         elif lease is None or lease["state"] == "refused":
             yield from self._adopt()
+        elif lease["state"] in OVER and self._is_stopping and self._phase is not _Phase.LOADING:
+            self._drained_at = self._clock()  # the reply to this session's own release was lost
         elif lease["state"] in OVER:
             self._owner.warn("the lease was released. The engine runs on, with no claim")
             self._phase = _Phase.IDLE
@@ -352,7 +355,7 @@ class Session:
     def note_claim(self, lease: LeaseState) -> None:
         """Keep the claim for an adoption: a sleep or a wake may have changed it since the start."""
         if lease["state"] == "running" or (lease["state"] == "starting" and lease["turn"] > 1):
-            self.claim_bytes = min(lease["claimed_bytes"].values())
+            self.claims = lease["claimed_bytes"]
 
     def _adopt(self) -> Flow[None]:
         """Register an engine that is already running. The daemon never calls such a start clean."""
@@ -366,9 +369,10 @@ class Session:
             return  # asking again would only fill the daemon's log with refusals
         fields = fields | {"adopt": True, "exact": False, "overlap": False}
         fields |= {"min_bytes": None, "free_fraction": None}
-        size_bytes = fields["bytes"] if self.claim_bytes is None else self.claim_bytes
-        if size_bytes is not None:  # a claim can be lowered to 0, but not asked for as 0
-            fields |= {"bytes": max(1, size_bytes), "fraction": None}
+        if (size_bytes := fields.get("bytes")) is not None or self.claims:
+            claims = self.claims or dict.fromkeys(fields["gpus"], size_bytes or 0)
+            capacities = {gpu["uuid"]: gpu["capacity_bytes"] for gpu in status["gpus"]}
+            fields |= size_covering(claims, capacities)
         self.ticket = Ticket(fields, self._clock)
         lease = yield from self.ticket.send()
         self._refusal_code = None

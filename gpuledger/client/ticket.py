@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypedDict
 
@@ -32,6 +32,17 @@ class LeaseFields(TypedDict, total=False):
 def config_key(*settings: object) -> str:
     """A digest of what decides a start's KV cache. Starts with the same key are compared."""
     return hashlib.sha256(ascii(settings).encode()).hexdigest()[:32]
+
+
+def size_covering(claims: Mapping[str, int], capacities: Mapping[str, int]) -> LeaseFields:
+    """The bytes or the fraction, whichever is less in all, that covers the claim on every GPU."""
+    size_bytes = max(1, *claims.values())  # a claim can be lowered to 0, but not asked for as 0
+    known = {uuid: capacities[uuid] for uuid in claims if capacities.get(uuid)}
+    # The half byte keeps the daemon's rounding from falling short.
+    fraction = max(((claims[uuid] + 0.5) / known[uuid] for uuid in known), default=1)
+    if len(known) > 1 and fraction * sum(known.values()) < (size_bytes - 1) * len(known):
+        return {"bytes": None, "fraction": min(fraction, 1)}
+    return {"bytes": size_bytes, "fraction": None}
 
 
 @dataclass

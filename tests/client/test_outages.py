@@ -268,3 +268,18 @@ def test_a_daemon_that_lost_its_store_hears_of_the_lease_again(node):
         node.serve("--state-dir", node.folder / "empty")
         assert node.lease("chat", state="running")["id"] == until(lambda: lease.id) != old_id
         assert claim(node, "chat") == 2 * GIB
+
+
+def test_a_grant_that_cannot_be_confirmed_is_not_used(node, monkeypatch):
+    get, passed_on = Client.get, []
+
+    def fail_once_after_passing_the_turn_on(client, lease_id, *, wait_seconds=0):
+        if not wait_seconds and not passed_on:  # the read that follows the grant
+            passed_on.append(client.release_turn(lease_id)["id"])
+            raise gpuledger.DaemonUnavailable("the reply was lost")
+        return get(client, lease_id, wait_seconds=wait_seconds)
+
+    monkeypatch.setattr(Client, "get", fail_once_after_passing_the_turn_on)
+    with gpuledger.lease("chat", memory="8GiB") as lease:
+        assert passed_on
+        assert get(Client(), lease.id)["state"] == "starting"

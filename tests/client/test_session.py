@@ -1,0 +1,35 @@
+from types import SimpleNamespace
+
+from gpuledger.api.errors import DaemonUnavailable
+from gpuledger.client import Client, session
+from gpuledger.client.runner import Driver
+from gpuledger.client.socket_lock import SocketLock
+from gpuledger.units import GIB
+from tests.harness import until
+
+
+def test_an_engine_that_survives_its_drain_registers_again_after_a_lost_reply(node, monkeypatch):
+    def fields(status):
+        return {"name": "chat", "gpus": [status["gpus"][0]["uuid"]], "bytes": GIB}
+
+    def lose_the_reply(*args, release=Client.release, **kwargs):
+        release(*args, **kwargs)
+        raise DaemonUnavailable("the reply was lost")
+
+    def has_another_lease():
+        driver.run(chat.poll())
+        return chat.lease and chat.lease["id"] != first_id
+
+    monkeypatch.setattr(session, "_SHUTDOWN_SECONDS", 0)
+    driver, warnings = Driver(None, 10), []
+    owner = SimpleNamespace(request=fields, adoption=fields, warn=warnings.append)
+    chat = session.Session(owner, driver.waiter(lambda: False, print), SocketLock(driver.client))
+    driver.run(chat.acquire())
+    chat.begin()
+    first_id = driver.run(chat.ready(None, {}, 10))["id"]
+
+    monkeypatch.setattr(Client, "release", lose_the_reply)
+    driver.run(chat.stop())
+    driver.run(chat.poll())
+    assert not warnings
+    until(has_another_lease)
