@@ -9,7 +9,6 @@ import importlib.metadata
 import importlib.util
 import io
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -20,14 +19,12 @@ from py_compile import PycInvalidationMode
 
 NAME = "gpuledger.pyz"
 
-_PACKAGES = ("gpuledger", "chardet", "pynvml", "yaml")
-_FILE_TYPES = (".py", ".bin")  # chardet's models are .bin; compiled extensions cannot be zipped
+_PACKAGES = ("gpuledger", "charset_normalizer", "pynvml", "yaml")
 _LEFT_OUT = ("gpuledger/daemon/", "gpuledger/sim/")
-_NOT_COMPILED = re.compile("/chardet/")  # slow to compile, and the wrapper does not import it
 _UNCHECKED = PycInvalidationMode.UNCHECKED_HASH
-_LICENSED = ("chardet", "PyYAML")  # pynvml.py has its licence at the top
+_LICENSED = ("charset-normalizer", "PyYAML")  # pynvml.py has its licence at the top
 _FILE_TIME = 1e9  # a zip file cannot hold a date before 1980, and the clock may not be set yet
-_TIMEOUT_SECONDS = 60
+_TIMEOUT_SECONDS = 20  # the first build holds up the daemon's start, for which systemd allows 60 s
 
 # An old Python must be able to parse this, to say that it is too old.
 _MAIN = """\
@@ -58,7 +55,10 @@ from gpuledger.cli import complain, main
 
 try:
     sys.exit(main())
-except ModuleNotFoundError:
+except ModuleNotFoundError as error:
+    if error.name in sys.stdlib_module_names:
+        complain("this Python lacks its module %s: run the launcher with a full one" % error.name)
+        sys.exit(78)
     complain("`%s` needs the installed package: run it where the daemon runs" % sys.argv[1])
     sys.exit(2)
 """
@@ -107,9 +107,7 @@ def build(scratch: Path | None = None) -> bytes:
             Path(root, name).parent.mkdir(parents=True, exist_ok=True)
             Path(root, name).write_bytes(content)
         # Bytecode halves the wrapper's start. Another version of Python falls back on the source.
-        compileall.compile_dir(
-            root, ddir=NAME, rx=_NOT_COMPILED, quiet=2, legacy=True, invalidation_mode=_UNCHECKED
-        )
+        compileall.compile_dir(root, ddir=NAME, quiet=2, legacy=True, invalidation_mode=_UNCHECKED)
         for path in Path(root).rglob("*"):
             os.utime(path, (_FILE_TIME, _FILE_TIME))
         archive = io.BytesIO()
@@ -127,7 +125,8 @@ def _files() -> Iterator[tuple[str, bytes]]:
         top = Path(spec.origin).parent if spec.submodule_search_locations else Path(spec.origin)
         for path in top.rglob("*") if top.is_dir() else [top]:
             name = path.relative_to(top.parent).as_posix()
-            if name.endswith(_FILE_TYPES) and not name.startswith(_LEFT_OUT):
+            # A compiled extension cannot be imported from a zip, and each has a Python twin.
+            if name.endswith(".py") and not name.startswith(_LEFT_OUT):
                 yield name, path.read_bytes()
     for library in _LICENSED:
         for file in importlib.metadata.files(library) or ():

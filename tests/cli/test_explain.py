@@ -44,7 +44,7 @@ def test_json_has_one_entry_for_each_distinct_failure(explain):
 
 @pytest.mark.parametrize(
     ("path", "complaint"),
-    [(sys.executable, "is binary data"), ("/", "Is a directory"), ("no\x1b[2Jfile", "No such")],
+    [("/", "Is a directory"), ("no\x1b[2Jfile", "No such")],
 )
 def test_what_is_not_a_log_gets_one_plain_line(explain, path, complaint):
     status, out, err = explain(path)

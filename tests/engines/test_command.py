@@ -221,7 +221,7 @@ def test_an_unknown_commands_key_is_left_out_of_its_config_key():
     assert read("./serve.sh --api-key a").config_key == read("./serve.sh --api-key b").config_key
 
 
-def test_the_wrapper_reads_a_command_and_explains_a_failure_without_yaml_or_chardet():
+def test_the_wrapper_reads_a_command_and_explains_a_failure_without_its_libraries():
     code = (
         "import sys, gpuledger.explain, gpuledger.engines as e;"
         "e.read_command(['vllm', 'serve', 'M'], {});"
@@ -229,4 +229,4 @@ def test_the_wrapper_reads_a_command_and_explains_a_failure_without_yaml_or_char
     )
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "gpuledger.engines.vllm" in modules
-    assert not {"yaml", "chardet"} & set(modules)
+    assert not {"yaml", "charset_normalizer"} & set(modules)

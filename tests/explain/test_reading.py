@@ -1,7 +1,6 @@
 """The answer does not depend on how a log was collected, saved or wrapped, nor on its size."""
 
 import functools
-import gzip
 import itertools
 import json
 import random
@@ -86,20 +85,24 @@ def test_memory_does_not_grow_with_the_log():
     assert peaks[1] < 1.2 * peaks[0]
 
 
+def test_an_archive_is_refused_with_the_command_that_unpacks_it():
+    with pytest.raises(NotText, match="xzcat"):
+        read(b"\xfd7zXZ\0" + bytes(20))
+
+
 @pytest.mark.parametrize(
-    ("data", "complaint"),
-    [
-        (random.Random(1).randbytes(5000), "binary data"),
-        (gzip.compress(random.Random(2).randbytes(5000)), "binary data"),
-        (Path("/bin/sh").read_bytes(), "binary data"),
-        (bytes(3 * BLOCK_BYTES), "only zero bytes"),
-        (b"\xfd7zXZ\0" + bytes(20), "xzcat"),
-    ],
-    ids=["random", "gzipped", "program", "zeros", "xz"],
+    "data",
+    [random.Random(1).randbytes(5000), Path("/bin/sh").read_bytes(), bytes(3 * BLOCK_BYTES)],
+    ids=["random", "program", "zeros"],
 )
-def test_what_is_not_a_log_is_refused(data, complaint):
-    with pytest.raises(NotText, match=complaint):
-        read(data)
+def test_what_is_not_a_log_shows_no_start_and_no_failure(data):
+    report = json.loads(read(data).report().as_json())
+    assert (report["failures"], report["starts"]) == ([], [])
+
+
+@pytest.mark.parametrize("opening", [b"BM25 index ready\n", b"MZ\n", b"\2\0\0\0\0\0\0\1\n" * 300])
+def test_a_log_that_opens_like_a_binary_file_is_read(opening):
+    assert gist(opening + logs.TOO_BIG.encode()) == gist(logs.TOO_BIG)
 
 
 def check(transcript, lease=None):

@@ -3,13 +3,11 @@
 import codecs
 import gzip
 import io
-import re
-import string
 import zlib
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
-import chardet
+import charset_normalizer
 
 from gpuledger.explain.log.messages import BY_PHRASE, Role
 from gpuledger.explain.transcript import Transcript
@@ -29,15 +27,10 @@ _BY_STEM = {
     stem: [phrase for phrase in _PHRASES if stem in phrase]
     for stem in {next((stem for stem in _STEMS if stem in phrase), phrase) for phrase in _PHRASES}
 }
-_BLANKS = " \t\r\n>\xa0".encode()
-# All phrases are ASCII, so a log in an 8-bit code page can be read as UTF-8.
-_ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be"
-# chardet expects prose. It takes terminal codes for binary data, and UTF-16 time stamps for Chinese
-# in the other byte order. So it is shown those bytes, digits and punctuation as letters.
-_NOT_PROSE = b"\a\b\x0e\x0f\x1b" + (string.digits + string.punctuation).encode()
-_AS_PROSE = bytes.maketrans(_NOT_PROSE, b"x" * len(_NOT_PROSE))
 # A log that was truncated under its writer, as by logrotate's copytruncate, has a hole of zeros.
-_HOLE = re.compile(rb"\0{8,}")
+_BLANKS = "\0 \t\r\n>\xa0".encode()
+# All phrases are ASCII, so a log in an 8-bit code page can be read as UTF-8.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be"]
 _UNPACKERS = {
     b"\x28\xb5\x2f\xfd": "zstdcat",
     b"\xfd7zXZ": "xzcat",
@@ -107,16 +100,11 @@ def _blocks(stream: io.BufferedReader, damage: list[Exception]) -> Iterator[byte
 def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
     """Recode the blocks, from the encoding of the first one. Raises NotText."""
     head = next(blocks)
-    while head and not (head := _HOLE.sub(b"", head)):
-        if not (head := next(blocks, b"")):
-            raise NotText("holds only zero bytes: give the engine's output, as text")
     for magic, tool in _UNPACKERS.items():
         if head.startswith(magic):
             raise NotText(f"is not plain text: try `{tool} FILE | gpuledger explain`")
-    sample, choices = head.translate(_AS_PROSE), _ENCODINGS.split()
-    found = chardet.detect(sample, include_encodings=choices, no_match_encoding="utf-8")
-    if not (encoding := found["encoding"]):
-        raise NotText("is binary data, not a log: give the engine's output, as text")
+    found = charset_normalizer.from_bytes(head, cp_isolation=_ENCODINGS).best()
+    encoding = found.encoding if found else "utf_8"
     return map(str.encode, codecs.iterdecode(chain([head], blocks), encoding, "replace"))
 
 
