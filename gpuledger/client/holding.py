@@ -27,6 +27,8 @@ log = logging.getLogger("gpuledger")
 
 # torchrun's, Slurm's, Open MPI's and MPICH's.
 _RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+# With no daemon, nothing says whether the lock's holder is waiting for this program.
+_LOCK_SECONDS = 5 * 60
 _QUIET_SECONDS = 25  # a longer wait is logged as a warning, which shows with no logging set up
 
 
@@ -36,8 +38,8 @@ class HeldLease:
     def __init__(self, terms: Terms, is_cancelled: Callable[[], object]) -> None:
         self.terms = terms
         self.driver = Driver(terms.socket, terms.connect_seconds)
-        lock = SocketLock(self.driver.client, is_used=not _is_later_rank())
-        self.session = Session(self, self.waiter(is_cancelled), lock)
+        lock = SocketLock(self.driver.client, only_shared=_may_be_a_rank())
+        self.session = Session(self, self.waiter(is_cancelled), lock, _LOCK_SECONDS)
         self.lease: LeaseState | None = None
         self.gpus: tuple[str, ...] = ()
         self.budget = terms.sizing.size
@@ -141,7 +143,12 @@ class HeldLease:
         yield from self.session.poll()
         known, lease = self.lease, self.session.lease
         if lease and lease["turn"] == 1 and not (known and known["verdict"]):
-            self.note(lease)  # of a start that registered late, or that a child said was ready
+            # The start registered late, or another process said that it was ready. The program
+            # may still be loading, so its budget must not follow the claim down.
+            self.lease = lease
+            if self.budget != Size() and (cards := sizing.gpus_of(lease)):
+                self._capacities_bytes = [gpu.capacity_bytes for gpu in cards]
+                self._set_budget(self.budget.bytes or self._bytes_of(self.budget), self.budget)
 
     def resize_uncoordinated(self, size: Size) -> None:
         self.budget = self._size_now = size
@@ -206,8 +213,8 @@ class HeldLease:
         self.budget = Size(size_bytes, fraction)
 
 
-def _is_later_rank() -> bool:
-    """A job's ranks wait for each other, so only the first may wait for the start lock."""
+def _may_be_a_rank() -> bool:
+    """A job's ranks wait for each other to load, so they must not exclude each other."""
     multiprocessing = sys.modules.get("multiprocessing")
     is_worker = multiprocessing is not None and multiprocessing.parent_process() is not None
-    return is_worker or any(os.environ.get(name, "0") != "0" for name in _RANK_VARIABLES)
+    return is_worker or any(name in os.environ for name in _RANK_VARIABLES)

@@ -78,7 +78,10 @@ class _Phase(Enum):
 class Session:
     """Other threads may read `ticket`, `lease` and `outer`, and update `claims`."""
 
-    def __init__(self, owner: Owner, waiter: Waiter, lock: StartLock) -> None:
+    def __init__(
+        self, owner: Owner, waiter: Waiter, lock: StartLock, lock_seconds: float = TURN_SECONDS
+    ) -> None:
+        self._lock_seconds = lock_seconds  # the longest wait for the lock with no daemon
         self._owner, self._waiter, self._lock, self._clock = owner, waiter, lock, waiter.clock
         self._abandoned: list[Ticket] = []  # to be released before anything new is asked for
         self._reset()
@@ -236,7 +239,7 @@ class Session:
         """Take the lock exclusively. Return whether that took any waiting."""
         began = self._clock()
         try:
-            yield from self.wait_for_lock(self._lock, TURN_SECONDS, shared=False)
+            yield from self.wait_for_lock(self._lock, self._lock_seconds, shared=False)
         except OSError as error:
             self._owner.warn(
                 f"cannot lock {self._lock.folder} ({error.strerror}), so starts may"

@@ -28,10 +28,6 @@ class FolderLock:
         _held[self] = fd
         return True
 
-    def is_held_by_twin(self) -> bool:
-        """Whether another FolderLock in this process holds the same folder."""
-        return any(lock is not self and lock.folder == self.folder for lock in list(_held))
-
     def share(self) -> None:
         """Downgrade the lock to shared, if it is held."""
         with contextlib.suppress(KeyError, OSError):

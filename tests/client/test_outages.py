@@ -138,13 +138,31 @@ def test_with_no_daemon_programs_start_one_at_a_time_and_register_later(cold):
     first.says(f"id {cold.lease('first')['id']}")
 
 
-def test_with_no_daemon_a_program_does_not_wait_for_its_own_leases_or_ranks(cold):
+def test_with_no_daemon_a_program_does_not_wait_for_itself_or_its_parent(cold):
     with (
         gpuledger.lease("a", memory="1GiB", connect_timeout=0),
         gpuledger.lease("b", memory="1GiB", connect_timeout=0),
     ):
-        cold.spawn(*program(STEPS), "rank", env={"LOCAL_RANK": "1"}).says("inside")
-        cold.spawn(*program(STEPS), "stranger").says("waiting for another start")
+        cold.spawn(*program(STEPS), "child", fresh=True).says("inside")
+
+
+def test_with_no_daemon_ranks_wait_for_a_stranger_and_not_for_each_other(cold):
+    stranger = cold.spawn(*program(STEPS), "stranger").says("inside")
+    ranks = [cold.spawn(*program(STEPS), "rank", env={"LOCAL_RANK": n}) for n in "01"]
+    for rank in ranks:
+        rank.says("waiting for another start")
+    proceed(stranger)
+    for rank in ranks:
+        rank.says("inside")
+
+
+def test_the_budget_does_not_fall_when_somebody_else_ends_the_turn(node):
+    with gpuledger.lease("chat") as lease:
+        budget_bytes = lease.bytes
+        node.client.ready(lease.id)
+        until(lambda: lease.verdict)
+        assert claim(node, "chat") == 0
+        assert lease.bytes == budget_bytes > 30 * GIB
 
 
 def test_with_no_daemon_ranks_that_wait_for_each_other_all_start(cold):
