@@ -177,7 +177,7 @@ def _outcome(lease: LeaseState, status: int) -> list[str]:
     name, claim_bytes = lease["name"], max(lease["claimed_bytes"].values())
     if lease["state"] in ("draining", "ended"):
         return [f"the lease of {name} ended during its turn: {lease['reason']}"]
-    claim = format_size(claim_bytes)
+    claim = " and ".join(dict.fromkeys(map(format_size, lease["claimed_bytes"].values())))
     if status:
         return [f"the command failed (status {status}), so {name} keeps a claim of {claim}"]
     lines = [f"{name} claims {claim}: {lease['audit'] or lease['reason']}", *report.movers(lease)]

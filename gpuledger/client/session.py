@@ -28,7 +28,7 @@ from typing import Protocol
 from gpuledger.api.documents import LeaseState, Status
 from gpuledger.api.environment import OuterWrapper
 from gpuledger.api.errors import ApiError, CannotServe, DaemonUnavailable, LedgerError
-from gpuledger.client.http import RETRY_SECONDS
+from gpuledger.client.http import RETRY_SECONDS, new_key
 from gpuledger.client.ticket import LeaseFields, Ticket, size_covering
 from gpuledger.client.waiting import LONG_POLL_SECONDS, OVER, Flow, Waiter, call, turned_away
 
@@ -89,6 +89,8 @@ class Session:
     def _reset(self) -> None:
         self.ticket: Ticket | None = None
         self.outer: OuterWrapper | None = None  # set if the lease is that of a wrapper around us
+        # A request that this start went ahead without. The daemon may still have its lease.
+        self._former: Ticket | None = None
         self._phase = _Phase.IDLE
         self._began_at = 0.0
         self._figures: tuple[int | None, Mapping[str, int]] = None, {}
@@ -147,7 +149,7 @@ class Session:
             return (yield from self._take_turn(status))
         except DaemonUnavailable as error:
             has_daemon = isinstance(error, CannotServe)
-            self._abandon()  # a place in the queue of a daemon that went away is no turn
+            self._former, self.ticket = self.ticket, None
             self._owner.go_without(error)
         has_waited = yield from self._lock_alone()
         if has_daemon:
@@ -159,10 +161,11 @@ class Session:
         except DaemonUnavailable:
             return None
         self._lock.release()
+        self._abandon()
         try:
             yield from self._take_turn(status)
         except DaemonUnavailable:
-            self._abandon()
+            self._former, self.ticket = self.ticket, None
             yield from self._lock_alone()
 
     def wait_for_lock(
@@ -356,8 +359,8 @@ class Session:
             self.note_claim(ticket.lease)
 
     def note_claim(self, lease: LeaseState) -> None:
-        """Keep the claim for an adoption: a sleep or a wake may have changed it since the start."""
-        if lease["state"] == "running" or (lease["state"] == "starting" and lease["turn"] > 1):
+        """Keep the claim for an adoption. Until the start is ready, it may be a provisional one."""
+        if lease["state"] not in OVER and (lease["reason_code"] == "ready" or lease["turn"] > 1):
             self.claims = lease["claimed_bytes"]
 
     def _adopt(self) -> Flow[None]:
@@ -376,7 +379,10 @@ class Session:
             claims = self.claims or dict.fromkeys(fields["gpus"], size_bytes or 0)
             capacities = {gpu["uuid"]: gpu["capacity_bytes"] for gpu in status["gpus"]}
             fields |= size_covering(claims, capacities)
-        self.ticket = Ticket(fields, self._clock)
+        # Under the former key, the daemon turns that lease into the adoption. Releasing it instead
+        # would start a drain that waits for this engine's own memory.
+        key, self._former = self._former.key if self._former else new_key(), None
+        self.ticket = Ticket(fields, self._clock, key=key)
         lease = yield from self.ticket.send()
         self._refusal_code = None
         self._owner.warn(f"registered {fields['name']} with the daemon, after its start")
@@ -391,9 +397,9 @@ class Session:
             self._refusal_code = code
 
     def _abandon(self) -> None:
-        if self.ticket and not self.outer:
-            self._abandoned.append(self.ticket)
-        self.ticket = None
+        if not self.outer:
+            self._abandoned += filter(None, [self._former, self.ticket])
+        self._former = self.ticket = None
 
     def _release_abandoned(self) -> Flow[None]:
         while self._abandoned:

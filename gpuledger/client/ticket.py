@@ -49,8 +49,7 @@ def size_covering(claims: Mapping[str, int], capacities: Mapping[str, int]) -> L
 class Ticket:
     """One request for a lease. `id` is None until the daemon's reply has arrived.
 
-    A ticket has one idempotency key, so sending it twice gets the same lease. A different request
-    needs a new ticket.
+    A ticket has one idempotency key, so sending it twice gets the same lease.
     """
 
     fields: LeaseFields
@@ -59,7 +58,7 @@ class Ticket:
     token: str | None = None
     lease: LeaseState | None = None  # as the daemon last gave it; replaced whole, never changed
     is_lost: bool = False  # the daemon has refused it, forgotten it, or let it expire
-    _key: str = field(default_factory=new_key)
+    key: str = field(default_factory=new_key)
     _renewed_at: float = 0
 
     @property
@@ -70,7 +69,7 @@ class Ticket:
 
     def send(self) -> Flow[LeaseState]:
         try:
-            lease = yield from call(lambda api: api.create(**self.fields, key=self._key))
+            lease = yield from call(lambda api: api.create(**self.fields, key=self.key))
         except ApiError as error:
             self.is_lost = True
             if isinstance(error, Refused):

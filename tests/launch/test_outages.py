@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from gpuledger.linux.folder_lock import FolderLock
 from gpuledger.units import GIB
 from tests import fake_nvml
 from tests.harness import GPULEDGER, UNSHARE, free_port, needs_namespaces, needs_root, until
@@ -308,3 +309,18 @@ def test_an_inner_wrapper_does_not_wait_for_a_daemon_that_is_away(bench):
     daemon.destroy()
     bench.open("outer")
     job.sees("^inside")
+
+
+def test_the_rest_is_not_registered_again_as_a_fixed_claim_before_it_is_ready(bench):
+    daemon = bench.serve("--turn-timeout", "1h")
+    job = bench.gated("job")
+    job.sees("started")
+    bench.client.release_turn(bench.lease("job")["id"])
+    lock = FolderLock(str(bench.run_folder))
+    until(lambda: lock.take(shared=False))  # the wrapper has seen that its turn is over
+    lock.release()
+    daemon.destroy()
+    bench.serve("--state-dir", bench.folder / "empty")
+    bench.lease("job", state="running")
+    bench.open("job")
+    bench.lease("job", claimed_bytes={bench.gpus[0]: 0})

@@ -92,4 +92,6 @@ def test_a_start_that_gave_up_on_its_request_is_never_called_clean(bench):
         bench.open("job")
         verdict = bench.lease("job", state="running")["verdict"]
         proxy.shutdown()
+    turns = until(lambda: bench.client.history(kind="turn")["entries"])
     assert (verdict, len(bench.ledger())) == ("unknown", 1)
+    assert [(turn["outcome"], turn["verdict"]) for turn in turns] == [("ready", "unknown")]
