@@ -157,7 +157,9 @@ class StoreFile:
         meta = dict(db.execute("SELECT key, value FROM meta"))
         usual = _load_rows(db, "usual", UsualRecord)
         saved = Saved(saved_at=meta.get("saved_at"), usual=usual)
-        if meta.get("boot_id") == self._boot_id:
+        secret, clock = meta.get("secret"), meta.get("clock")
+        is_whole = isinstance(secret, bytes) and isinstance(clock, int | float)
+        if is_whole and meta.get("boot_id") == self._boot_id:
             saved.secret, saved.clock = meta["secret"], meta["clock"]
             saved.books = list(_load_rows(db, "books", BooksRecord).values())
             saved.leases = list(_load_rows(db, "leases", LeaseRecord).values())

@@ -145,7 +145,20 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
             drain=x.drain and DrainRecord.copy(x.drain),
         )
 
+    def _check(self) -> None:
+        """Reject a row whose fields contradict each other, because the core relies on them."""
+        state, gpus = State(self.state), set(self.request.gpus)
+        if not gpus or self.claims.keys() != gpus:
+            raise ValueError("its claims are not for its GPUs")
+        if self.turn.watches.keys() != gpus if self.turn else _PHASES[state].has_claim:
+            raise ValueError("it has had a grant, and has no turn on its GPUs")
+        if state is State.DRAINING and not self.drain:
+            raise ValueError("it is draining, and has no drain")
+        if self.disturbed and not self.disturbed.movers:
+            raise ValueError("it was disturbed by nobody")
+
     def load(self) -> LeaseEntry:
+        self._check()
         holder, want = process_id(self.request.holder), self.want.into(Want)
         state, audit = State(self.state), self.audit.load() if self.audit else None
         return self.into(
