@@ -39,6 +39,7 @@ def test_a_killed_waiter_leaves_the_queue_and_a_stopped_one_does_not(host):
 def test_a_killed_starter_passes_the_turn_on_only_when_its_lagging_memory_has_gone(host):
     starter = holder(host).ask("starter", host.gpus, bytes=10 * GIB).take(8 * GIB, lag_seconds=3)
     waiter = holder(host).ask("waiter", host.gpus, bytes=10 * GIB)
+    starter.call("neighbours")  # the daemon has listed its memory
     starter.kill()
     host.lease("waiter", reason_code="waiting_for_drain")
     (room,) = host.lease("waiter", state="starting")["rooms"].values()

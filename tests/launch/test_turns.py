@@ -181,5 +181,5 @@ def test_a_restart_straight_after_the_front_end_is_killed_gets_its_solo_cache(ca
 
 def test_under_a_simulating_daemon_vllm_is_the_model_engine(bench):
     bench.environ = {"GPULEDGER_SOCKET": bench.socket, "PATH": os.defpath}
-    bench.serve("--simulate", "--sim-dir", bench.folder / "simulated")
+    bench.serve("--simulate", "--sim-dir", bench.folder / "simulated", "--max-gap", "3s")
     bench.run("--memory", "12GiB", "--", *vllm("asr")).sees("ready after .* nothing else moved")
