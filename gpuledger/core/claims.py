@@ -6,6 +6,7 @@ lease's peak use when the holder is ready. If the holder is not ready by the tur
 falls to the peak use so far, and follows that peak until the holder is ready.
 """
 
+from gpuledger.core.admission import available_bytes
 from gpuledger.core.effects import Rejected
 from gpuledger.core.lease import Basis, Claim, LeaseEntry
 from gpuledger.core.table import LeaseTable
@@ -20,15 +21,24 @@ def lower(lease: LeaseEntry, claim_bytes: int) -> None:
     lease.claim = Claim({uuid: min(n, claim_bytes) for uuid, n in lease.claim.by_gpu.items()})
 
 
+def track_peaks(table: LeaseTable, lease: LeaseEntry) -> None:
+    """Follow the peak use of a lease that may still be loading, though its turn is over."""
+    for uuid, watch in lease.turn.watches.items():
+        used_bytes = table.cards[uuid].usage.share(lease).used_bytes
+        watch.own_peak_bytes = max(watch.own_peak_bytes, used_bytes)
+
+
 def settle(table: LeaseTable, lease: LeaseEntry, *, final: bool) -> None:
     """Set a provisional claim to the lease's peak use. If `final`, the claim becomes fixed."""
     if not lease.claim.provisional:
         return
+    track_peaks(table, lease)
     sizes, basis = {}, lease.claim.basis
     for uuid, claimed_bytes in lease.claim.by_gpu.items():
-        watch, share = lease.turn.watches[uuid], table.cards[uuid].usage.share(lease)
-        watch.own_peak_bytes = max(watch.own_peak_bytes, share.used_bytes)
-        sizes[uuid] = max(watch.own_peak_bytes, 0 if basis is Basis.REST else claimed_bytes)
+        peak_bytes = lease.turn.watches[uuid].own_peak_bytes
+        size = max(peak_bytes, 0 if basis is Basis.REST else claimed_bytes)
+        room = available_bytes(table.cards[uuid], table.rules.reserve_bytes, lease)
+        sizes[uuid] = min(size, max(claimed_bytes, room))  # a rise takes nothing from other claims
     if (claim := Claim(sizes, Basis.FIXED if final else basis)) != lease.claim:
         lease.claim = claim
         table.amend(lease)

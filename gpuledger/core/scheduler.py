@@ -18,7 +18,7 @@ from gpuledger.api.codes import Code
 from gpuledger.api.documents import Refusal
 from gpuledger.core import admission
 from gpuledger.core.admission import Fit
-from gpuledger.core.lease import LeaseEntry, Phase, Reason
+from gpuledger.core.lease import Basis, LeaseEntry, Phase, Reason
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.rules import Rules
 from gpuledger.units import CONTEXT_BYTES, format_duration, format_size
@@ -93,7 +93,7 @@ def decide(
         return decision
     fresh = all(card.fresh(lease.changed_at, now) for card in cards)
     if short := next((fit for fit in fits if fit.claim_bytes is None), None):
-        if busy := _busy(cards, shared=False):
+        if busy := _busy(cards, shared=False) or _unsettled(lease, short.card):
             return Wait(busy, holds_place=False)
         return _no_room(lease, short, fresh, rules, now)
 
@@ -163,6 +163,15 @@ def _busy(cards: Sequence[TrackedGpu], *, shared: bool) -> Reason | None:
         for other in card.usage.drainers:
             sentence = f"waiting for the memory of {other.name} to leave {card.gpu.label}"
             return Reason(Code.WAITING_FOR_DRAIN, sentence, other.id)
+    return None
+
+
+def _unsettled(lease: LeaseEntry, card: TrackedGpu) -> Reason | None:
+    """The wait for a claim on the rest to fall, after its turn was passed on early."""
+    for other in (share.lease for share in card.usage.shares.values()):
+        if other is not lease and other.claim.basis is Basis.REST and not other.turn.overdue:
+            sentence = f"waiting for {other.name} to be ready: until then it claims all the rest"
+            return Reason(Code.WAITING_FOR_TURN, sentence, other.id)
     return None
 
 

@@ -76,6 +76,7 @@ class LeaseTable:
         return self.cards[gpu.uuid]
 
     def find(self, lease_id: str) -> LeaseEntry:
+        """Look up a client's lease. An unknown id suggests a lost store, and so other adoptions."""
         if lease := self.leases.get(lease_id) or self.finished.get(lease_id):
             return lease
         self.adoptions.suspect_all = True

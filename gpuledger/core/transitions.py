@@ -15,9 +15,9 @@ queued phases, though the API shows both as `queued`. A NEW lease has no claim, 
 or end at once. A REQUEUED lease waits for a further turn and keeps its claim. If that request is
 refused or withdrawn, the lease is RUNNING again.
 
-A turn excludes every other turn on its GPUs, so it always ends: the holder is ready, somebody
-passes the turn on, it times out, or the holder lets go. Each way out of STARTING gives the turn a
-verdict.
+A turn excludes every other turn on its GPUs, unless both are shared (`--overlap`). So it always
+ends: the holder is ready, somebody passes the turn on, it times out, or the holder lets go. Each way
+out of STARTING gives the turn a verdict.
 
 Clients retry, and a slow client may report a turn that the daemon has already ended. So some events
 are allowed in a phase that they leave unchanged. A late READY still delivers its figures.
@@ -119,7 +119,8 @@ def grant(table: LeaseTable, lease: LeaseEntry, decision: Grant, now: float) -> 
     sentence = f"it has {which} turn, and claims {claims.in_words(table, lease)}"
     table.effects.append(Granted(lease, now - lease.changed_at))
     _fire(table, lease, Event.GRANT, Reason(Code.GRANTED, sentence), now)
-    turn.watches = {card.gpu.uuid: card.begin_turn(lease) for card in cards}
+    for fit in decision.fits:
+        turn.watches[fit.card.gpu.uuid] = fit.card.begin_turn(lease, raises=first or fit.raises)
 
 
 def refuse(table: LeaseTable, lease: LeaseEntry, decision: Refuse, now: float) -> None:
@@ -284,6 +285,8 @@ def check_timers(table: LeaseTable, lease: LeaseEntry, now: float) -> None:
         elif now - lease.turn.began_at >= rules.turn_seconds:
             lease.turn.overdue = True  # even if its turn was passed on before the timeout
             claims.settle(table, lease, final=False)
+        else:
+            claims.track_peaks(table, lease)
 
 
 def check_drain(table: LeaseTable, lease: LeaseEntry, drain: Drain, now: float) -> None:
@@ -333,6 +336,8 @@ def _end_turn(table: LeaseTable, lease: LeaseEntry, outcome: Outcome, now: float
     seconds = lease.turn.seconds(now)
     if outcome is Outcome.READY:
         if table.is_readable(lease, now):
+            for card in table.cards_of(lease):
+                card.end_turn(lease)
             claims.settle(table, lease, final=True)
         _learn(table, lease, seconds)
     table.effects.append(TurnEnded(lease, lease.turn.number, lease.claim.by_gpu, audit, seconds))

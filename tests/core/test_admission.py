@@ -113,6 +113,28 @@ def test_the_rest_follows_its_peak_from_the_turn_timeout_and_a_finding_says_so(p
     assert (rest.claim.by_gpu["0"], rig.findings()) == (6 * GIB, {})
 
 
+def test_nobody_is_refused_over_a_claim_on_the_rest_that_has_yet_to_fall():
+    rig = Rig(turn_seconds=5)
+    rest, waiter = rig.ask("rest"), rig.ask("waiter", 10)
+    rig.ledger.release_turn(rest, "an operator", rig.now)
+    rig.hold(rig.worker(rest, 8), 6)
+    rig.wait(2)
+    assert (states(waiter), waiter.reason.blocker_id) == ("queued", rest.id)
+    rig.wait(3)
+    assert (states(waiter), rest.claim.by_gpu["0"]) == ("starting", 8 * GIB)
+
+
+def test_an_overdue_claim_on_the_rest_does_not_rise_into_another_claim():
+    rig = Rig(turn_seconds=5)
+    rest = rig.ask("rest")
+    worker = rig.worker(rest, 1)
+    rig.wait(5)
+    rig.running("other", 20, used=1)
+    rig.hold(worker, 25)
+    rig.hold(worker, 5)
+    assert (rest.claim.by_gpu["0"], rig.available()) == (12 * GIB, 0)
+
+
 def test_a_further_turn_does_not_make_the_rest_permanent():
     rig = Rig()
     rest = rig.ask("rest")

@@ -110,6 +110,32 @@ def test_with_estimates_a_starters_own_small_fall_hides_no_orphan():
     assert (rig.used(b), rig.findings()["orphaned_memory"].bytes) == (7, 14 * GIB)
 
 
+def test_with_estimates_a_sleep_hides_no_orphan():
+    rig = Rig(lists=False)
+    (a, _), (b, worker) = rig.running("a", 14, used=14), rig.running("b", 14, used=14)
+    rig.again(b)
+    rig.hold(worker, 1)
+    rig.ready(b)
+    rig.die(a)
+    rig.wait(11)
+    assert (rig.used(b), rig.findings()["orphaned_memory"].bytes) == (1, 14 * GIB)
+
+
+@pytest.mark.parametrize("exits", [True, False])
+def test_with_estimates_a_strangers_exit_in_a_turn_does_not_count_the_starter_twice(exits):
+    rig = Rig(lists=False)
+    stranger = rig.outsider(10)
+    rig.wait(2)
+    b = rig.ask("b", 14)
+    worker = rig.worker(b, 12)
+    rig.hold(worker, 9)
+    if exits:
+        rig.kill(stranger)
+    rig.hold(worker, 14)
+    rig.ready(b)
+    assert (rig.used(b), rig.available()) == (14, 18 if exits else 8)
+
+
 def test_a_member_stays_one_after_it_is_re_parented_and_so_do_its_later_children():
     rig = Rig()
     lease, worker = rig.running("a", 10, used=3)

@@ -77,10 +77,10 @@ class Referee:
                     self.tally[audit.verdict.value] += 1
                     require(not (clean and told.unwatched), "gap", told)
                     require(not (clean and told.adopted and told.turns == 1), "unwatched", told)
+        self._nothing_is_lost()
         self._no_wait_is_needless(min(0.1, self.world.now - self._stepped_at[-1]))
         self._stepped_at.append(self.world.now)
         require(self.world.now - self._stepped_at[0] > 0.1, "busy loop")
-        self._nothing_is_lost()
         self._no_wait_is_endless()
         for uuid in self.daemon.read_at:
             self._every_byte_counts_once(uuid)
@@ -112,6 +112,11 @@ class Referee:
         if not (told.unsized and (over or overdue)):
             claims = lease.claim.by_gpu
             require(all(claims[uuid] >= n for uuid, n in least.items()), "claim fell", claims, told)
+        elif not said:
+            for uuid, size in lease.claim.by_gpu.items():
+                sight = self.daemon.sights.get(uuid)
+                if size < least[uuid] and sight and sight.exact and sight.steady:
+                    require(size >= self._use(uuid)[0][told.id], "claim below use", uuid, told)
 
     def _moved(self, effect):
         lease, state = effect.lease, effect.state
@@ -211,14 +216,17 @@ class Referee:
             free = capacity - self.daemon.sights[uuid].used_bytes
             size = max(_REST_BYTES, int(want.free_fraction * free))
         least = want.min_bytes or size or _REST_BYTES
-        return 0 if self._adopts(told) else least, size or capacity
+        if self._adopts(told):
+            least = min(least, max(0, self._available(uuid, told)[0]))
+        return least, size or capacity
 
     def _surely_fits(self, told):
         for uuid in told.request.gpus:
             if self.daemon.now() - self.daemon.read_at.get(uuid, -99) > 5:
                 return False
             least = self._needs(told, uuid)[0]
-            if least > max(told.claims.get(uuid, 0), self._available(uuid, told)[0]):
+            room = max(told.claims.get(uuid, 0), self._available(uuid, told)[0])
+            if least > room:
                 return False
         return True
 
@@ -289,6 +297,7 @@ class Referee:
             excused = (
                 is_paused
                 or not gpus <= free
+                or (self._awaits_the_rest(told) and not self._surely_fits(told))
                 or (code is Code.WAITING_FOR_ROOM and now - told.since < told.want.wait_seconds)
                 or any(
                     m != n and gpus & set(other.request.gpus) and self._is_ahead(other, told, m < n)
@@ -297,6 +306,17 @@ class Referee:
             )
             told.idle_seconds = 0 if excused else told.idle_seconds + seconds
             require(told.idle_seconds < rules.quiet_limit_seconds + 0.5, "needless wait", told)
+
+    def _awaits_the_rest(self, told):
+        """Whether a neighbour claims all the rest, and is neither ready nor overdue."""
+        now, limit = self.daemon.now(), self.daemon.rules.turn_seconds
+        return any(
+            other.unsized
+            and self.daemon.ledger.leases[other.id].claim.provisional
+            and now - other.granted_at <= limit
+            and set(other.request.gpus) & set(told.request.gpus)
+            for other in self.told.values()
+        )
 
     def _no_wait_is_endless(self):
         rules = self.daemon.rules

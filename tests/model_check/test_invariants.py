@@ -80,6 +80,16 @@ def _keeps_the_turn_watched(real, table, lease, want):
     return lease
 
 
+def _adopts_with_nothing(real, card, lease, reserve_bytes):
+    fit = real(card, lease, reserve_bytes)
+    return replace(fit, claim_bytes=0) if lease.adopting else fit
+
+
+def _forgets_the_peaks(real, table, lease):
+    for watch in lease.turn.watches.values():
+        watch.own_peak_bytes = 0
+
+
 def _impatient(real, lease, *rest):
     asked = replace(lease.asked, want=replace(lease.asked.want, wait_seconds=0))
     return real(replace(lease, asked=asked), *rest)
@@ -134,6 +144,8 @@ MUTATIONS = {
     "a turn that raises one claim lowers another": (
         admission, "fit", _sets_every_claim, "claim fell"
     ),
+    "an adoption claims nothing": (admission, "fit", _adopts_with_nothing, "partial grant"),
+    "the rest settles at nothing": (claims, "track_peaks", _forgets_the_peaks, "claim below use"),
     "a place is held for ever": (scheduler, "_is_held_up", _returns(False), "needless wait"),
     "an adoption passes for a retry": (transitions, "adopt", _keeps_the_turn_watched, "unwatched"),
     "a new daemon grants at once": (AdoptionWindow, "pause", _returns(None), "two loading"),

@@ -36,6 +36,10 @@ explain over half of that estimate, it is moved to that lease. Here NVML sees ne
     a's lease starts to drain     9             9             0
     a's lease ends                9             -             9
 
+An unleased neighbour has no lease to end. Its exit shows when the starter is ready: the starter's
+estimate is then short of its claim, while the neighbour's memory is still unassigned. The falls in
+the turn are given back to the starter, as far as both of those allow.
+
 If the total moves while the list is read, the unlisted memory is only known to lie in a range. It
 is then left as it was, if that fits the range. The exception is a process that has left the list:
 as much of its memory lingers as the range allows. Say that a 19 GiB engine leaves the list while a
@@ -122,7 +126,8 @@ class MemoryAccounts:
     high_bytes: int = 0  # the most that was unassigned lately
     high_at: float = 0
     last_unassigned_bytes: int = 0  # the last change that was booked to nobody
-    # By lease id: the falls that were taken from its estimate in its turn, and when the last was.
+    # By lease id: the falls that were taken from its estimate in a turn that raised its claim, and
+    # when the last was. In any other turn, such as a sleep, a fall is the lease's own.
     starter_falls: dict[str, tuple[int, float]] = field(default_factory=dict)
     # Counts the changes to who holds what. Each method that makes one adds to it.
     revision: int = field(default=0, compare=False)
@@ -217,6 +222,7 @@ class MemoryAccounts:
         """Forget the leases whose rows the store has lost."""
         self.revision += 1
         self.estimates = {key: n for key, n in self.estimates.items() if key in lease_ids}
+        self.starter_falls = {key: x for key, x in self.starter_falls.items() if key in lease_ids}
         self.seen &= lease_ids
 
     def mark_seen(self, lease_id: str, *, fully: bool) -> None:
@@ -233,11 +239,22 @@ class MemoryAccounts:
         self.estimates[lease_id] = max(0, min(claim_bytes, self.unassigned_bytes))
         self.leftover = None
 
-    def begin_turn(self, lease_id: str) -> None:
+    def begin_turn(self, lease_id: str, *, raises: bool) -> None:
         """Start a lease's turn from its scaled estimate."""
         self.revision += 1
         if lease_id in self.estimates:
             self.estimates[lease_id] = self.estimated_bytes(lease_id)
+        self.starter_falls.pop(lease_id, None)
+        if raises:
+            self.starter_falls[lease_id] = 0, 0
+
+    def end_turn(self, lease_id: str, unused_bytes: int) -> None:
+        """Give a ready lease back the falls that were an unleased neighbour's."""
+        fall, at = self.starter_falls.get(lease_id, (0, 0))
+        if (part := min(fall, unused_bytes, self.unassigned_bytes)) > STILL_BYTES:
+            self.revision += 1
+            self.estimates[lease_id] = self.estimates.get(lease_id, 0) + part
+            self.starter_falls[lease_id] = fall - part, at
 
     def begin_drain(self, lease_id: str) -> None:
         """Book a recent unassigned fall to this lease: an engine exits before its lease ends."""
@@ -301,7 +318,7 @@ class MemoryAccounts:
             if lease_id and (part := min(fall, self.estimates.get(lease_id, 0))):
                 self.estimates[lease_id] -= part
                 fall -= part
-                if lease_id == starter_id:
+                if lease_id == starter_id and lease_id in self.starter_falls:
                     self.starter_falls[lease_id] = self._starter_fall(lease_id, now) + part, now
         return fall
 

@@ -10,7 +10,7 @@ import pytest
 
 from gpuledger.core.lease import Want
 from gpuledger.core.ledger import Ledger
-from gpuledger.core.memory.accounts import Holding, MemoryAccounts
+from gpuledger.core.memory.accounts import Holding
 from gpuledger.core.memory.audit import Watch
 from gpuledger.core.rules import Rules
 from gpuledger.daemon.http.requests import HistoryQuery
@@ -27,7 +27,6 @@ NOT_STORED = {
     (Watch, "host_start_bytes"),
     (Watch, "guessed_bytes"),
     (Holding, "guessed_bytes"),
-    (MemoryAccounts, "starter_falls"),
 }
 # An empty field gets a value too, except in a Want, whose empty fields decide the claim's basis.
 OPTIONAL = {int | None: int, float | None: float, str | None: str}
@@ -90,7 +89,14 @@ def stop_and_edit(host, statement):
 
 
 @pytest.mark.parametrize(
-    "body", ["replace(body, '\"running\"', '\"dozing\"')", "'{'", "CAST(x'ff' AS TEXT)"]
+    "body",
+    [
+        "replace(body, '\"running\"', '\"dozing\"')",
+        "'{'",
+        "CAST(x'ff' AS TEXT)",
+        "json_set(body, '$.turn', NULL)",
+        "json_set(body, '$.claims', json('{\"other\": 1}'))",
+    ],
 )
 def test_a_lease_that_cannot_be_read_costs_that_lease_only(host, body):
     lost, _ = (running(host, name, 4 * GIB, GIB) for name in ("lost", "kept"))
@@ -101,6 +107,14 @@ def test_a_lease_that_cannot_be_read_costs_that_lease_only(host, body):
     (logged,) = host.logged("store_row_unreadable")
     assert (logged["table"], logged["key"]) == ("leases", lost.lease["id"])
     assert not host.logged("store_damaged")
+
+
+@pytest.mark.parametrize("key", ["secret", "clock"])
+def test_without_the_secret_or_the_clock_leases_are_void_and_history_is_kept(host, key):
+    running(host, "before", 4 * GIB, GIB)
+    stop_and_edit(host, f"DELETE FROM meta WHERE key = '{key}'")
+    host.serve()
+    assert (host.leases(), host.client.history()["entries"][0]["lease"]) == ({}, "before")
 
 
 def test_a_lost_lease_leaves_no_estimate_behind():

@@ -69,6 +69,7 @@ class BooksRecord(Record, frozen=True):
     high_bytes: int
     high_at: float
     last_unassigned_bytes: int
+    starter_falls: dict[str, tuple[int, float]] = {}
 
     @classmethod
     def of(cls, x: MemoryAccounts) -> BooksRecord:
