@@ -31,6 +31,7 @@ lint: $(VENV)/.lint
 
 soak: $(VENV)/.test
 	$(BIN)/python -m tests.model_check --steps 1000000
+	$(BIN)/python -m tests.model_check.sessions --seeds 300
 	$(BIN)/python -m tests.model_check.audit
 	$(BIN)/python -m tests.faults.chaos --rounds 200
 
