@@ -88,6 +88,8 @@ class Ledger(LeaseTable):
             detail = f"no GPU here has the UUID {unknown[0]!r}; it has {known}"
             raise Rejected("unknown_gpu", detail)
         self._check_count(request.uid)
+        if repeat and repeat.phase in transitions.TRANSITIONS[transitions.Event.SUPERSEDE]:
+            transitions.supersede(self, repeat, now)
         liveness = ByPidfd(request.holder, now) if request.holder else ByTtl(now)
         claim, asked = Claim(dict.fromkeys(request.gpus, 0)), self.queue_entry(want)
         lease = LeaseEntry(lease_id, request, liveness, claim, asked, scheduler.UNREAD, now)

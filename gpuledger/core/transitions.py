@@ -13,11 +13,12 @@ Three rules shape the table.
 A lease that has had a grant may hold memory, so it ends only by draining. That is why there are two
 queued phases, though the API shows both as `queued`. A NEW lease has no claim, and can be refused
 or end at once. A REQUEUED lease waits for a further turn and keeps its claim. If that request is
-refused or withdrawn, the lease is RUNNING again.
+refused or withdrawn, the lease is RUNNING again. The one exception is a lease that is superseded:
+the adoption that replaces it takes over its memory.
 
 A turn excludes every other turn on its GPUs, unless both are shared (`--overlap`). So it always
-ends: the holder is ready, somebody passes the turn on, it times out, or the holder lets go. Each way
-out of STARTING gives the turn a verdict.
+ends: the holder is ready, somebody passes the turn on, it times out, or the holder lets go. Each
+way out of STARTING gives the turn a verdict.
 
 Clients retry, and a slow client may report a turn that the daemon has already ended. So some events
 are allowed in a phase that they leave unchanged. A late READY still delivers its figures.
@@ -58,6 +59,7 @@ class Event(Enum):
     TURN_TIMEOUT = "run out of time"
     ASK_TURN = "ask for another turn"
     ADOPT = "be adopted"
+    SUPERSEDE = "be replaced by an adoption"
     JOIN = "be joined"
     RENEW = "be renewed"
     LET_GO = "be released"
@@ -74,7 +76,8 @@ TRANSITIONS: dict[Event, dict[Phase, Phase]] = {
     Event.PASS_TURN: {STARTING: RUNNING, REQUEUED: RUNNING, RUNNING: RUNNING},
     Event.TURN_TIMEOUT: {STARTING: RUNNING},
     Event.ASK_TURN: {RUNNING: REQUEUED},
-    Event.ADOPT: {phase: phase for phase in (NEW, STARTING, RUNNING, REQUEUED)},
+    Event.ADOPT: {NEW: NEW, STARTING: STARTING},
+    Event.SUPERSEDE: {RUNNING: ENDED, REQUEUED: ENDED},
     Event.JOIN: {phase: phase for phase in (NEW, STARTING, RUNNING, REQUEUED)},
     Event.RENEW: {phase: phase for phase in (NEW, STARTING, RUNNING, REQUEUED, DRAINING)},
     Event.LET_GO: {NEW: ENDED, STARTING: DRAINING, RUNNING: DRAINING, REQUEUED: DRAINING}
@@ -159,6 +162,12 @@ def adopt(table: LeaseTable, lease: LeaseEntry, want: Want) -> LeaseEntry:
         lease.turn.miss(_UNWATCHED)
     table.amend(lease)
     return lease
+
+
+def supersede(table: LeaseTable, lease: LeaseEntry, now: float) -> None:
+    """End a lease whose turn was over before its client heard of it. The start needs a new turn."""
+    reason = Reason(Code.RELEASED, "its holder missed its turn, and has registered again")
+    _fire(table, lease, Event.SUPERSEDE, reason, now)
 
 
 def ready(

@@ -63,3 +63,15 @@ def test_an_adoption_with_the_key_of_an_ordinary_request_is_never_clean_or_learn
     rig.now += 600
     assert rig.ask("a", 10, adopt=True, **fields) is lease
     assert rig.ask("a", 10, adopt=True, **fields) is lease  # the refused one is now forgotten
+
+
+def test_an_adoption_gets_a_turn_though_its_first_request_ran_out_of_time():
+    rig = Rig(turn_seconds=5)
+    fields = {"holder": rig.process().id, "key": "k"}
+    missed = rig.ask("a", 10, **fields)
+    rig.wait(5)
+    rig.worker(missed, 2)
+    lease, waiter = rig.ask("a", 10, adopt=True, **fields), rig.ask("waiter", 4)
+    rig.wait(3)
+    assert states(missed, lease, waiter) == "ended starting queued"
+    assert (rig.used(lease), rig.findings()) == (2, {})

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from msgspec import field
+
 from gpuledger.core.memory.accounts import Holding, Leftover, MemoryAccounts
 from gpuledger.core.readings import Process
 from gpuledger.daemon.store.records.base import Identity, Record
@@ -69,7 +71,7 @@ class BooksRecord(Record, frozen=True):
     high_bytes: int
     high_at: float
     last_unassigned_bytes: int
-    starter_falls: dict[str, tuple[int, float]] = {}
+    starter_falls: dict[str, tuple[int, float]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, x: MemoryAccounts) -> BooksRecord:
