@@ -71,6 +71,10 @@ class Meter:
     def is_correcting(self) -> bool:
         return self._note.problem is None
 
+    @property
+    def is_finished(self) -> bool:
+        return self._note.finished
+
     def join(self) -> None:
         """Join the lease. Call this before touching the GPU.
 

@@ -3,9 +3,9 @@
 Only the wrapper sees every rank, so only the wrapper can say that all of them were corrected.
 """
 
-import contextlib
 import json
 import os
+from glob import glob
 from typing import NamedTuple
 
 FOLDER_VARIABLE = "GPULEDGER_EXACT"  # the folder that holds the plugin, and these notes
@@ -31,12 +31,12 @@ class Note(NamedTuple):
 
 
 def read_notes(folder: str) -> list[Note]:
+    """Return every rank's note. A folder that cannot be listed has none."""
     notes = []
-    with contextlib.suppress(OSError):
-        for name in sorted(name for name in os.listdir(folder) if name.endswith(_ENDING)):
-            try:
-                with open(os.path.join(folder, name)) as file:
-                    notes.append(Note(*json.load(file)))
-            except (OSError, TypeError, ValueError):
-                notes.append(Note(problem="a rank's note could not be read"))
+    for name in sorted(glob(f"*{_ENDING}", root_dir=folder)):
+        try:
+            with open(os.path.join(folder, name)) as file:
+                notes.append(Note(*json.load(file)))
+        except (OSError, TypeError, ValueError):
+            notes.append(Note(problem="a rank's note could not be read"))
     return notes

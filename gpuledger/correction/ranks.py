@@ -61,10 +61,7 @@ class Correction:
 
     def all_allocated(self) -> bool:
         """Whether every rank has finished allocating. False if the rank count is unknown."""
-        if self._rank_count is None:
-            return False
-        notes = self._notes()
-        return len(notes) >= self._rank_count and all(note.finished for note in notes)
+        return self._rank_count is not None and self._all_finished(self._notes())
 
     def problem(self) -> str | None:
         """Return why a measurement was not corrected, if there is a known reason."""
@@ -77,7 +74,7 @@ class Correction:
             return {}, problem
         if not notes:
             return {}, "no rank of vLLM or SGLang has loaded the plugin"
-        if len(notes) < (self._rank_count or 0) or not all(note.finished for note in notes):
+        if not self._all_finished(notes):
             return {}, "not every rank had finished measuring"
         # The daemon's figures are per lease, so two ranks on a GPU count each other's memory.
         in_order = sorted(notes, key=lambda note: (note.gpu or "", note.began_at))
@@ -87,6 +84,9 @@ class Correction:
         if not all(figures.values()):
             return {}, "no rank has reported from one of its GPUs"
         return {gpu: max(sizes, key=abs) for gpu, sizes in figures.items()}, None
+
+    def _all_finished(self, notes: list[Note]) -> bool:
+        return len(notes) >= (self._rank_count or 0) and all(note.finished for note in notes)
 
     def _notes(self) -> list[Note]:
         return read_notes(self._folder) if self._folder else []

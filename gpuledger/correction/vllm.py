@@ -55,7 +55,6 @@ class _VllmRank:
         self._shift_bytes = 0  # how far the baseline is shifted now
         self._estimate_bytes = 0  # what had moved at the graph estimate's last read
         self._measured: set[str] = set()
-        self._is_over = False
         wrap(worker, "determine_available_memory", self._profile)
         wrap(worker, "compile_or_warm_up_model", self._warm_up)
         if hasattr(worker, "extend_kv_cache"):
@@ -72,7 +71,7 @@ class _VllmRank:
 
     def _profile(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         meter, runner = self._meter, getattr(self._worker, "model_runner", None)
-        if self._is_over or not meter.is_correcting:
+        if meter.is_finished or not meter.is_correcting:
             return original(*args, **kwargs)
         with contextlib.ExitStack() as hooks:
             hooks.callback(self._shift, 0)
@@ -94,9 +93,9 @@ class _VllmRank:
         return estimate_bytes
 
     def _warm_up(self, original: Call, *args: Any, **kwargs: Any) -> Any:
-        if self._is_over or not self._is_extensible():
+        if self._meter.is_finished or not self._is_extensible():
             result = original(*args, **kwargs)
-            self._finish()
+            self._meter.finish()
             return result
         sizing = sys.modules.get("vllm.v1.worker.extensible_kv_cache")
         with wrapping(self._meter, sizing, "measure_kv_cache_bytes", self._size_after_warm_up):
@@ -107,7 +106,7 @@ class _VllmRank:
 
     def _extend(self, original: Call, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        self._finish()
+        self._meter.finish()
         return result
 
     # The measurements within them.
@@ -185,10 +184,6 @@ class _VllmRank:
         """Give up unless the hooks saw this measurement."""
         if not was_seen:
             raise CannotCorrect(f"this vLLM measures {what} in a way that is not known")
-
-    def _finish(self) -> None:
-        self._is_over = True
-        self._meter.finish()
 
 
 def _free_bytes(measure: Call, snapshot: Any) -> int:
