@@ -16,7 +16,6 @@ from gpuledger.units import CONTEXT_BYTES, GIB, MARGIN_BYTES
 
 _FRACTION = "--mem-fraction-static"
 
-
 _READY = "The server is fired up and ready to roll!"
 _GB = re.compile(r"\b(?:K|V|KV) size: ([0-9]{1,6}(?:\.[0-9]+)?) GB")  # SGLang's GB are GiB
 _RANK = re.compile(r"\b[DPT]P[0-9]+\b")

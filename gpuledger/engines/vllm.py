@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from gpuledger.engines.interface import Demand, Probe, Progress
 from gpuledger.engines.parsing.flags import Flags, Syntax, bad_value, model_name
@@ -18,7 +18,6 @@ from gpuledger.units import GIB, MAX_BYTES, format_size
 _FRACTION = "--gpu-memory-utilization"
 _KV_BYTES = "--kv-cache-memory-bytes"
 _BLOCKS = "--num-gpu-blocks-override"
-
 
 _ENGINE_READY = re.compile(r"init engine \(profile, create kv cache, warmup model\) took [0-9]")
 _PID = re.compile(r"pid=([0-9]+)")
@@ -141,44 +140,42 @@ class Vllm(SizedByFraction):
         return budget_bytes, max(room.capacity_bytes for room in rooms)
 
     def warnings(self, *, shared: bool, sized: bool) -> list[str]:
-        found = [self._about_size(shared, sized), self._about_blocks()]
+        found = [*self._about_size(shared, sized), *self._about_blocks()]
         found += super().warnings(shared=shared, sized=sized)
         if self._version and self._version < (0, 9, 1) and self._environ.get("VLLM_USE_V1") != "0":
             found.append(
                 f"{self._release} counts everything on the card against its fraction, so neighbours"
                 " shrink its cache even when it starts in turn: upgrade to 0.9.1 or later"
             )
-        return [warning for warning in found if warning]
+        return found
 
-    def _about_size(self, shared: bool, sized: bool) -> str | None:
+    def _about_size(self, shared: bool, sized: bool) -> Iterator[str]:
         has_fraction = sized or self._fraction is not None
         if self.kv_bytes and not has_fraction:
-            return (
+            yield (
                 f"{_KV_BYTES} fixes the cache, but vLLM still wants its default fraction of the"
                 f" card (0.9 or more) free at the start: add --memory or {_FRACTION}"
             )
-        if self.kv_bytes and sized:
-            return (
+        elif self.kv_bytes and sized:
+            yield (
                 f"{_KV_BYTES} fixes the cache at {format_size(self.kv_bytes)} whatever the"
                 " fraction: make sure that the claim covers that and the weights"
             )
-        if shared and not has_fraction:
-            return (
+        elif shared and not has_fraction:
+            yield (
                 f"no {_FRACTION} on a shared card: the newest vLLM takes all that is free, and"
                 " older ones fail unless 0.9 of the card is: add --memory"
             )
-        return None
 
-    def _about_blocks(self) -> str | None:
+    def _about_blocks(self) -> Iterator[str]:
         if self.blocks is None or not self.max_tokens:
-            return None
+            return
         needed = math.ceil(self.max_tokens / self._block_tokens) + 1  # one is the null block
-        if self.blocks >= needed:
-            return None
-        return (
-            f"{_BLOCKS} {self.blocks} cannot hold one request: {self.max_tokens} tokens take"
-            f" {needed} {self._block_tokens}-token blocks. Raise it, or lower --max-model-len"
-        )
+        if self.blocks < needed:
+            yield (
+                f"{_BLOCKS} {self.blocks} cannot hold one request: {self.max_tokens} tokens take"
+                f" {needed} {self._block_tokens}-token blocks. Raise it, or lower --max-model-len"
+            )
 
     def rank_count(self) -> int | None:
         return None if self._placed_elsewhere else self.gpu_count

@@ -49,7 +49,7 @@ class Flags:
         single, switches = _main_names(self._syntax.single), _main_names(self._syntax.switches)
         name = None  # the flag that the next plain word belongs to
         for word in words:
-            if self._is_flag(word):
+            if _is_flag(word):
                 name, value = self._split(word)
                 if name in self._names or name not in self._values:
                     self._values[name] = []
@@ -65,11 +65,6 @@ class Flags:
                 self._values[name].append(word)
                 if name in single:
                     name = None
-
-    @staticmethod
-    def _is_flag(word: str) -> bool:
-        spaced = " " in word.partition("=")[0]
-        return word.startswith("-") and word != "-" and not spaced and not _NEGATIVE.fullmatch(word)
 
     def _split(self, word: str) -> tuple[str, str | None]:
         """Return a flag's main name, and any value that is joined to it."""
@@ -133,6 +128,11 @@ class Flags:
         flags = [item for item in self._values.items() if not _INCIDENTAL.search(item[0])]
         operands = [word for word in self.operands if not _INCIDENTAL.search(word.split("=")[0])]
         return sorted(flags), operands
+
+
+def _is_flag(word: str) -> bool:
+    spaced = " " in word.partition("=")[0]
+    return word.startswith("-") and word != "-" and not spaced and not _NEGATIVE.fullmatch(word)
 
 
 def _main_names(entries: Sequence[str]) -> set[str]:
