@@ -177,6 +177,5 @@ def fewer_layers(case: Evidence) -> str:
 def more_gpus(case: Evidence) -> str:
     size = int(case.figures.get("tensor_parallel_size", 1)) * 2
     flag = _for(case, f"--tensor-parallel-size {size}", f"--tp-size {size}", "--tensor-split")
-    return (
-        flag and f"Last, split the model over more GPUs: {flag}. Takes those GPUs from other work."
-    )
+    cost = "Takes those GPUs from other work."
+    return flag and f"Last, split the model over more GPUs: {flag}. {cost}"

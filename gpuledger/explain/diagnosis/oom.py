@@ -46,7 +46,9 @@ def out_of_memory(case: Evidence) -> Diagnosis:
     memory, advice = situation.memory, [_defragment(case), *situation.advice]
     observed = holders.others_bytes is not None and not holders.guessed and bool(situation.when)
     serving = case.start.stopped_at is Stage.SERVING
-    short, held, taken = _shortfall(case), holders.others_bytes or 0, 0
+    # A lower bound on the bytes that the failed allocation lacked.
+    short = max(0, figures.get("tried_bytes", 0) - figures.get("free_bytes", math.inf))
+    held, taken = holders.others_bytes or 0, 0
     if not serving and (takers := case.audit.takers):
         taken = figures["neighbour_bytes"] = case.audit.taken_bytes
         cause.insert(1, f"During its last turn {movements(takers)}.")
@@ -67,12 +69,6 @@ def out_of_memory(case: Evidence) -> Diagnosis:
     elif case.rivals and not serving and not case.audit.takers:
         cause.append(f"Its start-up overlaps that of {names(case.rivals)} in this log.")
     return Diagnosis(memory, observed, cause, advice, holders.rows)
-
-
-def _shortfall(case: Evidence) -> float:
-    """Return a lower bound on the bytes that the failed allocation lacked."""
-    figures = case.figures
-    return max(0, figures.get("tried_bytes", 0) - figures.get("free_bytes", math.inf))
 
 
 def _larger_than_the_card(case: Evidence) -> Diagnosis:

@@ -27,9 +27,8 @@ def no_kv_memory(case: Evidence) -> Diagnosis:
     if case.start.engine == SGLANG:
         fraction = _higher_static_fraction(case)
     else:
-        fraction = levers.higher_fraction(
-            case, short and short + GIB, "to leave 1 GiB for the cache"
-        )
+        more_bytes = short and short + GIB
+        fraction = levers.higher_fraction(case, more_bytes, "to leave 1 GiB for the cache")
     advice = [
         fraction,
         levers.eager(case) if case.start.engine != SGLANG else "",
@@ -72,11 +71,8 @@ def kv_cache_too_small(case: Evidence) -> Diagnosis:
         facts = f"The KV cache is {gib(short)} short of {request}."
         rows.append(("needed for one request", needed))
     shorter = levers.shorter_context(case, longest)
-    advice = [
-        levers.higher_fraction(case, short, "to hold one such request"),
-        shorter,
-        levers.fp8_cache(case),
-    ]
+    higher = levers.higher_fraction(case, short, "to hold one such request")
+    advice = [higher, shorter, levers.fp8_cache(case)]
     if not shorter or figures.get("weights_bytes", 0) > (cache or 0):
         # The cache gets what the model leaves, and the model left little.
         advice += [levers.eager(case), levers.multimodal(case), levers.quantization(case)]
