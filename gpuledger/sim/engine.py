@@ -6,7 +6,7 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler
@@ -42,8 +42,7 @@ def open_simulated(rank: int, options: EngineOptions) -> WorkerDevice:
 def main(argv: Sequence[str], open_device: OpenDevice = open_simulated) -> int:
     """Run `vllm serve ...`. Exits with 0 on SIGTERM or SIGINT, and 1 on a failure."""
     options = parse_options(argv)
-    for number in STOP_SIGNALS:
-        signal.signal(number, _shut_down)
+    _on_stop_signals(_shut_down)
     _log("This is gpuledger's model engine, not vLLM: it sizes a cache and runs no model")
     if options.ignored_flags:
         _log(f"Not modelled, so ignored: {' '.join(options.ignored_flags)}", "WARNING")
@@ -63,7 +62,7 @@ def main(argv: Sequence[str], open_device: OpenDevice = open_simulated) -> int:
     except OSError as error:
         _log(f"OSError: {error} (--host {options.host} --port {options.port})", "ERROR")
     finally:
-        _ignore_signals()
+        _on_stop_signals(signal.SIG_IGN)
         executor.stop()
     return 1
 
@@ -85,14 +84,14 @@ def _wait_at(gate: Path | None, done: str, executor: Executor) -> None:
 
 
 def _shut_down(*_: object) -> NoReturn:
-    _ignore_signals()
+    _on_stop_signals(signal.SIG_IGN)
     _log("Shutting down")
     raise SystemExit(0)
 
 
-def _ignore_signals() -> None:
+def _on_stop_signals(handler: Callable[..., None] | signal.Handlers) -> None:
     for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, handler)
 
 
 class _Server(ThreadingTCPServer):
