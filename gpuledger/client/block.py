@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from concurrent.futures import Future
 from typing import TypeVar
 
-from gpuledger.client.runner import Runner, result_within
+from gpuledger.client.runner import Driver, Polled, Runner, result_within
 from gpuledger.client.waiting import Flow
 
 B = TypeVar("B", bound="Block")
@@ -29,8 +29,8 @@ async def await_within(future: Future[None], seconds: float) -> None:
 class Block(ABC):
     _runner: Runner
 
-    def __init__(self, connect_seconds: float) -> None:
-        self._connect_seconds = connect_seconds
+    def __init__(self, driver: Driver, polled: Polled | None = None) -> None:
+        self._driver, self._polled = driver, polled
         self._cancelled = threading.Event()
         self._entered_by: tuple[int, object] | None = None  # a PID, and its thread or task
 
@@ -65,9 +65,6 @@ class Block(ABC):
             await await_within(self._finish(self._end(succeeded=kind is None)), seconds)
 
     @abstractmethod
-    def _make_runner(self) -> Runner: ...
-
-    @abstractmethod
     def _is_coordinated(self) -> bool:
         """Whether the daemon knows of this block, so that its replies are worth waiting for."""
 
@@ -89,13 +86,13 @@ class Block(ABC):
             return 0
         if not self._is_coordinated():
             return _UNLOCK_SECONDS
-        return max(self._connect_seconds, _GOODBYE_SECONDS)
+        return max(self._driver.connect_seconds, _GOODBYE_SECONDS)
 
     def _admit(self, caller: object) -> None:
         if self._entered_by:
             kind = type(self).__name__.lower()
             raise RuntimeError(f"a {kind} is entered once: call {kind}() again for another")
-        self._runner = self._make_runner()
+        self._runner = Runner(self._driver, self._polled)
         self._entered_by = os.getpid(), caller
 
     def _leave(self) -> bool:

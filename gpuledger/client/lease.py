@@ -64,8 +64,8 @@ class Lease(Block):
     """Made by `lease()`. A figure that is not known is None."""
 
     def __init__(self, terms: Terms) -> None:
-        super().__init__(terms.connect_seconds)
-        self._holding = HeldLease(terms, self._cancelled.is_set)
+        self._holding = HeldLease(terms, lambda: self._cancelled.is_set())
+        super().__init__(self._holding.driver, self._holding)
         self._is_open = self._is_ready = False
         self._in_turn: set[object] = set()  # the threads and tasks that are in, or await, a turn
 
@@ -139,11 +139,8 @@ class Lease(Block):
     def _live_runner(self) -> Runner:
         """A forked child has no copy of the parent's thread, so it gets one that does not poll."""
         if self._runner.pid != os.getpid():
-            self._runner = Runner(self._holding.driver)
+            self._runner = Runner(self._driver)
         return self._runner
-
-    def _make_runner(self) -> Runner:
-        return Runner(self._holding.driver, self._holding)
 
     def _is_coordinated(self) -> bool:
         return self.id is not None
@@ -165,7 +162,8 @@ class Turn(Block):
 
     def __init__(self, lease: Lease, size: Size | None, wait_seconds: float) -> None:
         self._lease, self._holding = lease, lease._holding
-        super().__init__(self._holding.terms.connect_seconds)
+        # A turn has a thread of its own, so that a long wait does not hold up the lease's polls.
+        super().__init__(self._holding.driver)
         self._size, self._wait_seconds = size, wait_seconds
         self._waiter = self._holding.waiter(self._cancelled.is_set)
         self._request: LaterTurn | None = None
@@ -182,9 +180,6 @@ class Turn(Block):
         if self._entered_by:
             self._lease._in_turn.discard(self._entered_by[1])
         return super()._leave()
-
-    def _make_runner(self) -> Runner:
-        return Runner(self._holding.driver)  # a long wait must not hold up the lease's own polls
 
     def _is_coordinated(self) -> bool:
         return self._request is not None

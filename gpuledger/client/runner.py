@@ -29,14 +29,14 @@ class Driver:
         path = socket or os.environ.get("GPULEDGER_SOCKET")
         self._path = path and os.path.abspath(path)
         self.client = Client(self._path, patience_seconds=0)
-        self._connect_seconds = connect_seconds
+        self.connect_seconds = connect_seconds
         self._has_answered = False
 
     def waiter(self, is_cancelled: Callable[[], object], tell: Callable[[str], None]) -> Waiter:
         socket = ""
         with contextlib.suppress(SocketDenied):  # the first call raises this again
             socket = self.client.socket
-        return Waiter(time.monotonic, socket, self._connect_seconds, is_cancelled, tell)
+        return Waiter(time.monotonic, socket, self.connect_seconds, is_cancelled, tell)
 
     def run(self, flow: Flow[T], reply_seconds: float = _REPLY_SECONDS) -> T:
         try:
@@ -59,7 +59,7 @@ class Driver:
         # A frozen daemon accepts connections. So until a daemon has answered, a call must not
         # outlast the connect timeout.
         if not self._has_answered:
-            reply_seconds = min(max(self._connect_seconds, 1), reply_seconds)
+            reply_seconds = min(max(self.connect_seconds, 1), reply_seconds)
         client = Client(self._path, patience_seconds=0, timeout_seconds=reply_seconds)
         reply = step(client)
         self._has_answered = True

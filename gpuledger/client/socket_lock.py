@@ -20,9 +20,8 @@ class SocketLock:
 
     def take(self, *, shared: bool) -> bool:
         folder = self.folder
-        if folder != self._lock.folder:
-            self._lock.release()
-            self._lock = FolderLock(folder, 0o700 if folder == private_folder() else 0o755)
+        self._lock.release()
+        self._lock = FolderLock(folder, 0o700 if folder == private_folder() else 0o755)
         return self._lock.take(shared=shared or self._only_shared) or self._is_held_by_kin()
 
     def share(self) -> None:
