@@ -1,6 +1,7 @@
 """The command line. Each command is a module with `main(argv) -> int`, imported when it runs.
 
 A command that cannot do its job raises Failure, which has the message and the exit status.
+A client error that it lets through is turned into one.
 """
 
 import importlib
@@ -11,7 +12,8 @@ import sys
 from collections.abc import Sequence
 
 from gpuledger import __version__
-from gpuledger.errors import Failure
+from gpuledger.api.errors import ApiError, DaemonUnavailable, LedgerError
+from gpuledger.errors import MISCONFIGURED, NO_DAEMON, Failure
 from gpuledger.text import plain
 
 _COMMANDS = {
@@ -63,10 +65,24 @@ def complain(message: str) -> None:
     print(f"gpuledger: {plain(message)}", file=sys.stderr, flush=True)
 
 
+def as_failure(error: Failure | LedgerError) -> Failure:
+    """Give an error the message and exit status with which it ends a command."""
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, ApiError) and error.code == "forbidden":
+        return Failure(
+            MISCONFIGURED,
+            "you may not change that lease: run this as root or the daemon's user, in the daemon's"
+            " PID namespace, or with the lease's own GPULEDGER_LEASE and GPULEDGER_TOKEN",
+        )
+    return Failure(NO_DAEMON if isinstance(error, DaemonUnavailable) else MISCONFIGURED, str(error))
+
+
 def _run(command: str, argv: list[str]) -> int:
     try:
         return int(importlib.import_module(f"gpuledger.cli.{command}").main(argv))
-    except Failure as failure:
+    except (Failure, LedgerError) as error:
+        failure = as_failure(error)
         for line in failure.lines:
             complain(line)
         return failure.status

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from gpuledger.api.documents import LeaseState
 from gpuledger.cli.arguments import Parser
-from gpuledger.cli.target import add_target, find, rejection, token_for
-from gpuledger.client import Client, LedgerError
+from gpuledger.cli.target import add_target, find, token_for
+from gpuledger.client import Client
 from gpuledger.text import plain
 
 
@@ -21,10 +21,7 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_json()
     args = parser.parse_args(argv)
-    try:
-        lease, outcome = _release(args)
-    except LedgerError as error:
-        raise rejection(error) from None
+    lease, outcome = _release(args)
     print(json.dumps(lease) if args.json else plain(f"{lease['name']} ({lease['id']}) {outcome}"))
     return 0
 

@@ -13,7 +13,6 @@ from typing import Any
 from gpuledger.api.address import socket_path
 from gpuledger.api.environment import ON_WORDS
 from gpuledger.cli.arguments import Parser
-from gpuledger.client import SocketDenied
 from gpuledger.core.rules import Rules
 from gpuledger.daemon import logs
 from gpuledger.daemon.listeners import NotInGroup, SetupFailed
@@ -39,7 +38,7 @@ def main(argv: Sequence[str]) -> int:
     except NotInGroup as error:
         # The status is that of any other bad setting, which the systemd unit does not retry.
         raise Failure(2, str(error)) from None
-    except (SetupFailed, NewerStore, SocketDenied) as error:
+    except (SetupFailed, NewerStore) as error:
         raise Failure(MISCONFIGURED, str(error)) from None
     except NoDriver as error:
         hint = "with no GPU, try `gpuledger demo` or `gpuledger serve --simulate`"

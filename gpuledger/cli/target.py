@@ -3,8 +3,7 @@
 from gpuledger.api import environment
 from gpuledger.api.documents import LeaseState
 from gpuledger.cli.arguments import Parser
-from gpuledger.client import ApiError, DaemonUnavailable, LedgerError
-from gpuledger.errors import MISCONFIGURED, NO_DAEMON, Failure
+from gpuledger.errors import MISCONFIGURED, Failure
 
 _MOST_NAMES = 10
 
@@ -36,14 +35,3 @@ def token_for(lease: LeaseState) -> str | None:
     """
     wrapper = environment.wrapper()
     return wrapper.token if wrapper and wrapper.lease_id == lease["id"] else None
-
-
-def rejection(error: LedgerError) -> Failure:
-    """Turn a client error into the command's message and exit status."""
-    if isinstance(error, ApiError) and error.code == "forbidden":
-        return Failure(
-            MISCONFIGURED,
-            "you may not change that lease: run this as root or the daemon's user, in the daemon's"
-            " PID namespace, or with the lease's own GPULEDGER_LEASE and GPULEDGER_TOKEN",
-        )
-    return Failure(NO_DAEMON if isinstance(error, DaemonUnavailable) else MISCONFIGURED, str(error))

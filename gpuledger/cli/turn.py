@@ -11,9 +11,9 @@ from gpuledger import launch
 from gpuledger.api import environment
 from gpuledger.api.documents import LeaseState
 from gpuledger.api.errors import DaemonUnavailable, LeaseGone, LedgerError, Refused
-from gpuledger.cli import complain
+from gpuledger.cli import as_failure, complain
 from gpuledger.cli.arguments import Parser, checked, split_command
-from gpuledger.cli.target import add_target, find, rejection, token_for
+from gpuledger.cli.target import add_target, find, token_for
 from gpuledger.client.runner import Driver
 from gpuledger.client.turn import LaterTurn
 from gpuledger.client.waiting import ABSENCE_SECONDS, Cancelled, Flow
@@ -34,7 +34,7 @@ def main(argv: Sequence[str]) -> int:
             raise launch.bypass(command)
         return _Turn(args, command).run()
     except (Failure, LedgerError) as error:
-        failure = error if isinstance(error, Failure) else rejection(error)
+        failure = as_failure(error)
         _say(*failure.lines)
         return failure.status
 

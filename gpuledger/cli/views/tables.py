@@ -7,8 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from gpuledger.api.documents import GpuState, LeaseState, Status
-from gpuledger.cli.target import rejection
-from gpuledger.client import ApiError, Client, LedgerError
+from gpuledger.client import ApiError, Client
 from gpuledger.errors import Failure
 from gpuledger.text import hang, plain
 from gpuledger.units import GIB, format_duration
@@ -28,13 +27,11 @@ class Row(NamedTuple):
 
 @contextmanager
 def connected(socket: str | None) -> Iterator[Client]:
-    """Yield a client for a report. A client error in the block becomes a Failure."""
+    """Yield a client for a report. A query that the daemon rejects becomes a Failure."""
     try:
         yield Client(socket, patience_seconds=0)
     except ApiError as error:
         raise Failure(2 if error.code == "invalid_request" else 1, str(error)) from None
-    except LedgerError as error:
-        raise rejection(error) from None
 
 
 def show(lines: Iterable[str]) -> None:
