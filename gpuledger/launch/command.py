@@ -33,15 +33,10 @@ class Launch(NamedTuple):
 def prepare(asked: StartRequest, permit: Permit) -> Launch:
     setting, note = _setting(asked, permit) if asked.resizes else (None, None)
     argv, variables = asked.placement.command.launch(setting)
-    environ = asked.placement.environ | variables
-    environ.pop("NOTIFY_SOCKET", None)
+    merged = asked.placement.environ | variables | _exports(asked, permit)
+    environ = {name: str(value) for name, value in merged.items() if value is not None}
     if not permit.joined:
         environ.pop(FOLDER_VARIABLE, None)
-    for name, value in _exports(asked, permit).items():
-        if value is None:
-            environ.pop(name, None)
-        else:
-            environ[name] = str(value)
     if not (os.isatty(1) and os.isatty(2)):
         # Python buffers what it prints to a pipe, and the wrapper is waiting to read it.
         environ.setdefault("PYTHONUNBUFFERED", "1")
@@ -49,11 +44,13 @@ def prepare(asked: StartRequest, permit: Permit) -> Launch:
 
 
 def _exports(asked: StartRequest, permit: Permit) -> dict[str, object]:
+    """The variables that the wrapper sets. None removes a variable."""
     budget_bytes = permit.budget_bytes
     fraction = asked.sizing.size.fraction if budget_bytes == asked.wanted_bytes else None
     if fraction is None and budget_bytes is not None and permit.rooms:
         fraction = budget_bytes * 10**5 // max(room.capacity_bytes for room in permit.rooms) / 10**5
     return {
+        "NOTIFY_SOCKET": None,  # the wrapper speaks to systemd for the command
         "GPULEDGER_SOCKET": permit.socket,
         "GPULEDGER_LEASE": permit.lease_id,
         "GPULEDGER_TOKEN": permit.token,

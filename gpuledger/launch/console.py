@@ -51,21 +51,17 @@ class Console:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self.stderr = Stream(2)
-        self._systemd = environ.get("NOTIFY_SOCKET")
+        self.systemd_socket = environ.get("NOTIFY_SOCKET")
         self._termination_log = environ.get("GPULEDGER_TERMINATION_LOG", _TERMINATION_LOG)
         self._pending: queue.SimpleQueue[bytes | threading.Event] = queue.SimpleQueue()
         threading.Thread(target=self._write, daemon=True).start()
-
-    @property
-    def has_systemd(self) -> bool:
-        return bool(self._systemd)
 
     def say(self, *lines: str) -> None:
         if lines:
             self._pending.put(_render(lines))
 
     def notify(self, *assignments: str) -> None:
-        sdnotify.notify(self._systemd, *map(plain, assignments))
+        sdnotify.notify(self.systemd_socket, *map(plain, assignments))
 
     def extend_start(self, seconds: float, status: str) -> None:
         """Ask systemd to allow this much longer, from now."""

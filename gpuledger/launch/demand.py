@@ -65,7 +65,7 @@ class StartRequest:
             config_key=config_key(
                 placement.command.config_key, self.source, self.floor_bytes, cards
             ),
-            labels=_labels(dict(self.options.labels), placement.environ),
+            labels=_labels(self.options.labels, placement.environ),
             exact=self.is_exact,
             overlap=self.is_exact and self.options.overlap,
         )
@@ -97,7 +97,7 @@ def _spell(size: Size) -> str:
     return "rest" if size.fraction is None else f"{size.fraction:g}"
 
 
-def _labels(given: dict[str, str], environ: Mapping[str, str]) -> dict[str, str]:
+def _labels(given: list[tuple[str, str]], environ: Mapping[str, str]) -> dict[str, str]:
     """The user's labels, and the pod's where there is room for them."""
     labels = dict(given)
     for key, value in _pod_labels(environ).items():

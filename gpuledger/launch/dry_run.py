@@ -7,7 +7,8 @@ from gpuledger import sizing
 from gpuledger.api.documents import Status
 from gpuledger.errors import MISCONFIGURED, NO_ROOM
 from gpuledger.gpus.model import GpuMemory
-from gpuledger.launch import command, report
+from gpuledger.launch import report
+from gpuledger.launch.command import Permit, prepare
 from gpuledger.launch.console import Console
 from gpuledger.launch.demand import StartRequest
 from gpuledger.units import format_size
@@ -37,11 +38,8 @@ def preview(asked: StartRequest, status: Status | None, socket: str, console: Co
         claim_bytes = min(gpu.claim_bytes or 0 for gpu in gpus.values())
         suggested_bytes = min(gpu.suggested_bytes or 0 for gpu in gpus.values())
         budget_bytes = asked.sizing.budget_bytes(claim_bytes, suggested_bytes, rooms)
-    notes = []
-    if not code and (
-        note := command.prepare(asked, command.Permit(socket, budget_bytes, rooms)).note
-    ):
-        notes.append(note)
+    note = None if code else prepare(asked, Permit(socket, budget_bytes, rooms)).note
+    notes = [note] if note else []
     if asked.is_exact:
         shares = ", and it may share its turn" if fields["overlap"] else ""
         notes.append(f"its measurement is to be corrected{shares}")
@@ -67,10 +65,8 @@ def preview(asked: StartRequest, status: Status | None, socket: str, console: Co
 
 def _forecast(asked: StartRequest, uuid: str, room: GpuMemory, status: Status | None) -> _Forecast:
     gpu = next((gpu for gpu in status["gpus"] if gpu["uuid"] == uuid), None) if status else None
-    size_bytes, available = (
-        asked.sizing.wanted_bytes([room]),
-        gpu["available_bytes"] if gpu else None,
-    )
+    size_bytes = asked.sizing.wanted_bytes([room])
+    available = gpu["available_bytes"] if gpu else None
     min_bytes = asked.sizing.min_bytes(asked.placement.rooms)
     least_bytes, claim_bytes = sizing.first_claim(size_bytes, min_bytes, available or 0)
     if least_bytes > room.capacity_bytes - (gpu["reserve_bytes"] if gpu else 0):

@@ -97,9 +97,7 @@ def ready(seconds: float, kv_cache_bytes: int | None, lease: LeaseState | None) 
     said = []
     if kv_cache_bytes is not None:
         usual_bytes = lease["usual_kv_cache_bytes"] if lease else None
-        said.append(
-            f"KV cache {format_size(kv_cache_bytes, 2)}{_usual(kv_cache_bytes, usual_bytes)}"
-        )
+        said.append(_cache(kv_cache_bytes, usual_bytes))
     said.append(_verdict(lease) if lease else "no daemon has audited this start")
     sentence = "; ".join(said)
     first = f"ready after {format_duration(seconds)}. {sentence[0].upper()}{sentence[1:]}"
@@ -144,14 +142,15 @@ def _claim(asked: StartRequest, devices: Sequence[Device]) -> str:
     return f"{asked.name} claims {size} on {where} ({asked.source})"
 
 
-def _usual(kv_cache_bytes: int, usual_bytes: int | None) -> str:
+def _cache(kv_cache_bytes: int, usual_bytes: int | None) -> str:
+    cache = f"KV cache {format_size(kv_cache_bytes, 2)}"
     if not usual_bytes:
-        return ""
+        return cache
     change = kv_cache_bytes / usual_bytes - 1
     if abs(change) <= 1 - _SHRUNK:
-        return ", as usual"
+        return f"{cache}, as usual"
     way = "less" if change < 0 else "more"
-    return f", {abs(change):.0%} {way} than the usual {format_size(usual_bytes, 2)}"
+    return f"{cache}, {abs(change):.0%} {way} than the usual {format_size(usual_bytes, 2)}"
 
 
 def _verdict(lease: LeaseState) -> str:

@@ -134,5 +134,5 @@ class Start:
             if not self._has_ended:
                 self._console.notify("READY=1", "STATUS=ready")
 
-        if self._console.has_systemd:
+        if self._console.systemd_socket:
             threading.Thread(target=tell, daemon=True).start()

@@ -77,9 +77,8 @@ class Wrapper:
             if self._options.require_daemon:
                 raise Failure(NO_DAEMON, f"{error} (--require-daemon)") from None
             status = None
-        return preview(
-            self._make_request(status), status, self._driver.client.socket, self._console
-        )
+        asked = self._make_request(status)
+        return preview(asked, status, self._driver.client.socket, self._console)
 
     def _run(self) -> int:
         self._check_command()
