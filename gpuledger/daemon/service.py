@@ -41,7 +41,7 @@ class Service:
         self._host_pids, self._simulated = in_host_pid_namespace(), simulated
         saved = store.load()
         self._secret = saved.secret
-        self._clock = Clock(saved.clock)
+        self.now = Clock(saved.clock, self._after_pause).now
         self.ledger = Ledger(rules)
         self.ledger.restore(saved.books, saved.leases, saved.usual, saved.clock)
         self.events = Events()
@@ -60,13 +60,6 @@ class Service:
             host_pids=self._host_pids,
             simulated=self._simulated,
         )
-
-    def now(self) -> float:
-        now = self._clock.now()
-        if self._clock.was_away():
-            self._poller.interrupt(now)
-            self._wake.set()
-        return now
 
     def token(self, lease: LeaseEntry) -> str:
         """Derive the lease's token. It is never stored, so it cannot leak into a listing."""
@@ -131,6 +124,10 @@ class Service:
         self._wake.set()
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._next_reading.wait(), _READING_PATIENCE_SECONDS)
+
+    def _after_pause(self, now: float) -> None:
+        self._poller.interrupt(now)
+        self._wake.set()
 
     async def _read(self) -> None:
         reading, self._next_reading = self._next_reading, asyncio.Event()
