@@ -101,9 +101,7 @@ def connect_to_read(path: Path) -> sqlite3.Connection:
 
 def check(db: sqlite3.Connection, path: Path) -> bool:
     """Raise unless this release can use the file, and return whether it is empty."""
-    (owner,), (version,) = (
-        db.execute(f"PRAGMA store.{name}").fetchone() for name in ("application_id", "user_version")
-    )
+    owner, version = pragma(db, "application_id"), pragma(db, "user_version")
     if owner == _APPLICATION_ID and version > _newest_format():
         raise NewerStore(
             f"{path} has format {version}, from a newer gpuledger, and this one reads up to"
@@ -116,6 +114,11 @@ def check(db: sqlite3.Connection, path: Path) -> bool:
     if (result := db.execute("PRAGMA store.quick_check(1)").fetchone()[0]) != "ok":
         raise sqlite3.DatabaseError(result)
     return False
+
+
+def pragma(db: sqlite3.Connection, name: str) -> int:
+    """Read one of the file's numeric settings."""
+    return int(db.execute(f"PRAGMA store.{name}").fetchone()[0])
 
 
 def set_aside(path: Path) -> Path:
@@ -145,7 +148,7 @@ def _newest_format() -> int:
 
 
 def _migrate(db: sqlite3.Connection) -> None:
-    (version,) = db.execute("PRAGMA store.user_version").fetchone()
+    version = pragma(db, "user_version")
     for number, migration in enumerate(MIGRATIONS[version - 1 :], version + 1):
         try:
             with db:

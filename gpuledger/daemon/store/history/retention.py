@@ -17,6 +17,7 @@ from collections.abc import Generator, Iterable, Iterator
 
 import msgspec
 
+from gpuledger.daemon.store.database import pragma
 from gpuledger.daemon.store.history import queries, recorder, thinning
 from gpuledger.daemon.store.records.history import EntryRecord
 from gpuledger.units import MIB
@@ -83,19 +84,14 @@ class Retention:
         old = "SELECT id FROM entries WHERE ended_at < ? OR ended_at > ?"
         yield from self._delete("entries", db.execute(old, kept))
         for gpu in queries.sampled_gpus(db):
-            old = (
-                "SELECT id FROM samples WHERE gpu = :gpu AND at < :start"
-                " UNION ALL SELECT id FROM samples WHERE gpu = :gpu AND at > :end"
-            )
-            rows = db.execute(old, {"gpu": gpu, "start": kept[0], "end": kept[1]})
+            select = "SELECT id FROM samples WHERE gpu = ?"
+            old = f"{select} AND at < ? UNION ALL {select} AND at > ?"
+            rows = db.execute(old, (gpu, kept[0], gpu, kept[1]))
             yield from self._delete("samples", rows)
 
     def _used_bytes(self) -> int:
-        pages, free, size = (
-            self._db.execute(f"PRAGMA store.{name}").fetchone()[0]
-            for name in ("page_count", "freelist_count", "page_size")
-        )
-        return int((pages - free) * size)
+        pages = pragma(self._db, "page_count") - pragma(self._db, "freelist_count")
+        return pages * pragma(self._db, "page_size")
 
     def _entries_bytes(self) -> Generator[None, None, int]:
         rows, total_bytes = self._db.execute(f"SELECT {_ENTRY_COST} FROM entries"), 0
