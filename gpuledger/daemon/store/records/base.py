@@ -1,11 +1,8 @@
 """What every record shares: copying the fields that need no conversion."""
 
-import dataclasses
-from typing import Any, TypeVar
+from typing import TypeVar, get_type_hints
 
-from msgspec import Struct
-
-from gpuledger.linux.identity import ProcessId
+from msgspec import Struct, convert
 
 _R = TypeVar("_R", bound="Record")
 _T = TypeVar("_T")
@@ -21,14 +18,17 @@ class Record(Struct, frozen=True):
         return cls(**same, **converted)
 
     def into(self, kind: type[_T], **converted: object) -> _T:
-        """Make one of the core's dataclasses. A field that is not stored gets its default."""
-        fields: Any = kind
-        names = {field.name for field in dataclasses.fields(fields)} & set(self.__struct_fields__)
-        return kind(**{name: getattr(self, name) for name in names} | converted)
+        """Make one of the core's dataclasses. A field that is not stored gets its default.
+
+        Each value becomes the type that the core declares: a nested record becomes a dataclass, a
+        string an enum, and an Identity a ProcessId.
+        """
+        same = {
+            name: convert(getattr(self, name), hint, from_attributes=True)
+            for name, hint in get_type_hints(kind).items()
+            if name in self.__struct_fields__ and name not in converted
+        }
+        return kind(**same, **converted)
 
 
 Identity = tuple[int, int]  # a process's PID and start time
-
-
-def process_id(identity: Identity | None) -> ProcessId | None:
-    return ProcessId(*identity) if identity else None

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from msgspec import field
 
-from gpuledger.core.memory.accounts import Holding, Leftover, MemoryAccounts
-from gpuledger.core.readings import Process
+from gpuledger.core.memory.accounts import Holding, MemoryAccounts
 from gpuledger.daemon.store.records.base import Identity, Record
-from gpuledger.gpus.model import Gpu
-from gpuledger.linux.identity import ProcessId
 
 
 class GpuRecord(Record, frozen=True):
@@ -28,10 +25,6 @@ class ProcessRecord(Record, frozen=True):
     ancestors: tuple[Identity, ...]
     container: str | None
 
-    def load(self) -> Process:
-        ancestors = tuple(ProcessId(*ancestor) for ancestor in self.ancestors)
-        return self.into(Process, id=ProcessId(*self.id), ancestors=ancestors)
-
 
 class HoldingRecord(Record, frozen=True):
     process: ProcessRecord
@@ -48,9 +41,6 @@ class HoldingRecord(Record, frozen=True):
     @classmethod
     def of(cls, x: Holding) -> HoldingRecord:
         return cls.copy(x, process=ProcessRecord.copy(x.process))
-
-    def load(self) -> Holding:
-        return self.into(Holding, process=self.process.load())
 
 
 class LeftoverRecord(Record, frozen=True):
@@ -80,6 +70,4 @@ class BooksRecord(Record, frozen=True):
         return cls.copy(x, gpu=GpuRecord.copy(x.gpu), holdings=holdings, leftover=leftover)
 
     def load(self) -> MemoryAccounts:
-        holdings = {pid: holding.load() for pid, holding in self.holdings.items()}
-        gpu, leftover = self.gpu.into(Gpu), self.leftover and self.leftover.into(Leftover)
-        return self.into(MemoryAccounts, gpu=gpu, holdings=holdings, leftover=leftover)
+        return self.into(MemoryAccounts)

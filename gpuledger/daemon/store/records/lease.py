@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from msgspec import convert, to_builtins
 
-from gpuledger.api.codes import Code, State
+from gpuledger.api.codes import State
 from gpuledger.core.baselines import StartBaseline
 from gpuledger.core.lease import (
     Answer,
@@ -12,17 +12,14 @@ from gpuledger.core.lease import (
     ByPidfd,
     ByTtl,
     Claim,
-    Drain,
     LeaseEntry,
     Phase,
     QueueEntry,
-    Reason,
     Request,
-    Want,
 )
-from gpuledger.daemon.store.records.base import Identity, Record, process_id
+from gpuledger.core.memory.audit import Audit
+from gpuledger.daemon.store.records.base import Identity, Record
 from gpuledger.daemon.store.records.turn import AuditRecord, TurnRecord
-from gpuledger.linux.identity import ProcessId
 
 _PHASES = {phase.state: phase for phase in Phase if phase is not Phase.REQUEUED}
 
@@ -159,21 +156,18 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
 
     def load(self) -> LeaseEntry:
         self._check()
-        holder, want = process_id(self.request.holder), self.want.into(Want)
-        state, audit = State(self.state), self.audit.load() if self.audit else None
+        request, asked = self.request.into(Request), self.into(QueueEntry)
+        holder, state = request.holder, State(self.state)
+        audit = self.audit.into(Audit) if self.audit else None
         return self.into(
             LeaseEntry,
-            request=self.request.into(Request, holder=holder),
+            request=request,
             liveness=ByPidfd(holder, self.renewed_at) if holder else ByTtl(self.renewed_at),
-            claim=Claim(self.claims, want.basis if self.provisional else Basis.FIXED),
-            asked=self.into(QueueEntry, want=want, turn_caller=process_id(self.turn_caller)),
-            reason=self.reason.into(Reason, code=Code(self.reason.code)),
+            claim=Claim(self.claims, asked.want.basis if self.provisional else Basis.FIXED),
+            asked=asked,
             phase=Phase.REQUEUED if state is State.QUEUED and self.turn else _PHASES[state],
-            joined=[ProcessId(*process) for process in self.joined],
             answer=Answer(to_builtins(self.rooms), to_builtins(self.refusal), self.warning),
             last_turn=self.turn and self.turn.load(self.turn_number, audit, self.overdue),
-            disturbed=self.disturbed and self.disturbed.load(),
-            drain=self.drain and self.drain.into(Drain),
         )
 
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from gpuledger.api.codes import Outcome, Verdict
-from gpuledger.core.memory.audit import Audit, Mover, Party, Watch, WatchedTurn
+from gpuledger.core.memory.audit import Audit, Mover, Watch, WatchedTurn
 from gpuledger.core.memory.hidden import HiddenTracker
-from gpuledger.daemon.store.records.base import Identity, Record, process_id
+from gpuledger.daemon.store.records.base import Identity, Record
 
 
 class PartyRecord(Record, frozen=True):
@@ -27,10 +26,6 @@ class MoverRecord(Record, frozen=True):
     def of(cls, x: Mover) -> MoverRecord:
         return cls.copy(x, party=PartyRecord.copy(x.party))
 
-    def load(self) -> Mover:
-        party = self.party.into(Party, process=process_id(self.party.process))
-        return self.into(Mover, party=party)
-
 
 class WatchRecord(Record, frozen=True):
     """A restart is a gap in the turn, so only what was already confirmed is worth keeping."""
@@ -47,9 +42,7 @@ class WatchRecord(Record, frozen=True):
         return cls.copy(x, hidden=MoverRecord.of(x.hidden), movers=movers)
 
     def load(self) -> Watch:
-        movers = {key: mover.load() for key, mover in self.movers.items()}
-        tracker = HiddenTracker(peak_bytes=self.hidden.peak_bytes)
-        return self.into(Watch, hidden=self.hidden.load(), movers=movers, tracker=tracker)
+        return self.into(Watch, tracker=HiddenTracker(peak_bytes=self.hidden.peak_bytes))
 
 
 class TurnRecord(Record, frozen=True):
@@ -80,7 +73,3 @@ class AuditRecord(Record, frozen=True):
     def of(cls, x: Audit) -> AuditRecord:
         movers = tuple(map(MoverRecord.of, x.movers))
         return cls(x.verdict.value, x.outcome.value, x.sentence, movers)
-
-    def load(self) -> Audit:
-        movers = tuple(mover.load() for mover in self.movers)
-        return Audit(Verdict(self.verdict), Outcome(self.outcome), self.sentence, movers)
