@@ -39,14 +39,14 @@ def fit(card: TrackedGpu, lease: LeaseEntry, reserve_bytes: int) -> Fit:
     want, held = lease.asked.want, lease.claim.by_gpu[card.gpu.uuid]
     available = available_bytes(card, reserve_bytes, lease)
     size = _size(card, lease)
+    if lease.adopting:
+        if not card.usage.share(lease).attributed:  # its memory is already there, under no name
+            available += card.usage.unattributed_bytes
+        return Fit(card, 0, max(held, available if size is None else min(size, available)), False)
     if lease.phase.has_claim:
         if size is None or size >= min(lease.claim.by_gpu.values()):
             size = max(held, size or 0)  # only a size below every claim is a request to lower them
         return Fit(card, size, size if size <= max(held, available) else None, size > held)
-    if lease.request.adopt:
-        if not card.usage.share(lease).attributed:  # its memory is already there, under no name
-            available += card.usage.unattributed_bytes
-        return Fit(card, 0, max(0, available if size is None else min(size, available)), False)
     return Fit(card, *sizing.first_claim(size, want.min_bytes, available), True)
 
 

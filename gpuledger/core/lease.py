@@ -167,8 +167,8 @@ class LeaseEntry:
 
     @property
     def adopting(self) -> bool:
-        """Whether its engine is already running, and it has yet to get its claim."""
-        return self.request.adopt and self.phase is Phase.NEW
+        """Whether its engine is already running, and it has yet to get its first turn."""
+        return self.request.adopt and self.state is State.QUEUED and not self.turns_granted
 
     @property
     def turn(self) -> WatchedTurn:

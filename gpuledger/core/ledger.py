@@ -82,14 +82,12 @@ class Ledger(LeaseTable):
             if repeat.request.adopt or not request.adopt:
                 return repeat
             if repeat.phase in transitions.TRANSITIONS[transitions.Event.ADOPT]:
-                return transitions.adopt(self, repeat, want)
+                return transitions.adopt(self, repeat, want, now)
         if unknown := [uuid for uuid in request.gpus if uuid not in self.cards]:
             known = ", ".join(self.cards) or "none"
             detail = f"no GPU here has the UUID {unknown[0]!r}; it has {known}"
             raise Rejected("unknown_gpu", detail)
         self._check_count(request.uid)
-        if repeat and repeat.phase in transitions.TRANSITIONS[transitions.Event.SUPERSEDE]:
-            transitions.supersede(self, repeat, now)
         liveness = ByPidfd(request.holder, now) if request.holder else ByTtl(now)
         claim, asked = Claim(dict.fromkeys(request.gpus, 0)), self.queue_entry(want)
         lease = LeaseEntry(lease_id, request, liveness, claim, asked, scheduler.UNREAD, now)
@@ -139,7 +137,10 @@ class Ledger(LeaseTable):
             pause = self.adoptions.pause(lease, now)
             match scheduler.decide(lease, self.cards_of(lease), ahead, pause, self.rules, now):
                 case scheduler.Grant() as decision:
+                    before = lease.claim.by_gpu
                     transitions.grant(self, lease, decision, now)
+                    if any(lease.claim.by_gpu[uuid] < n for uuid, n in before.items()):
+                        return self._serve_queue(now)  # an earlier waiter may fit now
                     skip = scheduler.SkipUnchanged(self.cards, served, now)
                 case scheduler.Refuse() as decision:
                     transitions.refuse(self, lease, decision, now)

@@ -93,7 +93,7 @@ def decide(
         return decision
     fresh = all(card.fresh(lease.changed_at, now) for card in cards)
     if short := next((fit for fit in fits if fit.claim_bytes is None), None):
-        if busy := _busy(cards, shared=False) or _unsettled(lease, short.card):
+        if busy := _busy(cards, shared=False) or _unsettled(lease, short.card, rules, now):
             return Wait(busy, holds_place=False)
         return _no_room(lease, short, fresh, rules, now)
 
@@ -166,10 +166,11 @@ def _busy(cards: Sequence[TrackedGpu], *, shared: bool) -> Reason | None:
     return None
 
 
-def _unsettled(lease: LeaseEntry, card: TrackedGpu) -> Reason | None:
+def _unsettled(lease: LeaseEntry, card: TrackedGpu, rules: Rules, now: float) -> Reason | None:
     """The wait for a claim on the rest to fall, after its turn was passed on early."""
     for other in (share.lease for share in card.usage.shares.values()):
-        if other is not lease and other.claim.basis is Basis.REST and not other.turn.overdue:
+        is_rest = other is not lease and other.claim.basis is Basis.REST
+        if is_rest and now - other.turn.began_at < rules.turn_seconds:
             sentence = f"waiting for {other.name} to be ready: until then it claims all the rest"
             return Reason(Code.WAITING_FOR_TURN, sentence, other.id)
     return None

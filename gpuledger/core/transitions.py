@@ -13,8 +13,7 @@ Three rules shape the table.
 A lease that has had a grant may hold memory, so it ends only by draining. That is why there are two
 queued phases, though the API shows both as `queued`. A NEW lease has no claim, and can be refused
 or end at once. A REQUEUED lease waits for a further turn and keeps its claim. If that request is
-refused or withdrawn, the lease is RUNNING again. The one exception is a lease that is superseded:
-the adoption that replaces it takes over its memory.
+refused or withdrawn, the lease is RUNNING again.
 
 A turn excludes every other turn on its GPUs, unless both are shared (`--overlap`). So it always
 ends: the holder is ready, somebody passes the turn on, it times out, or the holder lets go. Each
@@ -59,7 +58,6 @@ class Event(Enum):
     TURN_TIMEOUT = "run out of time"
     ASK_TURN = "ask for another turn"
     ADOPT = "be adopted"
-    SUPERSEDE = "be replaced by an adoption"
     JOIN = "be joined"
     RENEW = "be renewed"
     LET_GO = "be released"
@@ -76,8 +74,7 @@ TRANSITIONS: dict[Event, dict[Phase, Phase]] = {
     Event.PASS_TURN: {STARTING: RUNNING, REQUEUED: RUNNING, RUNNING: RUNNING},
     Event.TURN_TIMEOUT: {STARTING: RUNNING},
     Event.ASK_TURN: {RUNNING: REQUEUED},
-    Event.ADOPT: {NEW: NEW, STARTING: STARTING},
-    Event.SUPERSEDE: {RUNNING: ENDED, REQUEUED: ENDED},
+    Event.ADOPT: {NEW: NEW, STARTING: STARTING, RUNNING: REQUEUED, REQUEUED: REQUEUED},
     Event.JOIN: {phase: phase for phase in (NEW, STARTING, RUNNING, REQUEUED)},
     Event.RENEW: {phase: phase for phase in (NEW, STARTING, RUNNING, REQUEUED, DRAINING)},
     Event.LET_GO: {NEW: ENDED, STARTING: DRAINING, RUNNING: DRAINING, REQUEUED: DRAINING}
@@ -106,14 +103,14 @@ def _fire(table: LeaseTable, lease: LeaseEntry, event: Event, reason: Reason, no
 
 
 def grant(table: LeaseTable, lease: LeaseEntry, decision: Grant, now: float) -> None:
-    cards, first = table.cards_of(lease), lease.phase is NEW
+    cards, first = table.cards_of(lease), not lease.turns_granted
     lease.answer.rooms = admission.rooms(cards, lease, table.rules.reserve_bytes)
     lease.answer.warning = admission.tight_fit(decision.fits, lease.answer.rooms)
     sizes = {fit.card.gpu.uuid: fit.claim_bytes or 0 for fit in decision.fits}
     lease.claim = Claim(sizes, lease.asked.want.basis) if first else Claim(sizes)
     turn = lease.last_turn = WatchedTurn(lease.turns_granted + 1, now, shared=decision.shared)
     if first:
-        lease.first_granted_at = now
+        lease.first_granted_at = lease.first_granted_at or now
         usual = table.usual.get(lease.request.config_key or "", StartBaseline())
         lease.usual_seconds, lease.usual_kv_cache_bytes = usual.medians()
         if lease.request.adopt:
@@ -123,7 +120,7 @@ def grant(table: LeaseTable, lease: LeaseEntry, decision: Grant, now: float) -> 
     table.effects.append(Granted(lease, now - lease.changed_at))
     _fire(table, lease, Event.GRANT, Reason(Code.GRANTED, sentence), now)
     for fit in decision.fits:
-        turn.watches[fit.card.gpu.uuid] = fit.card.begin_turn(lease, raises=first or fit.raises)
+        turn.watches[fit.card.gpu.uuid] = fit.card.begin_turn(lease)
 
 
 def refuse(table: LeaseTable, lease: LeaseEntry, decision: Refuse, now: float) -> None:
@@ -152,22 +149,23 @@ def keep_waiting(table: LeaseTable, lease: LeaseEntry, reason: Reason, now: floa
 # What clients ask.
 
 
-def adopt(table: LeaseTable, lease: LeaseEntry, want: Want) -> LeaseEntry:
-    """Turn a lease into an adoption: its client never got the answer, and started without it."""
+def adopt(table: LeaseTable, lease: LeaseEntry, want: Want, now: float) -> LeaseEntry:
+    """Turn a lease into an adoption: its client never got the answer, and started without it.
+
+    The engine has only just begun to load, so it needs a whole first turn. It keeps any claim.
+    """
     _next_phase(lease, Event.ADOPT)
     lease.request = replace(lease.request, adopt=True, overlap=False)
-    if lease.phase is NEW:
-        lease.asked.want, lease.reason = want, UNREAD
-    elif lease.phase is STARTING and lease.turn.is_start:
+    if lease.phase is STARTING:
+        lease.changed_at = lease.turn.began_at = now
         lease.turn.miss(_UNWATCHED)
+    else:
+        lease.asked.want, lease.reason = want, UNREAD
+        if lease.last_turn:
+            lease.turn.number, lease.turn.overdue = 0, False  # its client never had that turn
+    _fire(table, lease, Event.ADOPT, UNREAD, now)
     table.amend(lease)
     return lease
-
-
-def supersede(table: LeaseTable, lease: LeaseEntry, now: float) -> None:
-    """End a lease whose turn was over before its client heard of it. The start needs a new turn."""
-    reason = Reason(Code.RELEASED, "its holder missed its turn, and has registered again")
-    _fire(table, lease, Event.SUPERSEDE, reason, now)
 
 
 def ready(
@@ -345,8 +343,6 @@ def _end_turn(table: LeaseTable, lease: LeaseEntry, outcome: Outcome, now: float
     seconds = lease.turn.seconds(now)
     if outcome is Outcome.READY:
         if table.is_readable(lease, now):
-            for card in table.cards_of(lease):
-                card.end_turn(lease)
             claims.settle(table, lease, final=True)
         _learn(table, lease, seconds)
     table.effects.append(TurnEnded(lease, lease.turn.number, lease.claim.by_gpu, audit, seconds))

@@ -124,6 +124,16 @@ def test_nobody_is_refused_over_a_claim_on_the_rest_that_has_yet_to_fall():
     assert (states(waiter), rest.claim.by_gpu["0"]) == ("starting", 8 * GIB)
 
 
+def test_the_wait_for_a_claim_on_the_rest_ends_though_its_other_gpu_is_unreadable():
+    rig = Rig(gpus=2, turn_seconds=5)
+    rest = rig.ask("rest", None, "01")
+    rig.ledger.release_turn(rest, "an operator", rig.now)
+    rig.broken.add("1")
+    waiter = rig.ask("waiter", 10)
+    rig.wait(6)
+    assert states(waiter) == "refused"
+
+
 def test_an_overdue_claim_on_the_rest_does_not_rise_into_another_claim():
     rig = Rig(turn_seconds=5)
     rest = rig.ask("rest")

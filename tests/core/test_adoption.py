@@ -65,13 +65,35 @@ def test_an_adoption_with_the_key_of_an_ordinary_request_is_never_clean_or_learn
     assert rig.ask("a", 10, adopt=True, **fields) is lease  # the refused one is now forgotten
 
 
-def test_an_adoption_gets_a_turn_though_its_first_request_ran_out_of_time():
-    rig = Rig(turn_seconds=5)
+@pytest.mark.parametrize("paused_seconds", [29, 31])
+def test_an_adoption_gets_a_whole_turn_however_much_of_the_first_has_gone(paused_seconds):
+    rig = Rig(turn_seconds=30)
     fields = {"holder": rig.process().id, "key": "k"}
-    missed = rig.ask("a", 10, **fields)
-    rig.wait(5)
-    rig.worker(missed, 2)
-    lease, waiter = rig.ask("a", 10, adopt=True, **fields), rig.ask("waiter", 4)
-    rig.wait(3)
-    assert states(missed, lease, waiter) == "ended starting queued"
+    lease = rig.ask("a", 10, **fields)
+    rig.wait(paused_seconds)
+    rig.worker(lease, 2)
+    assert rig.ask("a", 10, adopt=True, **fields) is lease
+    waiter = rig.ask("waiter", 4)
+    rig.wait(20)
+    assert (states(lease, waiter), lease.turns_granted) == ("starting queued", 1)
     assert (rig.used(lease), rig.findings()) == (2, {})
+
+
+@pytest.mark.parametrize("lists", [True, False])
+def test_an_adoption_that_waits_for_its_turn_again_keeps_its_claim_and_its_memory(lists):
+    rig = Rig(lists=lists, turn_seconds=30)
+    fields = {"holder": rig.process().id, "key": "k"}
+    lease = rig.ask("a", 20, **fields)
+    rig.worker(lease, 6)
+    rig.wait(31)
+    other = rig.ask("other", 4)
+    rig.worker(other, 4)
+    rival = rig.ask("rival", 20, adopt=True)
+    rig.ask("a", 20, adopt=True, **fields)
+    rig.wait(20)
+    assert (states(lease), rig.findings()) == ("queued", {})
+    for each in (other, lease, rival):
+        rig.wait(2)
+        rig.ready(each)
+    assert (lease.claim.by_gpu["0"], rival.claim.by_gpu["0"]) == (20 * GIB, 8 * GIB)
+    assert rig.used(lease) == 6

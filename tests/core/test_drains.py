@@ -121,19 +121,31 @@ def test_with_estimates_a_sleep_hides_no_orphan():
     assert (rig.used(b), rig.findings()["orphaned_memory"].bytes) == (1, 14 * GIB)
 
 
-@pytest.mark.parametrize("exits", [True, False])
-def test_with_estimates_a_strangers_exit_in_a_turn_does_not_count_the_starter_twice(exits):
+def test_with_estimates_a_starters_own_peak_is_not_booked_to_a_stranger():
     rig = Rig(lists=False)
-    stranger = rig.outsider(10)
-    rig.wait(2)
+    rig.outsider(10)
+    rig.wait(4)
     b = rig.ask("b", 14)
-    worker = rig.worker(b, 12)
+    rig.hold(rig.worker(b, 12), 8)
+    rig.ready(b)
+    assert (rig.used(b), rig.available()) == (8, 8)
+
+
+def test_with_estimates_a_crash_during_a_wake_leaves_no_false_orphan():
+    rig = Rig(lists=False)
+    (a, crasher), (b, worker) = rig.running("a", 14, used=14), rig.running("b", 14, used=14)
+    rig.again(b)
+    rig.hold(worker, 1)
+    rig.ready(b)
+    rig.wait(40)
+    rig.again(b)
     rig.hold(worker, 9)
-    if exits:
-        rig.kill(stranger)
+    rig.kill(crasher)
+    rig.die(a)
     rig.hold(worker, 14)
     rig.ready(b)
-    assert (rig.used(b), rig.available()) == (14, 18 if exits else 8)
+    rig.wait(12)
+    assert (rig.used(b), rig.available(), rig.findings()) == (14, 18, {})
 
 
 def test_a_member_stays_one_after_it_is_re_parented_and_so_do_its_later_children():

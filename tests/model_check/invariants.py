@@ -62,9 +62,12 @@ class Referee:
         for lease in (e.lease for e in effects if isinstance(e, Moved | Amended)):
             if told := self.told.get(lease.id):
                 self._claim_falls_only_if_asked(told, lease, heard)
-                if lease.id in adopted and not told.adopted and not told.turns:
-                    told.want = lease.asked.want
-                told.adopted |= lease.id in adopted
+                if lease.id in adopted and not told.adopted:  # its start begins anew
+                    told.adopted = True
+                    if told.state is State.STARTING:
+                        told.since = told.granted_at = self.daemon.now()
+                    else:
+                        told.want, told.turns = lease.asked.want, 0
         for effect in effects:
             match effect:
                 case Moved():

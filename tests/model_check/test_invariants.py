@@ -73,8 +73,8 @@ def _sets_every_claim(real, card, lease, reserve_bytes):
     return replace(fit, claim_bytes=size) if sets else fit
 
 
-def _keeps_the_turn_watched(real, table, lease, want):
-    real(table, lease, want)
+def _keeps_the_turn_watched(real, table, lease, want, now):
+    real(table, lease, want, now)
     if lease.phase is Phase.STARTING:
         lease.turn.gap = None
     return lease

@@ -36,10 +36,6 @@ explain over half of that estimate, it is moved to that lease. Here NVML sees ne
     a's lease starts to drain     9             9             0
     a's lease ends                9             -             9
 
-An unleased neighbour has no lease to end. Its exit shows when the starter is ready: the starter's
-estimate is then short of its claim, while the neighbour's memory is still unassigned. The falls in
-the turn are given back to the starter, as far as both of those allow.
-
 If the total moves while the list is read, the unlisted memory is only known to lie in a range. It
 is then left as it was, if that fits the range. The exception is a process that has left the list:
 as much of its memory lingers as the range allows. Say that a 19 GiB engine leaves the list while a
@@ -126,8 +122,8 @@ class MemoryAccounts:
     high_bytes: int = 0  # the most that was unassigned lately
     high_at: float = 0
     last_unassigned_bytes: int = 0  # the last change that was booked to nobody
-    # By lease id: the falls that were taken from its estimate in a turn that raised its claim, and
-    # when the last was. In any other turn, such as a sleep, a fall is the lease's own.
+    # By lease id: the falls that were taken from its estimate in a start or a wake, and when the
+    # last was. In a sleep, a fall is the lease's own.
     starter_falls: dict[str, tuple[int, float]] = field(default_factory=dict)
     # Counts the changes to who holds what. Each method that makes one adds to it.
     revision: int = field(default=0, compare=False)
@@ -236,25 +232,18 @@ class MemoryAccounts:
     def adopt(self, lease_id: str, claim_bytes: int) -> None:
         """Give unassigned memory to an engine that started before it had a lease."""
         self.revision += 1
-        self.estimates[lease_id] = max(0, min(claim_bytes, self.unassigned_bytes))
+        own_bytes = self.estimates.get(lease_id, 0) + self.unassigned_bytes
+        self.estimates[lease_id] = max(0, min(claim_bytes, own_bytes))
         self.leftover = None
 
-    def begin_turn(self, lease_id: str, *, raises: bool) -> None:
-        """Start a lease's turn from its scaled estimate."""
+    def begin_turn(self, lease_id: str, *, loads: bool) -> None:
+        """Start a turn from the scaled estimate. A lease that `loads` has its claim yet to fill."""
         self.revision += 1
         if lease_id in self.estimates:
             self.estimates[lease_id] = self.estimated_bytes(lease_id)
         self.starter_falls.pop(lease_id, None)
-        if raises:
+        if loads:
             self.starter_falls[lease_id] = 0, 0
-
-    def end_turn(self, lease_id: str, unused_bytes: int) -> None:
-        """Give a ready lease back the falls that were an unleased neighbour's."""
-        fall, at = self.starter_falls.get(lease_id, (0, 0))
-        if (part := min(fall, unused_bytes, self.unassigned_bytes)) > STILL_BYTES:
-            self.revision += 1
-            self.estimates[lease_id] = self.estimates.get(lease_id, 0) + part
-            self.starter_falls[lease_id] = fall - part, at
 
     def begin_drain(self, lease_id: str) -> None:
         """Book a recent unassigned fall to this lease: an engine exits before its lease ends."""

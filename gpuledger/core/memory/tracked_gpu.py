@@ -82,23 +82,17 @@ class TrackedGpu:
         for lease in self.usage.starters:
             lease.turn.miss(why)
 
-    def begin_turn(self, lease: LeaseEntry, *, raises: bool) -> Watch:
+    def begin_turn(self, lease: LeaseEntry) -> Watch:
         """Start to watch a turn that has just been granted."""
-        accounts = self.accounts
-        accounts.begin_turn(lease.id, raises=raises)
-        if lease.request.adopt and lease.turn.is_start and not self.usage.share(lease).attributed:
-            accounts.adopt(lease.id, lease.claim.by_gpu[self.gpu.uuid])
+        accounts, share = self.accounts, self.usage.share(lease)
+        accounts.begin_turn(lease.id, loads=share.unused_bytes > share.claimed_bytes / 4)
+        if lease.request.adopt and lease.turn.is_start and not share.attributed:
+            accounts.adopt(lease.id, share.claimed_bytes)
         self._rebase()
         watch = Watch.begin(self.gpu.uuid, self.usage.outside(lease), accounts.hidden_bytes)
         watch.own_seen = lease.id in accounts.seen
         watch.own_peak_bytes = self.usage.share(lease).used_bytes
         return watch
-
-    def end_turn(self, lease: LeaseEntry) -> None:
-        """Correct the estimate of a lease that is ready, if its claim says what it uses."""
-        if not lease.claim.provisional and not self.usage.share(lease).attributed:
-            self.accounts.end_turn(lease.id, self.usage.share(lease).unused_bytes)
-            self._rebase()
 
     def begin_drain(self, lease: LeaseEntry) -> None:
         self.accounts.begin_drain(lease.id)
