@@ -140,7 +140,8 @@ class Ledger(LeaseTable):
                     before = lease.claim.by_gpu
                     transitions.grant(self, lease, decision, now)
                     if any(lease.claim.by_gpu[uuid] < n for uuid, n in before.items()):
-                        return self._serve_queue(now)  # an earlier waiter may fit now
+                        self._serve_queue(now)  # an earlier waiter may fit now
+                        return
                     skip = scheduler.SkipUnchanged(self.cards, served, now)
                 case scheduler.Refuse() as decision:
                     transitions.refuse(self, lease, decision, now)

@@ -96,7 +96,7 @@ class Engine:
         if unleased := request.adopt or (not attempt and world.chance(0.05)):
             if not request.adopt:  # its request arrived, but the answer never did
                 yield from daemon.create(self.lease_id, request, want)
-                yield daemon.rules.turn_seconds * world.random.choice([0, 0.9, 1.5])  # it was paused
+                yield daemon.rules.turn_seconds * world.random.choice([0, 0.9, 1.5])  # a pause
             request = adoption
             yield from self._spawn_workers()
             yield from self._resize(dict.fromkeys(request.gpus, GIB))
