@@ -104,6 +104,11 @@ def suggested_bytes(available: int, neighbours: Iterable[tuple[int, int]], *, un
     return max(0, available - headroom_bytes(unified=unified) - contexts) // MIB * MIB
 
 
+def is_far_over(claimed_bytes: int, used_bytes: int) -> bool:
+    """Whether a lease uses so much more than its claim that contexts cannot explain it."""
+    return used_bytes - claimed_bytes > max(2 * HEADROOM_BYTES, claimed_bytes // 2)
+
+
 def gpus_of(lease: LeaseState) -> list[GpuMemory]:
     """A lease's GPUs as they stood at its last grant or refusal."""
     rooms = [lease["rooms"][uuid] for uuid in lease["gpus"] if uuid in lease["rooms"]]

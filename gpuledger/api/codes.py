@@ -54,9 +54,20 @@ class Outcome(str, Enum):
     RELEASED = "released"
 
 
+class ExitOutcome(str, Enum):
+    """How a lease that had a turn came to end."""
+
+    STOPPED = "stopped"
+    FAILED = "failed"
+    UNKNOWN = "unknown"
+
+
 class FindingCode(str, Enum):
     START_DISTURBED = "start_disturbed"
     KV_CACHE_SHRUNK = "kv_cache_shrunk"
+    START_RACED = "start_raced"
+    ENGINE_FAILED = "engine_failed"
+    OUTSIDE_CLAIM = "outside_claim"
     OVER_CLAIM = "over_claim"
     CLAIM_SQUEEZED = "claim_squeezed"
     UNLEASED_USE = "unleased_use"

@@ -1,7 +1,7 @@
 """The JSON that the API returns. The OpenAPI spec is generated from these types.
 
-An older daemon leaves out the fields that were added after it: `Room.unified`, `GpuState.aliases`
-and `GpuState.age_seconds`. A client reads those with `get`.
+An older daemon leaves out the fields that were added after it: those marked "new". A
+client reads those with `get`.
 
 A TCP listener beyond loopback hides processes. A field's mark says what that listener serves:
 
@@ -9,6 +9,7 @@ A TCP listener beyond loopback hides processes. A field's mark says what that li
     Private      null, or an empty list: the field names a process
     Sentence     the text, unless it names a process
     TenantName   the name, unless the tenant is a process with no lease
+    Tenants      the rows, with those that have no lease summed into one
     no mark      nothing: the field is left out
 
 Documents that never reach such a listener have no marks. To add a field, declare it here with a
@@ -24,6 +25,7 @@ Public = Annotated[_T, "public"]
 Private = Annotated[_T, "private"]
 Sentence = Annotated[_T, "sentence"]
 TenantName = Annotated[_T, "tenant name"]
+Tenants = Annotated[_T, "tenants"]
 
 
 class Room(TypedDict):
@@ -33,7 +35,7 @@ class Room(TypedDict):
     free_bytes: Public[int]
     available_bytes: Public[int]
     suggested_bytes: Public[int]
-    unified: Public[bool]
+    unified: Public[bool]  # new
 
 
 class Largest(TypedDict):
@@ -84,11 +86,25 @@ class ProcessUse(TypedDict):
     container: str | None
 
 
+class GpuTenant(TypedDict):
+    """Whoever holds or claims memory on a GPU."""
+
+    name: TenantName[str]
+    kind: Public[str]
+    engine: Public[str | None]
+    used_bytes: Public[int | None]
+    claimed_bytes: Public[int]
+    starting: Public[bool]
+    estimated: Public[bool]
+    lease_id: Public[str | None]
+    pids: Private[list[int]]
+
+
 class GpuState(TypedDict):
     """One GPU. While it is stale, every figure that comes from a reading is null."""
 
     uuid: Public[str]
-    aliases: Public[list[str]]
+    aliases: Public[list[str]]  # new
     index: Public[int]
     label: Public[str]
     name: Public[str]
@@ -105,7 +121,8 @@ class GpuState(TypedDict):
     unleased_bytes: Public[int | None]
     unattributed_bytes: Public[int | None]
     overlap_bytes: Public[int | None]
-    age_seconds: Public[float | None]
+    age_seconds: Public[float | None]  # new
+    tenants: Tenants[list[GpuTenant]]  # new
     processes: Private[list[ProcessUse]]
 
 
@@ -118,6 +135,7 @@ class Disturbance(TypedDict):
     lease: Public[str | None]
     lease_id: Public[str | None]
     container: Private[str | None]
+    tenant: Private[str | None]  # new
     bytes: Public[int]
     peak_bytes: Public[int]
 
@@ -145,6 +163,7 @@ class LeaseState(TypedDict):
     claimed_bytes: Public[dict[str, int]]
     used_bytes: Public[dict[str, int | None]]
     estimated_bytes: Public[dict[str, int]]
+    outside_bytes: Public[dict[str, int]]  # new
     attribution: Public[str]
     liveness: Public[str]
     ttl_seconds: Public[float | None]
@@ -184,6 +203,7 @@ class Daemon(TypedDict):
     driver_version: Public[str | None]
     host_pids: Public[bool]
     simulated: Public[str | None]
+    node: Public[str]  # new
 
 
 class Status(TypedDict):
@@ -207,7 +227,7 @@ class _Entry(TypedDict):
 
 
 class Entry(_Entry, total=False):
-    """A past turn, refusal or finding. Repeats are one entry: the latest, with their count."""
+    """Something that happened. Repeats are one entry: the latest, with their count."""
 
     code: Public[str | None]
     severity: Public[str | None]
@@ -217,6 +237,12 @@ class Entry(_Entry, total=False):
     disturbances: Public[list[Disturbance] | None]
     claimed_bytes: Public[dict[str, int] | None]
     kv_cache_bytes: Public[int | None]
+    tenant: Private[str | None]
+    lost_bytes: Public[int | None]
+    status: Public[int | None]
+    signal: Public[int | None]
+    failure: Public[str | None]
+    peak_bytes: Public[dict[str, int] | None]
 
 
 class _TenantUse(TypedDict):
@@ -235,7 +261,7 @@ class Sample(TypedDict):
 
     at: Public[float]
     used_bytes: Public[int | None]
-    tenants: Public[list[TenantUse]]
+    tenants: Tenants[list[TenantUse]]
 
 
 class History(TypedDict):

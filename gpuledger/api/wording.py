@@ -3,11 +3,18 @@
 from gpuledger.units import STILL_BYTES, format_size
 
 
-def party(pid: int | None, name: str | None, lease: str | None, container: str | None) -> str:
+def party(
+    pid: int | None,
+    name: str | None,
+    lease: str | None,
+    container: str | None,
+    tenant: str | None = None,
+) -> str:
     """Name whoever holds some memory: `pid 4121 python3 (lease chat, docker 3f2a9c1b7d4e)`."""
     if pid is None:
         return "something with no visible process"
-    detail = ", ".join(filter(None, [lease and f"lease {lease}", container]))
+    owner = f"lease {lease}" if lease else tenant and f"engine {tenant}"
+    detail = ", ".join(filter(None, [owner, container]))
     return f"pid {pid} {name or ''}".rstrip() + (f" ({detail})" if detail else "")
 
 

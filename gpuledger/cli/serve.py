@@ -20,7 +20,7 @@ from gpuledger.daemon.main import DEFAULT_LISTEN, Settings, serve
 from gpuledger.daemon.reader.link import NVML_CHILD
 from gpuledger.daemon.reader.readings import NoDriver
 from gpuledger.daemon.store.database import NewerStore
-from gpuledger.daemon.store.worker import DiskWorker
+from gpuledger.daemon.worker import BlockingWorker
 from gpuledger.errors import MISCONFIGURED, NO_DRIVER, Failure
 from gpuledger.linux import proc
 from gpuledger.units import parse_duration, parse_size
@@ -159,7 +159,7 @@ def _default_state_dir() -> Path:
     def can_write() -> bool:
         return os.access(_SYSTEM_STATE if _SYSTEM_STATE.exists() else _SYSTEM_STATE.parent, os.W_OK)
 
-    worker = DiskWorker("state-dir")
+    worker = BlockingWorker("state-dir")
     writable = worker.submit(can_write)
     worker.stop()
     if not worker.wait(writable, _STATE_DIR_TIMEOUT_SECONDS) or writable.result():

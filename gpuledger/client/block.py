@@ -54,15 +54,15 @@ class Block(ABC):
             raise
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, *_: object) -> None:
         if self._leave():
             seconds = self._reply_seconds
-            result_within(self._finish(self._end(succeeded=kind is None)), seconds)
+            result_within(self._finish(self._end(error)), seconds)
 
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    async def __aexit__(self, _kind: object, error: BaseException | None, *_: object) -> None:
         if self._leave():
             seconds = self._reply_seconds
-            await await_within(self._finish(self._end(succeeded=kind is None)), seconds)
+            await await_within(self._finish(self._end(error)), seconds)
 
     @abstractmethod
     def _is_coordinated(self) -> bool:
@@ -77,8 +77,8 @@ class Block(ABC):
         """Undo `_begin`, however far it got. The block will not run."""
 
     @abstractmethod
-    def _end(self, *, succeeded: bool) -> Flow[None]:
-        """The block has run."""
+    def _end(self, error: BaseException | None) -> Flow[None]:
+        """The block has run, and has raised `error` if that is not None."""
 
     @property
     def _reply_seconds(self) -> float:

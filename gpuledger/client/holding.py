@@ -17,7 +17,7 @@ from gpuledger.client.arguments import Terms
 from gpuledger.client.runner import Driver
 from gpuledger.client.session import Session
 from gpuledger.client.socket_lock import SocketLock
-from gpuledger.client.ticket import LeaseFields, config_key
+from gpuledger.client.ticket import ExitFields, LeaseFields, config_key
 from gpuledger.client.waiting import OVER, Flow, Waiter
 from gpuledger.gpus.model import GpuMemory
 from gpuledger.text import plain
@@ -128,8 +128,11 @@ class HeldLease:
         self.note((yield from self.session.ready(kv_cache_bytes, {}, math.inf)))
         self.log_verdict()
 
-    def release(self) -> Flow[None]:
-        self.lease = (yield from self.session.release()) or self.lease
+    def release(self, error: BaseException | None) -> Flow[None]:
+        """Give up the lease. `error` is what ended the block, if anything did."""
+        failed = bool(error.code) if isinstance(error, SystemExit) else isinstance(error, Exception)
+        ending = ExitFields(outcome="failed" if failed else "stopped")
+        self.lease = (yield from self.session.release(ending)) or self.lease
 
     @property
     def poll_seconds(self) -> float | None:

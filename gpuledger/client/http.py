@@ -103,6 +103,10 @@ class Client:
             LeaseState, "DELETE", _path(lease_id, "?freed=true" if freed else ""), token
         )
 
+    def report_exit(self, lease_id: str, token: str | None = None, **fields: Any) -> LeaseState:
+        """Say how the engine ended. Call it before `release`."""
+        return self._call(LeaseState, "POST", _path(lease_id, "/exit"), token, fields)
+
     def neighbours(self, lease_id: str, token: str | None = None) -> dict[str, Neighbours]:
         return self._call(dict[str, Neighbours], "GET", _path(lease_id, "/neighbours"), token)
 

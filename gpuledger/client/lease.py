@@ -150,11 +150,11 @@ class Lease(Block):
         self._is_open = True
 
     def _abandon(self) -> Flow[None]:
-        return self._end(succeeded=False)
+        return self._end(None)
 
-    def _end(self, *, succeeded: bool) -> Flow[None]:
+    def _end(self, error: BaseException | None) -> Flow[None]:
         self._is_open = False
-        return self._holding.release()
+        return self._holding.release(error)
 
 
 class Turn(Block):
@@ -204,8 +204,9 @@ class Turn(Block):
         if self._request:
             yield from self._deliver(self._request.withdraw)
 
-    def _end(self, *, succeeded: bool) -> Flow[None]:
+    def _end(self, error: BaseException | None) -> Flow[None]:
         if request := self._request:
+            succeeded = error is None
             size = self._size if succeeded else None
             yield from self._deliver(lambda: request.end(succeeded=succeeded), size)
             self._holding.log_verdict()

@@ -25,12 +25,14 @@ from enum import Enum, auto
 from operator import methodcaller
 from typing import Protocol
 
+from gpuledger import sizing
 from gpuledger.api.documents import LeaseState, Status
 from gpuledger.api.environment import OuterWrapper
 from gpuledger.api.errors import ApiError, CannotServe, DaemonUnavailable, LedgerError
 from gpuledger.client.http import RETRY_SECONDS, new_key
-from gpuledger.client.ticket import LeaseFields, Ticket, size_covering
+from gpuledger.client.ticket import ExitFields, LeaseFields, Ticket, size_covering
 from gpuledger.client.waiting import LONG_POLL_SECONDS, OVER, Flow, Waiter, call, turned_away
+from gpuledger.units import format_size
 
 TURN_SECONDS = 30 * 60  # the daemon's default too: a cold compile takes 13 minutes
 REGISTER_SECONDS = 15  # a client that is not stuck registers within a second
@@ -96,7 +98,7 @@ class Session:
         self._figures: tuple[int | None, Mapping[str, int]] = None, {}
         self._reported: Ticket | None = None  # the ticket for which `ready` was acknowledged
         self.claims: dict[str, int] = {}  # by GPU, to register with: see `note_claim`
-        self._is_stopping = False
+        self._is_stopping = self._was_far_over = False
         self._drained_at: float | None = None
         self._refusal_code: str | None = None  # why the daemon last refused to register it
 
@@ -275,9 +277,11 @@ class Session:
         self._is_stopping = True
         yield from self.poll()
 
-    def release(self) -> Flow[LeaseState | None]:
+    def release(self, ending: ExitFields | None = None) -> Flow[LeaseState | None]:
         """Give up the lease and the lock, and return the lease if a daemon answers at once."""
         ticket = None if self.outer else self.ticket
+        if ticket and self._phase is not _Phase.IDLE:
+            ticket.exit = ending
         self._lock.release()
         self._abandon()
         self._reset()
@@ -326,14 +330,28 @@ class Session:
         assert ticket
         is_starting = (lease["turn"], lease["state"]) == (1, "starting")
         self.note_claim(lease)
+        if lease["state"] == "running" or is_starting:
+            self._warn_if_far_over(lease)
         if self._phase is _Phase.LOADING and lease["turn"] and not is_starting:
             self._phase = _Phase.TURN_OVER
         elif self._phase is _Phase.TURN_OVER and is_starting:  # an adoption gave it a second turn
             yield from call(lambda api: api.release_turn(lease["id"], ticket.token))
         yield from self._report_ready()
         if self._is_stopping and self._phase is not _Phase.LOADING:
+            ticket.exit = {"outcome": "stopped"}
             yield from ticket.release(freed=False)
             self._drained_at = self._clock()
+
+    def _warn_if_far_over(self, lease: LeaseState) -> None:
+        for uuid, claimed_bytes in lease["claimed_bytes"].items():
+            used_bytes = lease["used_bytes"][uuid] or 0
+            if sizing.is_far_over(claimed_bytes, used_bytes) and not self._was_far_over:
+                self._was_far_over = True
+                self._owner.warn(
+                    f"it uses {format_size(used_bytes)} and claims only"
+                    f" {format_size(claimed_bytes)}. Others are admitted by its claim whenever it"
+                    " uses less: raise the claim, or limit the program"
+                )
 
     def _follow_drain(self, lease: LeaseState | None, since: float) -> None:
         """An engine that outlives its drain has survived the signal, and must register again."""

@@ -29,6 +29,15 @@ class LeaseFields(TypedDict, total=False):
     overlap: bool
 
 
+class ExitFields(TypedDict, total=False):
+    """The body of `POST /v1/leases/{id}/exit`."""
+
+    outcome: str
+    status: int | None
+    signal: int | None
+    failure: str | None
+
+
 def config_key(*settings: object) -> str:
     """A digest of what decides a start's KV cache. Starts with the same key are compared."""
     return hashlib.sha256(ascii(settings).encode()).hexdigest()[:32]
@@ -59,6 +68,7 @@ class Ticket:
     lease: LeaseState | None = None  # as the daemon last gave it; replaced whole, never changed
     is_lost: bool = False  # the daemon has refused it, forgotten it, or let it expire
     key: str = field(default_factory=new_key)
+    exit: ExitFields | None = None  # how its engine ended, to be sent with the release
     _renewed_at: float = 0
 
     @property
@@ -109,6 +119,9 @@ class Ticket:
         with contextlib.suppress(ApiError, CannotServe):  # a rejected release is not retried
             if not self.is_lost:
                 lease_id = self.id or (yield from self.send())["id"]
+                if fields := self.exit:
+                    with contextlib.suppress(ApiError):  # a 0.1.0 daemon has no such call
+                        yield from call(lambda api: api.report_exit(lease_id, self.token, **fields))
                 self.lease = yield from call(
                     lambda api: api.release(lease_id, self.token, freed=freed)
                 )

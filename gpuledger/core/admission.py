@@ -85,7 +85,7 @@ def refusal(short: Fit, lease: LeaseEntry, reserve_bytes: int) -> Refusal:
     usage = short.card.usage
     tenants = [
         _tenant("lease", share.lease.name, share.used_bytes + share.unused_bytes)
-        for share in usage.shares.values()
+        for share in (*usage.shares.values(), *usage.strays.values())
         if share.lease is not lease
     ]
     tenants.sort(key=lambda tenant: -tenant["bytes"])
@@ -95,6 +95,9 @@ def refusal(short: Fit, lease: LeaseEntry, reserve_bytes: int) -> Refusal:
         largest = Largest(pid=top.process.id.pid, name=top.process.name, bytes=top.listed_bytes)
         name = "1 process" if count == 1 else f"{count} processes"
         tenants.append(_tenant("unleased", name, usage.unleased_bytes, count, largest))
+    tenants.append(
+        _tenant("starting", "the rest of a starting engine's share", usage.awaited_bytes)
+    )
     tenants.append(_tenant("unattributed", "no visible process", usage.unattributed_bytes))
     tenants.append(_tenant("overlap", "listed twice", -usage.overlap_bytes))
     tenants.append(_tenant("reserve", "--reserve", reserve_bytes))

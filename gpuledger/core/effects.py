@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from gpuledger.api.codes import State
 from gpuledger.core.baselines import StartBaseline
 from gpuledger.core.findings.board import Condition
-from gpuledger.core.lease import LeaseEntry, Reason
-from gpuledger.core.memory.audit import Audit
+from gpuledger.core.lease import ExitReport, LeaseEntry, Reason
+from gpuledger.core.memory.audit import Audit, Mover
+from gpuledger.core.readings import KnownEngine
 
 
 class Rejected(Exception):
@@ -64,6 +65,28 @@ class TurnEnded(Effect):
     claims: dict[str, int]
     audit: Audit
     seconds: float
+
+
+@dataclass(frozen=True)
+class UnleasedStartEnded(Effect):
+    engine: KnownEngine
+    gpu: str
+    share_bytes: int | None
+    lost_bytes: int | None  # of KV cache, as an estimate; negative if it gained
+    audit: Audit
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Exited(Effect):
+    """A lease that had a turn has ended. `movers` are its neighbours in its last minute."""
+
+    lease: LeaseEntry
+    report: ExitReport
+    sentence: str
+    claims: dict[str, int]
+    movers: tuple[Mover, ...]
+    seconds_ago: float
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from gpuledger.api.codes import Code, State
+from gpuledger.api.codes import Code, ExitOutcome, State
 from gpuledger.api.documents import Refusal, Room
 from gpuledger.core.memory.audit import Audit, WatchedTurn
 from gpuledger.linux.identity import ProcessId
@@ -129,6 +129,16 @@ class Drain:
     held_bytes: int = 0
 
 
+@dataclass(frozen=True)
+class ExitReport:
+    """How the engine ended, by its holder's account."""
+
+    outcome: ExitOutcome
+    status: int | None = None
+    signal: int | None = None
+    failure: str | None = None  # the kind of failure that `explain` found in its output
+
+
 @dataclass
 class LeaseEntry:
     id: str
@@ -148,6 +158,8 @@ class LeaseEntry:
     usual_kv_cache_bytes: int | None = None
     usual_seconds: float | None = None
     drain: Drain | None = None
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # by GPU, where it was measured
+    exit: ExitReport | None = None
 
     @property
     def name(self) -> str:

@@ -6,13 +6,14 @@ follows from them (grants, refusals, timeouts, the end of a drain, findings), an
 
 from collections.abc import Iterable
 
-from gpuledger.api.codes import Code
-from gpuledger.core import scheduler, transitions
+from gpuledger.api.codes import Code, ExitOutcome
+from gpuledger.core import exits, races, scheduler, transitions
 from gpuledger.core.effects import Effect, Found, Rejected, TurnEnded
 from gpuledger.core.findings.board import Board
 from gpuledger.core.findings.conditions import current_conditions
 from gpuledger.core.lease import ByPidfd, ByTtl, Claim, LeaseEntry, Phase, Reason, Request, Want
 from gpuledger.core.memory import membership, watching
+from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.readings import Reading, Unreadable, UnseenGpu
 from gpuledger.core.rules import Rules
 from gpuledger.core.table import LeaseTable
@@ -36,9 +37,11 @@ class Ledger(LeaseTable):
                 revision = card.revision
                 watching.check_gap(card, result, self.rules, now)
                 card.observe(result, lineage, asked_at, now)
+                self._find_strays(card)
                 if card.revision != revision:
                     watching.see_processes(card)
                 watching.see_hidden(card, result, self.rules, now)
+                races.see(card, result, now)
             elif result.uuid in self.cards:
                 self.cards[result.uuid].fail(result.why)
 
@@ -100,9 +103,12 @@ class Ledger(LeaseTable):
     release_turn = transitions.release_turn
     join = transitions.join
     renew = transitions.renew
+    report_exit = transitions.report_exit
 
     def release(self, lease: LeaseEntry, who: str, now: float, *, freed: bool = False) -> None:
-        reason = Reason(Code.RELEASED, f"{who} released it")
+        has_failed = lease.exit and lease.exit.outcome is ExitOutcome.FAILED
+        sentence = f"it {exits.describe(lease)}" if has_failed else f"{who} released it"
+        reason = Reason(Code.RELEASED, sentence)
         transitions.let_go(self, lease, reason, now, gone=freed)
 
     # What follows.
@@ -117,12 +123,21 @@ class Ledger(LeaseTable):
         for lease in list(self.leases.values()):
             if lease.drain:
                 transitions.check_drain(self, lease, lease.drain, now)
+        for card in self.cards.values():
+            races.check(self, card, now)
+        exits.forget_old(self, now)
         self.adoptions.open(self.cards, now)
         self._serve_queue(now)
         self._review(now)
         self.forget_finished(now)
         effects, self.effects = self.effects, []
         return effects
+
+    def _find_strays(self, card: TrackedGpu) -> None:
+        """Find the leases whose processes use this GPU, though they claim only others."""
+        holdings = card.accounts.holdings.items()
+        owners = self.index.owners(h for pid, h in holdings if pid not in card.usage.owners)
+        card.index.note_strays({pid: x for pid, x in owners.items() if x.phase.has_claim})
 
     def _serve_queue(self, now: float) -> None:
         ahead: dict[str, LeaseEntry] = {}

@@ -17,7 +17,7 @@ from gpuledger.api.codes import Code
 from gpuledger.core.ledger import Ledger
 from gpuledger.core.memory import watching
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
-from gpuledger.core.readings import Reading, Unreadable
+from gpuledger.core.readings import KnownEngine, Reading, Unreadable
 from gpuledger.core.sampling import ListWhen
 from gpuledger.linux.identity import ProcessId
 
@@ -62,6 +62,7 @@ class Poll:
     sweep: bool = False  # then read the total of every other GPU, new ones too
     watched: Collection[str] = ()  # go on reading these totals if the next poll is late
     host_roots: Mapping[str, Sequence[ProcessId]] = field(default_factory=dict)  # by lease id
+    starting: Collection[KnownEngine] = ()  # find out whether these listen yet
 
 
 class Poller:
@@ -107,7 +108,8 @@ class Poller:
         asks = self._turns_first([*lists, *self._next_paid_list(now)], watched, now)
         starters = (x for card in cards.values() if card.gpu.unified for x in card.usage.starters)
         host_roots = {lease.id: lease.roots for lease in starters}
-        return Poll(asks, sweep, watched, host_roots)
+        starting = {start.engine for c in cards.values() for start in c.starts.by_root.values()}
+        return Poll(asks, sweep, watched, host_roots, starting)
 
     def finish(
         self, poll: Poll, results: Sequence[Reading | Unreadable], down: str | None, now: float
@@ -185,12 +187,14 @@ def _budget(card: TrackedGpu) -> Budget:
     if starters := card.usage.starters:
         spoiled = all(lease.turn.spoiled for lease in starters)
         return SPOILED_TURN if spoiled else CLEAN_TURN
+    if card.starts.blocking:  # a start with no lease is never clean
+        return SPOILED_TURN
     return DRAIN if card.usage.drainers else IDLE
 
 
 def _is_watched(card: TrackedGpu) -> bool:
     """Whether a GPU needs fast polls. A wait for room does not, as it may take hours."""
-    if card.usage.starters or card.usage.drainers:
+    if card.usage.starters or card.usage.drainers or card.starts.blocking:
         return True
     timed = (lease.reason.code in _TIMED_WAITS for lease in card.leases.values())
     return not card.freshness.problem and any(timed)

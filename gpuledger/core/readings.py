@@ -9,6 +9,21 @@ from gpuledger.linux.identity import ProcessId
 
 
 @dataclass(frozen=True, slots=True)
+class KnownEngine:
+    """The engine that a process is part of. `engines/running.py` describes the fields."""
+
+    root: ProcessId  # the process whose command line names the engine
+    kind: str
+    name: str
+    program: str = ""
+    fraction: float | None = None
+    port: int | None = None
+    measures_card: bool = False
+    loads_on_demand: bool = False
+    is_listening: bool = False  # only looked up while it starts with no lease
+
+
+@dataclass(frozen=True, slots=True)
 class Process:
     """One process on one GPU. `used_bytes` is None where the driver does not say."""
 
@@ -17,6 +32,7 @@ class Process:
     name: str = ""
     ancestors: tuple[ProcessId, ...] = ()  # its parent first
     container: str | None = None  # for people: "docker 3f2a9c1b7d4e", "unit ollama.service"
+    engine: KnownEngine | None = None
 
 
 @dataclass(frozen=True, slots=True)

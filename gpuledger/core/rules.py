@@ -26,6 +26,7 @@ class Rules:
     turn_seconds: float = 1800  # cold compiles take 13 minutes
     adoption_seconds: float = 3  # a 0.1.0 wrapper polls a running lease every 2 s
     place_seconds: float = 120  # how long a slow turn may keep idle GPUs reserved for a waiter
+    unleased_start_seconds: float = 300  # how long leases wait for a start that has no lease
     max_gap_seconds: float = 0.1  # a longer pause between looks rules out a clean verdict
     quiet_seconds: float = 1
     quiet_limit_seconds: float = 10

@@ -92,15 +92,17 @@ def decide(
     if decision := _never_fits(lease, fits, rules) or _unreadable(cards, rules, now):
         return decision
     fresh = all(card.fresh(lease.changed_at, now) for card in cards)
+    unleased = _unleased_start(lease, cards, rules, now)
     if short := next((fit for fit in fits if fit.claim_bytes is None), None):
-        if busy := _busy(cards, shared=False) or _unsettled(lease, short.card, rules, now):
+        busy = _busy(cards, shared=False) or unleased
+        if busy := busy or _unsettled(lease, short.card, rules, now):
             return Wait(busy, holds_place=False)
         return _no_room(lease, short, fresh, rules, now)
 
     # Only a start is corrected: a sleep or a wake measures the whole card.
     overlap = lease.request.overlap and lease.phase is Phase.NEW
     shared = overlap and all(_can_share(fit, lease, rules) for fit in fits)
-    if busy := _busy(cards, shared=shared):
+    if busy := _busy(cards, shared=shared) or unleased:
         return Wait(busy, holds_place=len(cards) == 1 or not _is_held_up(lease, cards, rules, now))
     obstacle = _behind(cards, ahead) or pause
     if not obstacle and not shared:
@@ -166,6 +168,20 @@ def _busy(cards: Sequence[TrackedGpu], *, shared: bool) -> Reason | None:
     return None
 
 
+def _unleased_start(
+    lease: LeaseEntry, cards: Sequence[TrackedGpu], rules: Rules, now: float
+) -> Reason | None:
+    """The wait for an engine that nobody wrapped. It is bounded for the waiter, too."""
+    engine = next((start.engine for card in cards for start in card.starts.blocking), None)
+    if not engine or lease.adopting or now - lease.changed_at >= rules.unleased_start_seconds:
+        return None
+    sentence = (
+        f"waiting for {engine.name} (pid {engine.root.pid}), which has no lease, to finish"
+        f" starting, for {format_duration(rules.unleased_start_seconds)} at most"
+    )
+    return Reason(Code.WAITING_FOR_TURN, sentence)
+
+
 def _unsettled(lease: LeaseEntry, card: TrackedGpu, rules: Rules, now: float) -> Reason | None:
     """The wait for a claim on the rest to fall, after its turn was passed on early."""
     for other in (share.lease for share in card.usage.shares.values()):
@@ -178,7 +194,8 @@ def _unsettled(lease: LeaseEntry, card: TrackedGpu, rules: Rules, now: float) ->
 
 def _is_held_up(lease: LeaseEntry, cards: Sequence[TrackedGpu], rules: Rules, now: float) -> bool:
     """Whether a turn on one of its GPUs has outlasted the lease's patience."""
-    began = (other.turn.began_at for card in cards for other in card.usage.starters)
+    began = [x.turn.began_at for c in cards for x in c.usage.starters]
+    began += [start.turn.began_at for card in cards for start in card.starts.blocking]
     return any(now - at > max(rules.place_seconds, at - lease.changed_at) for at in began)
 
 

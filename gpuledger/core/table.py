@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import count
+from typing import NamedTuple
 
 from gpuledger.api.codes import State
 from gpuledger.core.adoption import AdoptionWindow
@@ -10,11 +11,22 @@ from gpuledger.core.baselines import MAX_CONFIGS, StartBaseline
 from gpuledger.core.effects import Amended, Effect, Forgotten, Learned, Moved, Rejected
 from gpuledger.core.lease import LeaseEntry, Phase, QueueEntry, Reason, Request, Want
 from gpuledger.core.memory.accounts import MemoryAccounts
+from gpuledger.core.memory.membership import LeaseIndex
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.readings import UnseenGpu
 from gpuledger.core.rules import KEEP_FINISHED_SECONDS, MAX_FINISHED, Rules
 from gpuledger.gpus.model import Gpu
 from gpuledger.linux.identity import ProcessId
+
+
+class RecentFailure(NamedTuple):
+    """The latest failure under one name, and how many came in a row."""
+
+    gpu: str
+    lease_id: str
+    sentence: str
+    times: int
+    at: float
 
 
 class LeaseTable:
@@ -27,6 +39,8 @@ class LeaseTable:
         self.queue: dict[str, LeaseEntry] = {}  # adoptions first, then in arrival order
         self.finished: dict[str, LeaseEntry] = {}  # oldest first
         self.usual: dict[str, StartBaseline] = {}  # by config key; least recently learned first
+        self.failures: dict[str, RecentFailure] = {}  # by lease name; oldest first
+        self.index = LeaseIndex()  # of the whole node; each GPU has its own too
         self.adoptions = AdoptionWindow(rules.adoption_seconds)
         self.effects: list[Effect] = []
         self._by_key: dict[tuple[int, ProcessId | None, str | None], LeaseEntry] = {}
@@ -111,6 +125,7 @@ class LeaseTable:
                 card.remove(lease, now)
             lease.claim = replace(lease.claim, by_gpu=dict.fromkeys(lease.gpus, 0))
             del self.leases[lease.id]
+            self.index.remove(lease)
         self.add(lease)
 
     def amend(self, lease: LeaseEntry) -> None:
@@ -145,6 +160,7 @@ class LeaseTable:
             self.finished[lease.id] = lease
             return
         self.leases[lease.id] = lease
+        self.index.put(lease)
         if lease.state is State.QUEUED:
             self.queue[lease.id] = lease
         if lease.adopting:

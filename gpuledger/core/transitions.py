@@ -35,10 +35,10 @@ from dataclasses import replace
 from enum import Enum
 
 from gpuledger.api.codes import Code, Outcome, Verdict
-from gpuledger.core import admission, claims
+from gpuledger.core import admission, claims, exits
 from gpuledger.core.baselines import StartBaseline
 from gpuledger.core.effects import Granted, Measured, Rejected, TurnEnded, TurnRefused, Waiting
-from gpuledger.core.lease import ByTtl, Claim, Drain, LeaseEntry, Phase, Reason, Want
+from gpuledger.core.lease import ByTtl, Claim, Drain, ExitReport, LeaseEntry, Phase, Reason, Want
 from gpuledger.core.memory import watching
 from gpuledger.core.memory.audit import WatchedTurn
 from gpuledger.core.rules import MAX_JOINED
@@ -60,6 +60,7 @@ class Event(Enum):
     ADOPT = "be adopted"
     JOIN = "be joined"
     RENEW = "be renewed"
+    REPORT_EXIT = "say how it ended"
     LET_GO = "be released"
     DRAINED = "finish draining"
 
@@ -77,6 +78,7 @@ TRANSITIONS: dict[Event, dict[Phase, Phase]] = {
     Event.ADOPT: {NEW: NEW, STARTING: STARTING, RUNNING: REQUEUED, REQUEUED: REQUEUED},
     Event.JOIN: {phase: phase for phase in (NEW, STARTING, RUNNING, REQUEUED)},
     Event.RENEW: {phase: phase for phase in (NEW, STARTING, RUNNING, REQUEUED, DRAINING)},
+    Event.REPORT_EXIT: {phase: phase for phase in (STARTING, RUNNING, REQUEUED, DRAINING)},
     Event.LET_GO: {NEW: ENDED, STARTING: DRAINING, RUNNING: DRAINING, REQUEUED: DRAINING}
     | {phase: phase for phase in (DRAINING, ENDED, REFUSED)},
     Event.DRAINED: {DRAINING: ENDED},
@@ -257,6 +259,13 @@ def renew(table: LeaseTable, lease: LeaseEntry, now: float) -> None:
         table.amend(lease)
 
 
+def report_exit(table: LeaseTable, lease: LeaseEntry, report: ExitReport) -> None:
+    """Keep the account of how the engine ended, for when the lease does. The latest one counts."""
+    _next_phase(lease, Event.REPORT_EXIT)
+    lease.exit = report
+    table.amend(lease)
+
+
 def let_go(table: LeaseTable, lease: LeaseEntry, reason: Reason, now: float, *, gone: bool) -> None:
     """Leave the queue, or start draining. With `gone`, the holder will free nothing more itself."""
     if lease.phase is NEW:
@@ -315,6 +324,7 @@ def check_drain(table: LeaseTable, lease: LeaseEntry, drain: Drain, now: float) 
         why = f"its memory was not seen to go within {format_duration(now - drain.began_at)}"
     else:
         return
+    exits.record(table, lease, drain, now)
     reason = Reason(lease.reason.code, f"{lease.reason.sentence}, and {why}")
     _fire(table, lease, Event.DRAINED, reason, now)
 

@@ -2,16 +2,27 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Iterable, Iterator
 
 import msgspec
 import structlog
 
 from gpuledger.api.codes import Code, Severity, State
-from gpuledger.core.effects import Effect, Found, Moved, Rejected, TurnEnded, Waiting
+from gpuledger.core.effects import (
+    Effect,
+    Exited,
+    Found,
+    Moved,
+    Rejected,
+    TurnEnded,
+    UnleasedStartEnded,
+    Waiting,
+)
 from gpuledger.core.lease import LeaseEntry
 from gpuledger.core.ledger import Ledger
 from gpuledger.daemon import views
+from gpuledger.daemon.store.history import entries
 
 MAX_STREAMS = 64
 _BACKLOG = 4096
@@ -37,6 +48,8 @@ class Events:
                     changed[lease.id] = lease
                 case Found(finding=finding) if self._streams:
                     self._send("finding", msgspec.to_builtins(finding) | {"open": effect.open})
+                case _ if self._streams and (entry := entries.of(effect, time.time())):
+                    self._send("entry", msgspec.to_builtins(entry))
         for lease in changed.values():
             if lease.state is not State.QUEUED and lease.id in self._polls:
                 self._polls.pop(lease.id).set()
@@ -99,6 +112,12 @@ def _log(effect: Effect) -> None:
         case TurnEnded(lease=lease, audit=audit):
             fields = {"outcome": audit.outcome.value, "verdict": audit.verdict.value}
             log.info("turn_ended", lease=lease.name, id=lease.id, **fields, audit=audit.sentence)
+        case UnleasedStartEnded(engine=engine, audit=audit):
+            fields = {"outcome": audit.outcome.value, "verdict": audit.verdict.value}
+            log.info("unleased_start_ended", tenant=engine.name, **fields, audit=audit.sentence)
+        case Exited(lease=lease, report=report, sentence=sentence):
+            outcome = report.outcome.value
+            log.info("exited", lease=lease.name, id=lease.id, outcome=outcome, exit=sentence)
         case Found(finding=finding):
             say = log.warning if effect.open and finding.severity is not Severity.INFO else log.info
             known = {k: v for k, v in msgspec.to_builtins(finding).items() if v is not None}

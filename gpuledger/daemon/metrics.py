@@ -16,14 +16,22 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from gpuledger.api.codes import REFUSALS, FindingCode, Outcome, Severity, State, Verdict
+from gpuledger.api.codes import (
+    REFUSALS,
+    ExitOutcome,
+    FindingCode,
+    Outcome,
+    Severity,
+    State,
+    Verdict,
+)
 from gpuledger.api.documents import Daemon
-from gpuledger.core.effects import Effect, Granted, TurnEnded, TurnRefused
+from gpuledger.core.effects import Effect, Exited, Granted, TurnEnded, TurnRefused
 from gpuledger.core.ledger import Ledger
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.memory.usage import Share
 from gpuledger.core.readings import UnseenGpu
-from gpuledger.daemon import views
+from gpuledger.daemon import tenants, views
 
 _PREFIX = "gpuledger_"
 _GPU = ("gpu", "uuid")
@@ -49,8 +57,8 @@ class Metrics(Collector):
     ) -> None:
         self._ledger, self._now, self._about, self._nvml_seconds = ledger, now, about, nvml_seconds
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = CollectorRegistry()
-        self.registry.register(self)
+        self._shared = CollectorRegistry()
+        self._shared.register(self)
         self._waits = self._histogram("turn_wait_seconds", "Time from a request to its turn.")
         self._durations = self._histogram(
             "turn_duration_seconds", "Time from a grant to its turn's end."
@@ -62,7 +70,15 @@ class Metrics(Collector):
         self._refusals = self._counter(
             "refusals", "Requests that were refused.", "reason", REFUSALS
         )
-        ProcessCollector(registry=self.registry)
+        self._exits = self._counter(
+            "exits", "Leases that ended after a turn.", "outcome", ExitOutcome
+        )
+        ProcessCollector(registry=self._shared)
+        # By whether the listener hides processes.
+        self.registries = {hide: CollectorRegistry() for hide in (False, True)}
+        for hide, registry in self.registries.items():
+            registry.register(self._shared)
+            registry.register(_TenantMetrics(ledger, now, hide=hide))
 
     def count(self, effects: Iterable[Effect]) -> None:
         for effect in effects:
@@ -75,6 +91,8 @@ class Metrics(Collector):
                     self._durations.observe(seconds)
                 case TurnRefused(reason=reason):
                     self._refusals[reason.code].inc()
+                case Exited(report=report):
+                    self._exits[report.outcome].inc()
 
     def collect(self) -> Iterator[Metric]:
         now, about = self._now(), self._about()
@@ -92,14 +110,28 @@ class Metrics(Collector):
         yield build
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(_PREFIX + name, meaning, buckets=_BUCKET_SECONDS, registry=self.registry)
+        return Histogram(_PREFIX + name, meaning, buckets=_BUCKET_SECONDS, registry=self._shared)
 
     def _counter(
         self, name: str, meaning: str, label: str, values: Iterable[Enum]
     ) -> dict[Enum, Counter]:
         """Create a series for each value now, so that `increase` sees its first event."""
-        counter = Counter(_PREFIX + name, meaning, [label], registry=self.registry)
+        counter = Counter(_PREFIX + name, meaning, [label], registry=self._shared)
         return {value: counter.labels(value.value) for value in values}
+
+
+class _TenantMetrics(Collector):
+    def __init__(self, ledger: Ledger, now: Callable[[], float], *, hide: bool) -> None:
+        self._ledger, self._now, self._hide = ledger, now, hide
+
+    def collect(self) -> Iterator[Metric]:
+        used = _gauge("tenant_used_bytes", "What a tenant uses.", *_GPU, "tenant", "kind")
+        now = self._now()
+        for card in self._ledger.cards.values():
+            if not card.stale(now):
+                for labels, size_bytes in tenants.series(card, now, hide=self._hide).items():
+                    used.add_metric([*_labels(card), *labels], size_bytes)
+        yield used
 
 
 def _gpus(ledger: Ledger, now: float) -> Iterator[Metric]:
@@ -140,7 +172,7 @@ def _leases(ledger: Ledger, now: float) -> Iterator[Metric]:
     cache = _gauge("lease_kv_cache_bytes", "The KV cache that it reported.", *_GPU, "lease")
     for card in ledger.cards.values():
         by_name: dict[str, list[Share]] = defaultdict(list)
-        for share in card.usage.shares.values():
+        for share in (*card.usage.shares.values(), *card.usage.strays.values()):
             by_name[share.lease.name].append(share)
         for name, shares in by_name.items():
             labels = [*_labels(card), name]
@@ -148,8 +180,8 @@ def _leases(ledger: Ledger, now: float) -> Iterator[Metric]:
             if not card.stale(now):
                 family = used if all(share.attributed for share in shares) else estimated
                 family.add_metric(labels, sum(share.used_bytes for share in shares))
-            caches = [share.lease.kv_cache_bytes for share in shares]
-            if None not in caches:
+            caches = [x.lease.kv_cache_bytes for x in shares if x.lease.id in card.leases]
+            if caches and None not in caches:
                 cache.add_metric(labels, sum(filter(None, caches)))
     yield from (claimed, used, estimated, cache)
 

@@ -7,6 +7,7 @@ between them, so nobody ever sees a change that has not been stored.
 import asyncio
 import contextlib
 import hmac
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -59,6 +60,7 @@ class Service:
             driver_version=self._reader.discovery.driver_version,
             host_pids=self._host_pids,
             simulated=self._simulated,
+            node=os.environ.get("NODE_NAME") or os.uname().nodename,
         )
 
     def token(self, lease: LeaseEntry) -> str:
@@ -99,6 +101,8 @@ class Service:
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._exits.fileno())
         self._exits.close()
+        if self.started.is_set():
+            self.store.save_last(self.ledger, self.now())
         self.history.close()
 
     @contextlib.contextmanager

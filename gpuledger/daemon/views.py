@@ -1,6 +1,6 @@
 """Turns the ledger into the API's documents. A figure that is not known becomes null."""
 
-from collections import Counter
+from collections.abc import Iterable
 
 import msgspec
 
@@ -18,11 +18,9 @@ from gpuledger.api.documents import (
 from gpuledger.core import admission
 from gpuledger.core.lease import ByTtl, LeaseEntry
 from gpuledger.core.ledger import Ledger
-from gpuledger.core.memory.audit import Audit
+from gpuledger.core.memory.audit import Mover
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
-from gpuledger.daemon.store.records.history import UseRecord
-
-_MAX_TENANTS = 16
+from gpuledger.daemon import tenants
 
 
 def status(ledger: Ledger, daemon: Daemon, now: float) -> Status:
@@ -59,6 +57,11 @@ def lease(ledger: Ledger, entry: LeaseEntry, now: float) -> LeaseState:
         claimed_bytes=dict(entry.claim.by_gpu),
         used_bytes={uuid: used.get(uuid) for uuid in entry.gpus},
         estimated_bytes={uuid: x.used_bytes for uuid, x in live.items() if not x.attributed},
+        outside_bytes={
+            uuid: stray.used_bytes
+            for uuid, card in ledger.cards.items()
+            if (stray := card.usage.strays.get(entry.id)) and not card.stale(now)
+        },
         attribution="process" if attributed else "device",
         liveness="ttl" if by_ttl else "pidfd",
         ttl_seconds=ledger.rules.ttl_seconds if by_ttl else None,
@@ -71,7 +74,7 @@ def lease(ledger: Ledger, entry: LeaseEntry, now: float) -> LeaseState:
         refusal=entry.answer.refusal,
         verdict=audit.verdict.value if audit else None,
         audit=audit.sentence if audit else None,
-        disturbances=disturbances(audit) if audit else [],
+        disturbances=disturbances(audit.movers) if audit else [],
         overlapped=bool(turn and turn.shared),
         corrected_bytes={gpu: n or 0 for gpu, n in corrections.items()} if corrections else None,
         turn_seconds=round(turn.seconds(now), 3) if turn else None,
@@ -81,7 +84,7 @@ def lease(ledger: Ledger, entry: LeaseEntry, now: float) -> LeaseState:
     )
 
 
-def disturbances(audit: Audit) -> list[Disturbance]:
+def disturbances(movers: Iterable[Mover]) -> list[Disturbance]:
     return [
         Disturbance(
             gpu=mover.gpu,
@@ -90,10 +93,11 @@ def disturbances(audit: Audit) -> list[Disturbance]:
             lease=mover.party.lease,
             lease_id=mover.party.lease_id,
             container=mover.party.container,
+            tenant=mover.party.tenant,
             bytes=mover.net_bytes,
             peak_bytes=mover.peak_bytes,
         )
-        for mover in audit.movers
+        for mover in movers
     ]
 
 
@@ -105,26 +109,6 @@ def neighbours(card: TrackedGpu, entry: LeaseEntry, since: float, now: float) ->
     # On unified memory the lease's own host memory would pass for a neighbour's.
     known = card.reading.steady and share.attributed and share.used_bytes and not card.gpu.unified
     return Neighbours(bytes=used - share.used_bytes if known else None, used_bytes=used)
-
-
-def tenants(card: TrackedGpu) -> list[UseRecord]:
-    """A GPU's memory by lease name and by unleased process name, the largest first."""
-    usage = card.usage
-    leased: dict[str, UseRecord] = {}
-    for share in usage.shares.values():
-        name = share.lease.name
-        twin = leased.get(name, UseRecord("lease", name, 0))
-        claimed = (twin.claimed_bytes or 0) + share.claimed_bytes
-        estimated = twin.estimated or not share.attributed
-        leased[name] = UseRecord("lease", name, twin.bytes + share.used_bytes, claimed, estimated)
-    unleased: Counter[str] = Counter()
-    for holding in usage.unleased:
-        unleased[holding.process.name] += holding.listed_bytes
-    found = [*leased.values(), *(UseRecord("unleased", *pair) for pair in unleased.items())]
-    found.sort(key=lambda tenant: -max(tenant.bytes, tenant.claimed_bytes or 0))
-    rest = UseRecord("other", "others", sum(tenant.bytes for tenant in found[_MAX_TENANTS:]))
-    hidden = UseRecord("unattributed", "unattributed", usage.unattributed_bytes)
-    return [t for t in (*found[:_MAX_TENANTS], rest, hidden) if t.bytes or t.claimed_bytes]
 
 
 def _gpu(card: TrackedGpu, reserve_bytes: int, now: float) -> GpuState:
@@ -153,6 +137,7 @@ def _gpu(card: TrackedGpu, reserve_bytes: int, now: float) -> GpuState:
         unattributed_bytes=if_known(usage.unattributed_bytes),
         overlap_bytes=if_known(usage.overlap_bytes),
         age_seconds=None if problem else round(now - card.freshness.current_at, 3),
+        tenants=tenants.rows(card, now),
         processes=[] if problem else _processes(card),
     )
 
@@ -163,7 +148,7 @@ def _processes(card: TrackedGpu) -> list[ProcessUse]:
             pid=pid,
             name=holding.process.name,
             used_bytes=holding.process.used_bytes,
-            lease=owner.name if (owner := card.usage.owners.get(pid)) else None,
+            lease=owner.name if (owner := card.usage.lease_of(holding)) else None,
             lease_id=owner.id if owner else None,
             container=holding.process.container,
         )

@@ -54,7 +54,9 @@ class Command:
         return list(argv), {**self._leading, **setting.environ}
 
 
-def read_command(argv: Sequence[str], environ: Mapping[str, str]) -> Command:
+def read_command(
+    argv: Sequence[str], environ: Mapping[str, str], *, reads_files: bool = True
+) -> Command:
     """Read what follows `--`. Raises CommandError if it can never work under the wrapper."""
     words, leading = list(argv), {}
     while words and (is_assignment(words[0]) or words[0] == "exec"):
@@ -64,6 +66,7 @@ def read_command(argv: Sequence[str], environ: Mapping[str, str]) -> Command:
     if not words:
         raise CommandError("there is no program to run: put the engine's command after --")
     found = unwrap(words, {**environ, **leading})
+    found.reads_files = reads_files
     _refuse_containers(found)
     return Command(words, leading, found)
 

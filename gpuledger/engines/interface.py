@@ -49,6 +49,8 @@ class Engine:
     """One command line, interpreted as its engine would interpret it."""
 
     kind = "command"
+    program = ""  # how people usually begin its command
+    measures_card = False  # it sizes its cache by the whole card, so a neighbour can distort that
     needs_size = False  # it loads models on demand, so the user must give a size
     takes_share = False  # its setting is a plain share of the card's capacity
     _probe: Probe | None = None

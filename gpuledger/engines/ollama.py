@@ -19,6 +19,7 @@ _PORTS = {None: 11434, "http": 80, "https": 443}
 
 class Ollama(Engine):
     kind = "ollama"
+    program = "ollama serve"
     needs_size = True
 
     def __init__(self, found: Invocation) -> None:

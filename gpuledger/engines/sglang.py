@@ -23,6 +23,8 @@ _RANK = re.compile(r"\b[DPT]P[0-9]+\b")
 
 class Sglang(SizedByFraction):
     kind = "sglang"
+    program = "sglang serve"
+    measures_card = True
     known = True
     flag = _FRACTION
     title = "SGLang"

@@ -18,6 +18,8 @@ _SIZES = ("tensor_parallel_size", "pipeline_parallel_size", "context_parallel_si
 
 class TensorRt(Server):
     kind = "tensorrt-llm"
+    program = "trtllm-serve"
+    measures_card = True
     variable_prefixes = ("TRTLLM_", "TLLM_")
     syntax = Syntax(
         single=(
@@ -38,7 +40,7 @@ class TensorRt(Server):
         super().__init__(args, found)
         flags = self.flags
         path = flags.text("--config")
-        config = load(found.path(path)) if path else {}
+        config = load(found.path(path)) if path and found.reads_files else {}
         self._file = Flags([f"--{key}={value}" for key, value in config.items()], self.syntax)
         self._fraction = flags.fraction(_FRACTION)
         if "--grpc" not in flags:

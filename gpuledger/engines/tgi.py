@@ -17,6 +17,8 @@ _ADDRESS = re.compile(r"[0-9]+(\.[0-9]+){3}|[0-9a-fA-F]*:[0-9a-fA-F:.]+")
 
 class Tgi(Server):
     kind = "tgi"
+    program = "text-generation-launcher"
+    measures_card = True
     variable_prefixes = ("MAX_", "QUANTIZE", "DTYPE", "KV_CACHE_", "CUDA_GRAPHS")
     syntax = Syntax(
         single=(_FRACTION, "--model-id", "--num-shard", "--sharded", "--hostname", "--port -p")

@@ -32,6 +32,7 @@ _DEFAULT_BLOCK_TOKENS = 16
 
 class Vllm(SizedByFraction):
     kind = "vllm"
+    program = "vllm serve"
     flag = _FRACTION
     takes_share = True
     title = "vLLM"
@@ -79,6 +80,7 @@ class Vllm(SizedByFraction):
         flags = self.flags
         self.kv_bytes = _quantity(flags, _KV_BYTES) or None
         self.blocks = flags.integer(_BLOCKS, 0, MAX_BYTES)
+        self.measures_card = not self.kv_bytes and self.blocks is None
         self._block_tokens = flags.integer("--block-size") or _DEFAULT_BLOCK_TOKENS
         automatic = (flags.text("--max-model-len") or "").strip().lower() in ("auto", "-1")
         self.max_tokens = None if automatic else _quantity(flags, "--max-model-len")
@@ -108,7 +110,7 @@ class Vllm(SizedByFraction):
         return Demand(fraction=self._fraction, source=f"{_FRACTION} {spell(self._fraction)}")
 
     def default_fraction(self) -> float | None:
-        return None if self.kv_bytes or self.blocks is not None else 0.9
+        return 0.9 if self.measures_card else None
 
     def pick(self, visible: Sequence[Device]) -> Sequence[Device] | None:
         if self._placed_elsewhere:

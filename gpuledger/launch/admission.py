@@ -14,7 +14,7 @@ from gpuledger.api.errors import ApiError, CannotServe, DaemonUnavailable, Refus
 from gpuledger.client.runner import Driver
 from gpuledger.client.session import REGISTER_SECONDS, TURN_SECONDS, Session
 from gpuledger.client.socket_lock import SocketLock
-from gpuledger.client.ticket import LeaseFields
+from gpuledger.client.ticket import ExitFields, LeaseFields
 from gpuledger.client.waiting import REMINDER_SECONDS, Flow, call
 from gpuledger.errors import MISCONFIGURED, NO_DAEMON, NO_ROOM, CommandError, Failure
 from gpuledger.launch import nested, report
@@ -72,9 +72,9 @@ class Admission:
             return None
         return (yield from self.session.ready(kv_cache_bytes, corrections))
 
-    def release(self) -> Flow[LeaseState | None]:
+    def release(self, ending: ExitFields | None = None) -> Flow[LeaseState | None]:
         self._release_siblings()
-        return (yield from self.session.release())
+        return (yield from self.session.release(ending))
 
     # The session's Owner.
 

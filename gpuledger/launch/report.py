@@ -165,7 +165,8 @@ def _verdict(lease: LeaseState) -> str:
 
 
 def _mover(moved: Disturbance) -> str:
-    who = wording.party(moved["pid"], moved["name"], moved["lease"], moved["container"])
+    details = moved["lease"], moved["container"], moved.get("tenant")
+    who = wording.party(moved["pid"], moved["name"], *details)
     return f"{who} {wording.movement(moved['bytes'], moved['peak_bytes'])}"
 
 

@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING
 from gpuledger.api.documents import LeaseState, Status
 from gpuledger.api.errors import DaemonUnavailable, LedgerError
 from gpuledger.client.runner import Driver, Runner, result_within
+from gpuledger.client.ticket import ExitFields
 from gpuledger.client.waiting import Cancelled
 from gpuledger.engines import Setting, read_command
 from gpuledger.errors import MISCONFIGURED, NO_DAEMON, CommandError, Failure
 from gpuledger.gpus.nvidia.discovery import LocalGpus
-from gpuledger.launch import command, report
+from gpuledger.launch import command, exits, report
 from gpuledger.launch.admission import Admission
 from gpuledger.launch.console import Console
 from gpuledger.launch.demand import StartRequest
@@ -86,7 +87,8 @@ class Wrapper:
         while True:
             outcome = self._attempt(restart_if_shrunk)
             failed = outcome.status != 0 and not (self._stop_signal or outcome.restart)
-            lease = self._release(_VERDICT_SECONDS if failed else _GOODBYE_SECONDS)
+            ending = exits.describe(outcome, failed=failed)
+            lease = self._release(_VERDICT_SECONDS if failed else _GOODBYE_SECONDS, ending)
             self._flush(outcome.output)
             disturbed = not outcome.was_ready and lease and lease["verdict"] == "disturbed"
             if outcome.restart:
@@ -140,11 +142,11 @@ class Wrapper:
                 self._start = start
             return start.follow(restart_if_shrunk=restart_if_shrunk)
 
-    def _release(self, wait_seconds: float) -> LeaseState | None:
+    def _release(self, wait_seconds: float, ending: ExitFields | None = None) -> LeaseState | None:
         """Release the lease and the locks. Return the lease if the daemon answers in time."""
         session = self._admission.session
         wait_seconds = wait_seconds if session.ticket and not session.outer else 0
-        return result_within(self._runner.submit(self._admission.release()), wait_seconds)
+        return result_within(self._runner.submit(self._admission.release(ending)), wait_seconds)
 
     def _correction(
         self, asked: StartRequest, permit: command.Permit
@@ -161,14 +163,9 @@ class Wrapper:
         return contextlib.nullcontext()
 
     def _explain(self, outcome: StartResult, lease: LeaseState | None) -> None:
-        from gpuledger.explain import Transcript
-
         if lease and lease["verdict"] == "disturbed" and not outcome.was_ready:
             self._console.say("the start failed in a disturbed turn", *report.movers(lease))
-        transcript = Transcript()
-        for line in outcome.excerpt.lines():
-            transcript.feed(line)
-        if lines := transcript.summary(lease):
+        if lines := exits.transcript(outcome).summary(lease):
             lines += report.size_hint(self._setting, lines)
             self._console.report_failure(lines)
 

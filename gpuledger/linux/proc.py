@@ -71,6 +71,17 @@ def hidden(pid: int) -> bool:
     return stat(pid) is None
 
 
+def command_line(pid: int) -> list[str]:
+    """The process's arguments. They may hold API keys, so never store, log or serve them."""
+    return os.fsdecode(read_file(pid, "cmdline")).rstrip("\0").split("\0")
+
+
+def environment(pid: int) -> dict[str, str]:
+    """The variables that the process started with. Empty for another user's, except to root."""
+    entries = (entry.partition("=") for entry in os.fsdecode(read_file(pid, "environ")).split("\0"))
+    return {name: value for name, _, value in entries if name}
+
+
 def own_pid() -> int:
     """This process's PID in /proc, which is not always `os.getpid()`."""
     return int(os.readlink("/proc/self"))

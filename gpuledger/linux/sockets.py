@@ -9,13 +9,26 @@ _LISTEN = "0A"  # the state, in /proc/net/tcp
 
 def listeners(port: int) -> set[str]:
     """The sockets that listen on this port, in this network namespace."""
-    found = set()
-    for table in ("/proc/self/net/tcp", "/proc/self/net/tcp6"):
+    return {name for name, number in listening("self").items() if number == port}
+
+
+def listening(pid: int | str) -> dict[str, int]:
+    """The port of each listening socket in a process's network namespace."""
+    found = {}
+    for table in (f"/proc/{pid}/net/tcp", f"/proc/{pid}/net/tcp6"):
         with contextlib.suppress(OSError), open(table) as rows:
             for fields in map(str.split, rows):
-                if fields[3] == _LISTEN and fields[1].endswith(f":{port:04X}"):
-                    found.add(f"socket:[{fields[9]}]")
+                if fields[3] == _LISTEN:
+                    found[f"socket:[{fields[9]}]"] = int(fields[1].rpartition(":")[2], 16)
     return found
+
+
+def shares_hosts_network(pid: int) -> bool:
+    """Whether a process is in the network namespace of PID 1. True if that cannot be told."""
+    try:  # each namespace's table has an inode of its own, and any user may see it
+        return os.stat(f"/proc/{pid}/net/tcp").st_ino == os.stat("/proc/1/net/tcp").st_ino
+    except OSError:
+        return True
 
 
 def open_files(pids: Iterable[int]) -> tuple[set[str], bool]:

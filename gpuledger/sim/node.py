@@ -83,18 +83,24 @@ class SimulatedNode:
         )
 
 
-def install_engine(folder: Path, *module_and_arguments: str) -> None:
+def install_engine(folder: Path, module: str, *arguments: str) -> None:
     """Write `bin/vllm`, which runs this module with this Python."""
+    # The Python file is called vllm too, so that the process's command line looks like vLLM's.
+    program = (
+        f"import runpy, sys\nsys.argv[1:1] = {list(arguments)!r}\n"
+        f"runpy.run_module({module!r}, run_name='__main__', alter_sys=True)\n"
+    )
     # A shell script, as a `#!` line cannot name a Python whose path is long or has a space.
     script = (
         "#!/bin/sh\n"
         "# gpuledger's model engine. This is not vLLM.\n"
         f'[ -n "${DIRECTORY_VARIABLE}" ] || {DIRECTORY_VARIABLE}={shlex.quote(str(folder))}\n'
         f"export {DIRECTORY_VARIABLE}\n"
-        f'exec {shlex.join([sys.executable, "-m", *module_and_arguments])} "$@"\n'
+        f'exec {shlex.join([sys.executable, str(folder / "libexec/vllm")])} "$@"\n'
     )
-    (folder / "bin").mkdir(exist_ok=True)
-    _publish(folder / "bin" / "vllm", os.fsencode(script), 0o755)
+    for name, text in (("libexec", program), ("bin", script)):
+        (folder / name).mkdir(exist_ok=True)
+        _publish(folder / name / "vllm", os.fsencode(text), 0o755)
 
 
 def engine_environ(folder: Path, base: Mapping[str, str]) -> dict[str, str]:

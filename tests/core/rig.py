@@ -1,11 +1,12 @@
 """Drives a ledger by hand: a test says what is on each card, and lets time pass."""
 
+from dataclasses import replace
 from itertools import count
 
 from gpuledger.core.admission import available_bytes
 from gpuledger.core.lease import Request, Want
 from gpuledger.core.ledger import Ledger
-from gpuledger.core.readings import Process, Reading, Unreadable
+from gpuledger.core.readings import KnownEngine, Process, Reading, Unreadable
 from gpuledger.core.rules import Rules
 from gpuledger.gpus.model import Gpu
 from gpuledger.linux.identity import ProcessId
@@ -61,6 +62,15 @@ class Rig:
         self.hold(process, gib, gpu)
         return process
 
+    def engine(self, name, gib, fraction=0.35, **facts):
+        """The GPU process of an engine that has no lease."""
+        root = self.process().id
+        facts = {"program": "vllm serve", "measures_card": True} | facts
+        engine = KnownEngine(root, "vllm", name, fraction=fraction, **facts)
+        process = replace(self.process(root), engine=engine)
+        self.hold(process, gib)
+        return process
+
     def hold(self, process, gib, gpu="0"):
         self.listed[gpu][process] = _bytes(gib)
         self.wait()
@@ -103,7 +113,7 @@ class Rig:
         if gpu.uuid in self.broken:
             return Unreadable(gpu.uuid, "it has fallen off the bus")
         held = self.listed[gpu.uuid]
-        listed = tuple(Process(p.id, size, p.name, p.ancestors) for p, size in held.items())
+        listed = tuple(replace(p, used_bytes=size) for p, size in held.items())
         used_bytes = sum(held.values()) + self.hidden[gpu.uuid]
         processes = listed if self.lists else None
         return Reading(gpu, used_bytes, processes, pause_seconds=self.pause_seconds)

@@ -41,7 +41,7 @@ def scrape(rig):
     )
     metrics = Metrics(rig.ledger, lambda: rig.now, lambda: daemon, nvml_seconds)
     metrics.count(rig.effects)
-    lines = generate_latest(metrics.registry).decode().splitlines(keepends=True)
+    lines = generate_latest(metrics.registries[False]).decode().splitlines(keepends=True)
     return Scrape("".join(line for line in lines if " gpuledger_" in f" {line}"))
 
 
@@ -144,13 +144,30 @@ def test_leases_that_share_a_name_are_summed_once_each_part_is_known():
     assert both.values("lease_kv_cache_bytes", lease="chat") == [4 * GIB]
 
 
+def test_two_thousand_short_lived_processes_leave_no_series_and_no_state_behind():
+    rig = Rig()
+    rig.outsider(2, name="notebook")
+    names = set()
+    for n in range(2000):
+        process = rig.outsider(1, name=f"job-{n}")
+        if n % 100 == 99:
+            samples = scrape(rig).samples
+            names |= {sample.labels["tenant"] for sample in samples if "tenant" in sample.labels}
+        rig.kill(process)
+    card = rig.ledger.cards["0"]
+    assert names == {"notebook", "others"}
+    assert (len(card.accounts.holdings), len(card.motion.recent)) == (1, 1024)
+
+
 def test_names_that_come_and_go_leave_no_series_behind():
     rig = Rig()
     idle = len(scrape(rig).samples)
     for number in range(100):
         lease, worker = rig.running(f"job-{number}", 4, 4)
         rig.ask(f"too-big-{number}", 40)
-        assert len(scrape(rig).samples) == idle + 2  # its claim and its use
+        assert (
+            len(scrape(rig).samples) == idle + 3
+        )  # its claim, and its use as a lease and a tenant
         rig.die(lease)
         rig.kill(worker)
         rig.wait(2)

@@ -17,10 +17,19 @@ _RANK = {severity: rank for rank, severity in enumerate(Severity)}
 _DELAYS = {
     FindingCode.OVER_CLAIM: (5, 30),
     FindingCode.CLAIM_SQUEEZED: (5, 30),
+    FindingCode.OUTSIDE_CLAIM: (5, 30),
     FindingCode.UNLEASED_USE: (5, 30),
     FindingCode.LOW_HEADROOM: (5, 30),
     FindingCode.GPU_UNREADABLE: (5, 30),
 }
+
+_OF_PROCESSES = (FindingCode.UNLEASED_USE, FindingCode.ORPHANED_MEMORY, FindingCode.START_RACED)
+_OF_LEASES = (
+    FindingCode.START_DISTURBED,
+    FindingCode.KV_CACHE_SHRUNK,
+    FindingCode.TURN_OVERDUE,
+    FindingCode.ENGINE_FAILED,
+)
 
 _Key = tuple[FindingCode, str | None, str | None, int | None]
 
@@ -39,8 +48,9 @@ class Condition:
     @property
     def key(self) -> _Key:
         """Its identity. A PID that only names the current culprit is no part of that."""
-        per_process = self.code in (FindingCode.UNLEASED_USE, FindingCode.ORPHANED_MEMORY)
-        return self.code, self.gpu, self.lease_id, self.pid if per_process else None
+        # Each round of a crash loop has a new lease, under the same name.
+        lease = self.lease if self.code is FindingCode.ENGINE_FAILED else self.lease_id
+        return self.code, self.gpu, lease, self.pid if self.code in _OF_PROCESSES else None
 
 
 @dataclass
@@ -93,6 +103,3 @@ class Board:
             elif now - entry.seen_at >= _DELAYS.get(entry.finding.code, (0, 0))[1]:
                 del self._entries[key]
                 yield entry.finding, False
-
-
-_OF_LEASES = (FindingCode.START_DISTURBED, FindingCode.KV_CACHE_SHRUNK, FindingCode.TURN_OVERDUE)

@@ -23,6 +23,9 @@ def current_conditions(table: LeaseTable, board: Board, now: float) -> Iterator[
     for lease in table.leases.values():
         if lease.phase.has_claim:
             yield from starts.conditions(lease, table.rules)
+    for name, (gpu, lease_id, sentence, times, _) in table.failures.items():
+        message = sentence + (f". That is {times} failures in a row" if times > 1 else "")
+        yield Condition(FindingCode.ENGINE_FAILED, Severity.WARNING, message, gpu, name, lease_id)
     if why := table.store_problem:
         message = f"the store cannot be written, so a restart would lose changes: {why}"
         yield Condition(FindingCode.STORE_FAILING, Severity.WARNING, message)

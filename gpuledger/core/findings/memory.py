@@ -9,6 +9,7 @@ from gpuledger.core.lease import Phase
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.memory.usage import Share
 from gpuledger.core.rules import UNLISTED_RISE_BYTES
+from gpuledger.sizing import is_far_over
 from gpuledger.units import CONTEXT_BYTES, GIB, HOST_BYTES, MIB, STILL_BYTES, format_size
 
 _LOW_BYTES = 512 * MIB
@@ -24,6 +25,7 @@ def conditions(card: TrackedGpu, board: Board, now: float) -> Iterator[Condition
     found = [
         *low,
         *(finding for share in shares for finding in _claim(card, board, share, short_bytes)),
+        *_strays(card, board),
         *_unleased(card, board),
         *_orphans(card, board),
     ]
@@ -32,6 +34,7 @@ def conditions(card: TrackedGpu, board: Board, now: float) -> Iterator[Condition
     for finding in found:
         cause = finding.code is not FindingCode.CLAIM_SQUEEZED
         yield replace(finding, severity=Severity.WARNING) if harm and cause else finding
+    yield from _races(card)
 
 
 def _own_unlisted_bytes(card: TrackedGpu) -> int:
@@ -55,7 +58,9 @@ def _claim(card: TrackedGpu, board: Board, share: Share, short_bytes: int) -> It
             f"{lease.name} uses {format_size(share.used_bytes)} on {gpu.label},"
             f" {format_size(over)} more than its claim"
         )
-        yield about(FindingCode.OVER_CLAIM, Severity.INFO, message, over)
+        is_far = is_far_over(share.claimed_bytes, share.used_bytes)
+        severity = Severity.WARNING if is_far else Severity.INFO
+        yield about(FindingCode.OVER_CLAIM, severity, message, over)
     taken = min(short_bytes, share.unused_bytes)
     if taken > STILL_BYTES - board.easing_bytes(FindingCode.CLAIM_SQUEEZED, gpu.uuid, lease.id):
         message = (
@@ -64,6 +69,27 @@ def _claim(card: TrackedGpu, board: Board, share: Share, short_bytes: int) -> It
         )
         severity = Severity.WARNING if taken > CONTEXT_BYTES else Severity.INFO
         yield about(FindingCode.CLAIM_SQUEEZED, severity, message, taken)
+
+
+def _strays(card: TrackedGpu, board: Board) -> Iterator[Condition]:
+    code, gpu = FindingCode.OUTSIDE_CLAIM, card.gpu
+    for share in card.usage.strays.values():
+        lease, size = share.lease, share.used_bytes
+        if size > STILL_BYTES - board.easing_bytes(code, gpu.uuid, lease.id):
+            message = (
+                f"{lease.name} uses {format_size(size)} on {gpu.label}, where it has no claim: add"
+                " that GPU to --gpus, or hide it with CUDA_VISIBLE_DEVICES"
+            )
+            severity = Severity.WARNING if size > GIB else Severity.INFO
+            yield Condition(code, severity, message, gpu.uuid, lease.name, lease.id, bytes=size)
+
+
+def _races(card: TrackedGpu) -> Iterator[Condition]:
+    code, uuid = FindingCode.START_RACED, card.gpu.uuid
+    for pid, holding in card.accounts.holdings.items():
+        if (race := holding.race) and holding.listed:
+            severity = Severity.WARNING if race.is_harmful else Severity.INFO
+            yield Condition(code, severity, race.sentence, uuid, pid=pid, bytes=race.lost_bytes)
 
 
 def _unleased(card: TrackedGpu, board: Board) -> Iterator[Condition]:

@@ -59,6 +59,15 @@ _RECENT_FALL_SECONDS = 30
 _RECENT_GROWTH_SECONDS = 600
 
 
+@dataclass(frozen=True)
+class Race:
+    """What an engine with no lease went through in its start."""
+
+    sentence: str
+    lost_bytes: int | None
+    is_harmful: bool  # the engine sizes itself from the whole card
+
+
 @dataclass
 class Holding:
     """One process's memory. Its ancestors are those it had when first seen."""
@@ -74,6 +83,7 @@ class Holding:
     grew_at: float = 0
     orphan_of: tuple[str, str] | None = None  # the id and name of the lease that ended
     guessed_bytes: int = 0  # of what lingers, the part that no list ever showed
+    race: Race | None = None  # kept by one process of the engine, so that it ends with the engine
 
     @property
     def listed_bytes(self) -> int:
@@ -87,14 +97,14 @@ class Holding:
     def unsized(self) -> bool:
         return self.listed and self.process.used_bytes is None
 
-    def moved(self, now: float) -> bool:
-        """Whether its size has left its anchor. If so, the new size becomes the anchor."""
+    def moved(self, now: float) -> int:
+        """How far its size has left its anchor, or 0. The new size then becomes the anchor."""
         change = self.held_bytes - self.anchor_bytes
         if abs(change) <= STILL_BYTES:
-            return False
+            return 0
         self.anchor_bytes = self.held_bytes
         self.grown_bytes, self.grew_at = max(0, self.growth(now) + change), now
-        return True
+        return change
 
     def growth(self, now: float) -> int:
         return self.grown_bytes if now - self.grew_at < _RECENT_GROWTH_SECONDS else 0
@@ -228,6 +238,10 @@ class MemoryAccounts:
         estimate = self.estimated_bytes(lease_id)
         if fully and self.estimates.pop(lease_id, 0) and self.unlisted_bytes:
             self.unlisted_bytes -= estimate  # whatever is still unlisted will be booked afresh
+
+    def note_race(self, holding: Holding, race: Race) -> None:
+        self.revision += 1
+        holding.race = race
 
     def adopt(self, lease_id: str, claim_bytes: int) -> None:
         """Give unassigned memory to an engine that started before it had a lease."""

@@ -24,10 +24,11 @@ class Party:
     lease: str | None = None
     lease_id: str | None = None
     container: str | None = None
+    tenant: str | None = None  # the name of its engine, if that has no lease
 
     def __str__(self) -> str:
         pid = self.process.pid if self.process else None
-        return wording.party(pid, self.name, self.lease, self.container)
+        return wording.party(pid, self.name, self.lease, self.container, self.tenant)
 
 
 @dataclass
@@ -169,10 +170,10 @@ def judge(turn: WatchedTurn, outcome: Outcome, *, attributed: bool, exact: bool)
         verdict = Verdict.CORRECTED
         amount = format_size(_largest(turn.corrections.values()), 2)
         sentence = f"its measurement was corrected by {amount}"
-        sentence += f": {_named(movers)}" if movers else ""
+        sentence += f": {in_words(movers)}" if movers else ""
     elif movers:
         verdict = Verdict.DISTURBED
-        sentence = _named(movers) + (", and its measurement was not corrected" if exact else "")
+        sentence = in_words(movers) + (", and its measurement was not corrected" if exact else "")
     elif turn.gap:
         verdict = Verdict.UNKNOWN
         sentence = f"nothing else was seen to move, but {turn.gap}"
@@ -181,7 +182,7 @@ def judge(turn: WatchedTurn, outcome: Outcome, *, attributed: bool, exact: bool)
     return Audit(verdict, outcome, sentence, movers)
 
 
-def _named(movers: tuple[Mover, ...]) -> str:
+def in_words(movers: tuple[Mover, ...]) -> str:
     more = len(movers) - _MAX_NAMED
     return "; ".join(map(str, movers[:_MAX_NAMED])) + (f"; and {more} more" if more > 0 else "")
 

@@ -16,7 +16,12 @@ class LeaseIndex:
         self.leases: dict[str, LeaseEntry] = {}
         self.claimants: dict[str, LeaseEntry] = {}
         self.by_root: dict[ProcessId, dict[str, LeaseEntry]] = {}
+        self.strays: dict[int, LeaseEntry] = {}  # by PID: members of leases on other GPUs only
         self.revision = 0
+
+    def note_strays(self, strays: dict[int, LeaseEntry]) -> None:
+        self.revision += strays != self.strays
+        self.strays = strays
 
     def put(self, lease: LeaseEntry) -> None:
         """Index a lease that is new or has changed."""

@@ -1,11 +1,15 @@
 """Notices memory that moves outside a turn or a drain, so that a grant can wait for quiet."""
 
-from collections.abc import Mapping
+from collections import deque
 
-from gpuledger.core.lease import LeaseEntry, Phase
+from gpuledger.core.lease import Phase
 from gpuledger.core.memory import hidden
 from gpuledger.core.memory.accounts import MemoryAccounts
+from gpuledger.core.memory.audit import Party
+from gpuledger.core.memory.usage import Usage
 from gpuledger.units import STILL_BYTES
+
+_MAX_RECENT = 1024
 
 
 class Motion:
@@ -16,6 +20,7 @@ class Motion:
         self.moved_at: dict[str | None, float] = {}  # by lease id; None is everyone else
         self.total_moved_at: float | None = None  # if it has moved since the last list
         self.unassigned_anchor = self._total_anchor = 0
+        self.recent: deque[tuple[float, Party, int]] = deque(maxlen=_MAX_RECENT)  # when, who, bytes
 
     def still(self, seconds: float, now: float) -> bool:
         """Whether nothing has moved for this long, and no dead process's memory is about to."""
@@ -29,10 +34,13 @@ class Motion:
         if abs(used_bytes - self._total_anchor) > STILL_BYTES:
             self._total_anchor, self.total_moved_at = used_bytes, now
 
-    def see_accounts(self, owners: Mapping[int, LeaseEntry], now: float, *, first: bool) -> bool:
+    def see_accounts(self, usage: Usage, now: float, *, first: bool) -> bool:
         """Record who has moved, unless this is the first reading. Return whether anyone has."""
-        accounts = self._accounts
-        movers = [owners.get(pid) for pid, h in accounts.holdings.items() if h.moved(now)]
+        accounts, movers = self._accounts, []
+        for pid, holding in accounts.holdings.items():
+            if change := holding.moved(now):
+                movers.append(usage.owners.get(pid))
+                self.recent.extend([] if first else [(now, usage.party(holding), change)])
         change = accounts.unassigned_bytes - self.unassigned_anchor
         has_sizes = accounts.seen or any(h.listed_bytes for h in accounts.holdings.values())
         if abs(change) > STILL_BYTES and not (has_sizes and hidden.is_noise(change)):

@@ -4,6 +4,7 @@ freshness   how old its figures are
 index       which leases are on it
 accounts    whose each byte is likely to be
 motion      when its memory last moved
+starts      which engines are starting with no lease
 usage       the sums that follow from the accounts, the leases and the last reading
 """
 
@@ -12,6 +13,7 @@ from gpuledger.core.memory.accounts import Ancestry, MemoryAccounts
 from gpuledger.core.memory.audit import Watch
 from gpuledger.core.memory.membership import LeaseIndex
 from gpuledger.core.memory.motion import Motion
+from gpuledger.core.memory.unleased import UnleasedStarts
 from gpuledger.core.memory.usage import Usage
 from gpuledger.core.readings import Freshness, Reading
 from gpuledger.core.rules import FRESH_SECONDS, STALE_SECONDS
@@ -22,7 +24,7 @@ class TrackedGpu:
     def __init__(self, accounts: MemoryAccounts, now: float) -> None:
         self.accounts, self.index = accounts, LeaseIndex()
         self.freshness, self.motion = Freshness(now, now), Motion(accounts)
-        self.leases = self.index.leases
+        self.leases, self.starts = self.index.leases, UnleasedStarts()
         self.reading: Reading | None = None  # the last one whose list was not outdated
         self._usage: tuple[int, Usage] | None = None
         self._booked_revision: int | None = None
@@ -33,13 +35,14 @@ class TrackedGpu:
 
     @property
     def revision(self) -> int:
-        """Rises with every change to the accounts or the leases, which count their own changes."""
-        return self.accounts.revision + self.index.revision
+        """Rises with every change to its parts, which count their own changes."""
+        return self.accounts.revision + self.index.revision + self.starts.revision
 
     @property
     def usage(self) -> Usage:
         if self._usage is None or self._usage[0] != self.revision:
-            self._usage = self.revision, Usage(self.accounts, self.index, self.reading)
+            usage = Usage(self.accounts, self.index, self.starts, self.reading)
+            self._usage = self.revision, usage
         return self._usage[1]
 
     def stale(self, now: float) -> str | None:
@@ -66,9 +69,10 @@ class TrackedGpu:
             self._rebase()
         explained = bool(self.usage.starters or self.usage.drainers)
         if not (before and before.same_as(reading) and self.revision == self._booked_revision):
-            owners = self._book(reading, ancestry, now)
-            explained |= self.motion.see_accounts(owners, now, first=before is None)
+            usage = self._book(reading, ancestry, now)
+            explained |= self.motion.see_accounts(usage, now, first=before is None)
             self.accounts.sweep()
+            self._note_peaks()
             self._booked_revision = self.revision
         self.motion.end_list(reading.used_bytes, explained=explained)
         self.accounts.note_high(now)
@@ -109,8 +113,8 @@ class TrackedGpu:
         self.motion.moved_at.pop(lease.id, None)
         self.index.remove(lease)
 
-    def _book(self, reading: Reading, ancestry: Ancestry, now: float) -> dict[int, LeaseEntry]:
-        """Enter a reading in the accounts, and return each member's lease by PID."""
+    def _book(self, reading: Reading, ancestry: Ancestry, now: float) -> Usage:
+        """Enter a reading in the accounts. The result says whose each process is."""
         accounts = self.accounts
         accounts.enter(reading, ancestry, now)
         usage = self.usage
@@ -125,7 +129,13 @@ class TrackedGpu:
         shares, seen = self.usage.shares, accounts.seen
         unseen = [x.id for x in usage.starters if x.id not in seen or not shares[x.id].attributed]
         accounts.settle(reading, next(iter(unseen), None), [x.id for x in usage.drainers], now)
-        return usage.owners
+        return usage
+
+    def _note_peaks(self) -> None:
+        for share in self.usage.shares.values():
+            if share.attributed:
+                peaks = share.lease.peak_bytes
+                peaks[self.gpu.uuid] = max(peaks.get(self.gpu.uuid, 0), share.used_bytes)
 
     def _rebase(self) -> None:
         """Call when memory was rebooked and did not move, so that it is not taken for a move."""

@@ -1,12 +1,15 @@
 """Who uses and claims one GPU's memory, worked out from its accounts and its leases."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpuledger.core.lease import LeaseEntry, Phase
 from gpuledger.core.memory.accounts import Holding, MemoryAccounts
 from gpuledger.core.memory.audit import Party
 from gpuledger.core.memory.membership import LeaseIndex
+from gpuledger.core.memory.unleased import UnleasedStarts
 from gpuledger.core.readings import Reading
+from gpuledger.linux.identity import ProcessId
 from gpuledger.units import STILL_BYTES
 
 
@@ -30,30 +33,54 @@ class Usage:
     The leases' use, `unleased_bytes` and `unattributed_bytes` add up to what is in use. NVML may
     list a shared buffer under each of its processes. The GPU's total is the truth then, and
     `overlap_bytes` is what the list counts twice.
+
+    `strays` has the leases that use this GPU and claim only others.
     """
 
     def __init__(
-        self, accounts: MemoryAccounts, index: LeaseIndex, reading: Reading | None
+        self,
+        accounts: MemoryAccounts,
+        index: LeaseIndex,
+        starts: UnleasedStarts,
+        reading: Reading | None,
     ) -> None:
         self._accounts = accounts
         self.per_process = reading is not None and reading.processes is not None
         self.owners = index.owners(accounts.holdings.values())  # by PID
+        self._leases = index.strays | self.owners
         self._members: dict[str, list[Holding]] = {}
+        self.leased: list[Holding] = []
         self.unleased: list[Holding] = []
+        self.engines: dict[ProcessId, list[Holding]] = {}  # those with no lease, by root
         for pid, holding in accounts.holdings.items():
-            if owner := self.owners.get(pid):
+            if owner := self._leases.get(pid):
                 self._members.setdefault(owner.id, []).append(holding)
-            elif holding.listed:
+                self.leased.append(holding)
+                continue
+            if holding.listed:
                 self.unleased.append(holding)
+            if engine := holding.process.engine:
+                self.engines.setdefault(engine.root, []).append(holding)
         present = {lease.id: lease for lease in self.owners.values()} | index.claimants
         self.shares = {lease.id: self._share(lease) for lease in present.values()}
+        self.strays = {
+            lease.id: Share(lease, 0, sum(h.held_bytes for h in self.members(lease)), True)
+            for lease in index.strays.values()
+            if lease.id in self._members and lease.id not in present
+        }
         self.starters = [x for x in present.values() if x.phase is Phase.STARTING]
         self.drainers = [x for x in present.values() if x.phase is Phase.DRAINING]
         self.used_bytes = reading.used_bytes if reading else 0
         self.free_bytes = max(0, accounts.gpu.capacity_bytes - self.used_bytes)
-        self.unused_bytes = sum(share.unused_bytes for share in self.shares.values())
+        # What the engines that are starting with no lease have yet to take of their shares.
+        self.awaited_bytes = sum(
+            max(0, start.claimed_bytes - sum(h.held_bytes for h in self.engines[root]))
+            for root, start in starts.by_root.items()
+            if root in self.engines
+        )
+        self.unused_bytes = self.awaited_bytes + sum(x.unused_bytes for x in self.shares.values())
         self.unleased_bytes = sum(holding.listed_bytes for holding in self.unleased)
-        leased_bytes = sum(share.used_bytes for share in self.shares.values())
+        leased_bytes = sum(x.used_bytes for x in (*self.shares.values(), *self.strays.values()))
         rest = self.used_bytes - self.unleased_bytes - leased_bytes
         self.unattributed_bytes, self.overlap_bytes = max(0, rest), max(0, -rest)
 
@@ -70,14 +97,21 @@ class Usage:
 
     def party(self, holding: Holding) -> Party:
         process = holding.process
-        lease = self.owners.get(process.id.pid)
-        name, lease_id = (lease.name, lease.id) if lease else (None, None)
-        return Party(process.id, process.name, name, lease_id, process.container)
+        if lease := self.lease_of(holding):
+            return Party(process.id, process.name, lease.name, lease.id, process.container)
+        tenant = process.engine.name if process.engine else None
+        return Party(process.id, process.name, container=process.container, tenant=tenant)
+
+    def lease_of(self, holding: Holding) -> LeaseEntry | None:
+        return self._leases.get(holding.process.id.pid)
 
     def outside(self, lease: LeaseEntry) -> dict[Party, int]:
         """The bytes of each process that is not a member of the lease."""
-        holdings = self._accounts.holdings.items()
-        return {self.party(h): h.held_bytes for n, h in holdings if self.owners.get(n) is not lease}
+        return self.apart_from(self.members(lease))
+
+    def apart_from(self, members: Sequence[Holding]) -> dict[Party, int]:
+        pids, holdings = {h.process.id.pid for h in members}, self._accounts.holdings.items()
+        return {self.party(holding): holding.held_bytes for n, holding in holdings if n not in pids}
 
     def _share(self, lease: LeaseEntry) -> Share:
         used_bytes = sum(holding.held_bytes for holding in self.members(lease))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from gpuledger.api.codes import Outcome
 from gpuledger.core.lease import LeaseEntry
-from gpuledger.core.memory.audit import Audit, judge
+from gpuledger.core.memory.accounts import Holding
+from gpuledger.core.memory.audit import Audit, Watch, judge
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.readings import Reading
 from gpuledger.core.rules import SILENCE_SECONDS, Rules
@@ -46,7 +47,6 @@ def see_processes(card: TrackedGpu) -> None:
 
 def see_hidden(card: TrackedGpu, reading: Reading, rules: Rules, now: float) -> None:
     """Follow the memory that is in no list, by a reading that the card has taken."""
-    holdings = card.accounts.holdings.values()
     for lease in card.usage.starters:
         watch, host_bytes = lease.turn.watches[card.gpu.uuid], reading.host_bytes.get(lease.id)
         if watch.host_start_bytes is None:
@@ -55,18 +55,26 @@ def see_hidden(card: TrackedGpu, reading: Reading, rules: Rules, now: float) -> 
             continue
         if reading.listed:
             grown = (host_bytes or 0) - (watch.host_start_bytes or 0)
-            least, most = card.accounts.hidden_range(reading)
-            own_bytes = sum(holding.held_bytes for holding in card.usage.members(lease))
-            lingering = any(h.lingering_bytes > STILL_BYTES for h in holdings)
-            watch.see_hidden(least - grown, most - grown, own_bytes, lingering=lingering)
+            see_hidden_range(card, watch, card.usage.members(lease), reading, grown)
         if watch.tracker.doubt_seconds(now) > _DOUBT_GAPS * rules.max_gap_seconds:
             lease.turn.miss("for a time it could not be ruled out that hidden memory had moved")
+
+
+def see_hidden_range(
+    card: TrackedGpu, watch: Watch, members: Sequence[Holding], reading: Reading, grown: int = 0
+) -> None:
+    """Give one watch a new list. `grown` is the rise in the starter's own host memory."""
+    least, most = card.accounts.hidden_range(reading)
+    own_bytes = sum(holding.held_bytes for holding in members)
+    lingering = any(h.lingering_bytes > STILL_BYTES for h in card.accounts.holdings.values())
+    watch.see_hidden(least - grown, most - grown, own_bytes, lingering=lingering)
 
 
 def is_unconfirmed(card: TrackedGpu) -> bool:
     """Whether another list could tell something new, even if the total stands still."""
     unsearched = card.reading is not None and card.reading.unsearched
-    watches = (lease.turn.watches[card.gpu.uuid] for lease in card.usage.starters)
+    watches = [lease.turn.watches[card.gpu.uuid] for lease in card.usage.starters]
+    watches += [start.watch for start in card.starts.blocking]
     return unsearched or any(watch.tracker.wants_list for watch in watches)
 
 

@@ -6,15 +6,17 @@ from functools import partial
 
 from aiohttp import web
 
-from gpuledger.api.codes import REFUSALS, State
+from gpuledger.api.codes import REFUSALS, ExitOutcome, State
 from gpuledger.api.documents import LeaseState, Neighbours, NewLease
 from gpuledger.core import scheduler
 from gpuledger.core.effects import Rejected
-from gpuledger.core.lease import LeaseEntry, Request, Want
+from gpuledger.core.lease import ExitReport, LeaseEntry, Request, Want
 from gpuledger.daemon import views
 from gpuledger.daemon.http import requests
 from gpuledger.daemon.http.auth import Peer
 from gpuledger.daemon.http.routing import SERVICE, Route, body, problem, query, reply
+
+_HOLDER = "its holder"
 
 
 async def create(request: web.Request) -> web.Response:
@@ -105,12 +107,24 @@ async def renew(request: web.Request) -> web.Response:
     return reply(request, _view(request, lease))
 
 
+async def report_exit(request: web.Request) -> web.Response:
+    """Say how the engine ended, before releasing its lease."""
+    service, (lease, _) = request.app[SERVICE], _authorise(request)
+    said = await body(request, requests.ExitRequest)
+    with service.change():
+        report = ExitReport(said.outcome, said.status, said.signal, said.failure)
+        service.ledger.report_exit(lease, report)
+    return reply(request, _view(request, lease))
+
+
 async def release(request: web.Request) -> web.Response:
     """Leave the queue, or start draining."""
     service, (lease, who) = request.app[SERVICE], _authorise(request)
     freed = query(request, requests.ReleaseQuery).freed
     await _read_for_verdict(request, lease)
     with service.change() as now:
+        if who != _HOLDER and lease.phase.has_claim and not lease.exit:
+            service.ledger.report_exit(lease, ExitReport(ExitOutcome.STOPPED))
         service.ledger.release(lease, who, now, freed=freed)
     return reply(request, _view(request, lease))
 
@@ -148,6 +162,7 @@ ROUTES = (
     _guarded("DELETE", f"{_LEASE}/turn", release_turn, LeaseState),
     _guarded("POST", f"{_LEASE}/join", join, LeaseState),
     _guarded("POST", f"{_LEASE}/renew", renew, LeaseState),
+    _guarded("POST", f"{_LEASE}/exit", report_exit, LeaseState, requests.ExitRequest),
     _guarded("GET", f"{_LEASE}/neighbours", neighbours, dict[str, Neighbours]),
     _guarded("POST", f"{_LEASE}/allocated", allocated, LeaseState, requests.AllocatedRequest),
 )
@@ -170,7 +185,7 @@ def _authorise(request: web.Request) -> tuple[LeaseEntry, str]:
         given = token.strip().encode(errors="replace")
         expected = request.app[SERVICE].token(lease).encode()
         if scheme.lower() == "bearer" and hmac.compare_digest(given, expected):
-            return lease, "its holder"
+            return lease, _HOLDER
         raise Rejected("forbidden", f"that is not the token of {lease.name}")
     if (peer := Peer.of(request)).operator:
         return lease, f"an operator (uid {peer.uid})"

@@ -6,14 +6,14 @@ from functools import partial
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
-from gpuledger.api.documents import FindingEvent, History, LeaseState, Status
+from gpuledger.api.documents import Entry, FindingEvent, History, LeaseState, Status
 from gpuledger.daemon import views
 from gpuledger.daemon.http import routing
-from gpuledger.daemon.http.requests import HistoryQuery
+from gpuledger.daemon.http.requests import EventsQuery, HistoryQuery
 from gpuledger.daemon.http.routing import IS_UNIX, SERVICE, SOCKET_FOLDER, Route, encode, reply
 
 _HEARTBEAT_SECONDS = 15
-_EVENT_TYPES = {"lease": LeaseState, "finding": FindingEvent}
+_EVENT_TYPES = {"lease": LeaseState, "finding": FindingEvent, "entry": Entry}
 
 
 async def status(request: web.Request) -> web.Response:
@@ -25,14 +25,15 @@ async def status(request: web.Request) -> web.Response:
 
 
 async def past(request: web.Request) -> web.StreamResponse:
-    """Read past turns, refusals and findings, newest first; with `points`, memory over time."""
+    """Read past turns, exits and findings, newest first; with `points`, memory over time."""
     asked = routing.query(request, HistoryQuery)
     async with request.app[SERVICE].history.answer(asked, partial(encode, request)) as payload:
         return await routing.send(request, payload)
 
 
 async def events(request: web.Request) -> web.StreamResponse:
-    """Follow changes as server-sent events: `lease` and `finding`."""
+    """Follow changes as server-sent events: `lease`, `finding`, and on request `entry`."""
+    wants_entries = routing.query(request, EventsQuery).entries
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
     with request.app[SERVICE].events.stream() as stream:
         response = web.StreamResponse(headers=headers)
@@ -47,6 +48,8 @@ async def events(request: web.Request) -> web.StreamResponse:
             if event is None:
                 return response
             name, document = event
+            if name == "entry" and not wants_entries:
+                continue
             data = encode(request, document, _EVENT_TYPES[name])
             await response.write(b"event: %s\ndata: %s\n\n" % (name.encode(), data))
 
@@ -54,7 +57,7 @@ async def events(request: web.Request) -> web.StreamResponse:
 async def metrics(request: web.Request) -> web.Response:
     """Read the Prometheus metrics. A scrape never waits for NVML."""
     encoder, content_type = choose_encoder(request.headers.get("Accept", ""))
-    payload = encoder(request.app[SERVICE].metrics.registry)
+    payload = encoder(request.app[SERVICE].metrics.registries[request.app[routing.HIDE_PROCESSES]])
     return web.Response(body=payload, headers={"Content-Type": content_type})
 
 
@@ -77,7 +80,7 @@ async def readyz(request: web.Request) -> web.Response:
 ROUTES = (
     Route("GET", "/v1/status", status, Status),
     Route("GET", "/v1/history", past, History, query=HistoryQuery),
-    Route("GET", "/v1/events", events, media_type="text/event-stream"),
+    Route("GET", "/v1/events", events, query=EventsQuery, media_type="text/event-stream"),
     Route("GET", "/metrics", metrics, media_type="text/plain"),
     Route("GET", "/healthz", healthz, probe=True, media_type="text/plain"),
     Route("GET", "/readyz", readyz, probe=True, media_type="text/plain"),

@@ -9,6 +9,8 @@ from typing import Annotated, Any, get_args, get_origin, get_type_hints, is_type
 
 import msgspec
 
+from gpuledger.daemon.tenants import HIDDEN_NAME
+
 _HIDDEN_SENTENCE = "this names a process: see `gpuledger status` on the node"
 
 
@@ -44,5 +46,23 @@ def _redact_field(document: dict[str, Any], name: str, kind: Any, mark: str) -> 
         case "sentence":  # a sentence that names a process always gives its PID
             return _HIDDEN_SENTENCE if "pid " in (value or "") else value
         case "tenant name":
-            return "no lease" if document["kind"] == "unleased" else value
+            return HIDDEN_NAME if document["kind"] == "unleased" else value
+        case "tenants":
+            return redact(_sum_unleased(value), kind)
     return [] if get_origin(kind) is list else None
+
+
+def _sum_unleased(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    unleased = [row for row in rows if row["kind"] == "unleased"]
+    if not unleased:
+        return rows
+    total = dict(unleased[0])
+    for name in total:
+        values = [row.get(name) for row in unleased]
+        if name.endswith("bytes"):
+            total[name] = None if None in values else sum(filter(None, values))
+        elif name == "starting":
+            total[name] = any(values)
+        elif name == "engine":
+            total[name] = None
+    return [*(row for row in rows if row["kind"] != "unleased"), total]

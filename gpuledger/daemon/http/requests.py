@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from gpuledger.api.codes import MAX_LABELS
+from gpuledger.api.codes import MAX_LABELS, ExitOutcome
 from gpuledger.core.lease import Want
 from gpuledger.units import MAX_BYTES, MAX_SECONDS
 
@@ -76,6 +76,13 @@ class AllocatedRequest(Strict):
     corrected_bytes: Annotated[int, Meta(ge=-MAX_BYTES, le=MAX_BYTES)] | None = None
 
 
+class ExitRequest(Strict):
+    outcome: ExitOutcome
+    status: Annotated[int, Meta(ge=0, le=255)] | None = None
+    signal: Annotated[int, Meta(ge=1, le=64)] | None = None
+    failure: Annotated[str, Meta(pattern=r"^[a-z0-9_]{1,64}$")] | None = None
+
+
 class WaitQuery(Strict):
     wait: Annotated[float, Meta(ge=0, le=300)] = 0
 
@@ -84,11 +91,15 @@ class ReleaseQuery(Strict):
     freed: bool = False
 
 
+class EventsQuery(Struct):  # not strict: 0.1.0 ignored the query
+    entries: bool = False
+
+
 class HistoryQuery(Strict):
     since: UnixTime = 0
     until: UnixTime | None = None
     gpu: Uuid | None = None
     lease: Name | None = None
-    kind: Literal["turn", "refusal", "finding"] | None = None
+    kind: Literal["turn", "start", "exit", "refusal", "finding"] | None = None
     limit: Annotated[int, Meta(ge=0, le=1000)] = 100
     points: Annotated[int, Meta(ge=0, le=2000)] = 0

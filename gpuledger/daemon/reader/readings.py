@@ -5,10 +5,12 @@ NVML is not fork-safe, and can hang where SIGKILL does not reach. So it runs in 
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from gpuledger.core.polling import Poll
 from gpuledger.core.readings import Process, Reading, Unreadable, UnseenGpu
 from gpuledger.core.sampling import DriverSample
+from gpuledger.daemon.reader.engine_finder import EngineFinder
 from gpuledger.daemon.reader.host_memory import HostMemory
 from gpuledger.daemon.reader.link import NVML_CHILD
 from gpuledger.daemon.reader.messages import SampleList
@@ -41,6 +43,7 @@ class Reader:
         self.seconds = self._supervisor.seconds  # spent in the driver so far, by kind of call
         self._deadline_seconds = deadline_seconds
         self._processes = ProcessCache()
+        self._engines = EngineFinder()
         self._host_memory = HostMemory()
         self._lists: dict[str, tuple[Sizes, tuple[Process, ...]]] = {}
         self._asking: asyncio.Task[SampleList] | None = None
@@ -104,9 +107,12 @@ class Reader:
                 entries.append(Unreadable(uuid, self._supervisor.why_not(uuid)))
         if any(isinstance(entry, Reading) and entry.listed for entry in entries):
             self._prune_caches()
-        return entries
+            await self._engines.examine(self._listed())
+        self._engines.check_ports(poll.starting)
+        return list(map(self._with_engines, entries))
 
     async def close(self) -> None:
+        self._engines.close()
         if self._asking:
             self._asking.cancel()
             await asyncio.wait([self._asking])
@@ -136,4 +142,13 @@ class Reader:
     def _prune_caches(self) -> None:
         for uuid in self._lists.keys() - self._supervisor.indices.keys():
             del self._lists[uuid]
-        self._processes.keep_only(p for _, listed in self._lists.values() for p in listed)
+        self._processes.keep_only(self._listed())
+        self._engines.keep_only(self._listed())
+
+    def _listed(self) -> list[Process]:
+        return [process for _, listed in self._lists.values() for process in listed]
+
+    def _with_engines(self, entry: Reading | Unreadable) -> Reading | Unreadable:
+        if isinstance(entry, Unreadable) or not entry.processes:
+            return entry
+        return replace(entry, processes=tuple(map(self._engines.named, entry.processes)))

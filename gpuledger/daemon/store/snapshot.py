@@ -25,7 +25,7 @@ from gpuledger.daemon.store.database import NewerStore
 from gpuledger.daemon.store.file import Batch, FileDeleted, Saved, StoreFile
 from gpuledger.daemon.store.history.recorder import Recorder, Records
 from gpuledger.daemon.store.records import BooksRecord, LeaseRecord, UsualRecord
-from gpuledger.daemon.store.worker import DiskWorker
+from gpuledger.daemon.worker import BlockingWorker
 from gpuledger.units import format_duration
 
 WRITE_TIMEOUT_SECONDS = 1
@@ -48,7 +48,7 @@ class Store:
         self.recorder = Recorder()
         self._boot_id = boot_id
         self._secret = b""
-        self._file, self._worker = StoreFile(path, boot_id), DiskWorker("store")
+        self._file, self._worker = StoreFile(path, boot_id), BlockingWorker("store")
         self._loading: _Loading | None = None
         self._writing: tuple[Future[float], Records] | None = None
         self._tidying: Future[bool] | None = None
@@ -90,6 +90,11 @@ class Store:
         """
         if not self._worker.backlog:
             self._worker.submit(self._file.hold_lock)
+
+    def save_last(self, ledger: Ledger, now: float) -> None:
+        """Write once more at a clean stop, so that the history's gap begins only now."""
+        if not self.problem:
+            self._write_and_wait(ledger, [], now)
 
     def close(self) -> None:
         """Close the file, unless the disk hangs. SQLite needs no clean close."""

@@ -13,7 +13,7 @@ _MOST_BYTES = 1 << 20
 
 def with_config(args: Sequence[str], found: Invocation, *, may_be_empty: bool) -> list[str]:
     """Replace `--config FILE` by the file's flags. They go first, so the other flags win."""
-    if "--config" not in args:
+    if "--config" not in args or not found.reads_files:
         return list(args)
     at = args.index("--config")
     if args.count("--config") > 1:

@@ -9,6 +9,8 @@ from gpuledger.engines.parsing.prefixes import Invocation
 
 def installed_version(package: str, found: Invocation) -> tuple[int, ...] | None:
     """Return the version that this command will import, or None if that is unclear."""
+    if not found.reads_files:
+        return None
     pattern = re.compile(rf"{package}-([0-9]+)\.([0-9]+)(?:\.([0-9]+))?.*\.dist-info")
     extra = filter(None, found.environ.get("PYTHONPATH", "").split(os.pathsep))
     for folders in ([*map(found.path, extra)], *map(_site_folders, _roots(found))):

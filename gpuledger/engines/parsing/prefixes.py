@@ -30,6 +30,7 @@ class Invocation:
     python: str | None = None  # the interpreter, where one is named
     on_path: bool = True  # false under uv or conda, which choose an environment themselves
     opaque: bool = False  # the words come from a shell string that could not be parsed
+    reads_files: bool = True  # false if the files that it names are not this process's to read
 
     @property
     def program(self) -> str:

@@ -177,6 +177,16 @@ def test_changes_and_findings_are_streamed_as_events(host):
     assert seen == ["queued", "starting", "start_disturbed", "running"]
 
 
+def test_history_entries_are_streamed_to_those_who_ask(host):
+    with socket.socket(socket.AF_UNIX) as sock, sock.makefile("rb") as lines:
+        sock.connect(host.socket)
+        sock.sendall(b"GET /v1/events?entries=true HTTP/1.0\r\n\r\n")
+        next(line for line in lines if line.startswith(b": listening"))
+        host.client.release(host.client.create("a", host.gpus, bytes=GIB)["id"])
+        entries = (json.loads(next(lines)[6:]) for line in lines if line == b"event: entry\n")
+        assert [next(entries)["kind"], next(entries)["kind"]] == ["turn", "exit"]
+
+
 def test_the_spec_and_the_manual_describe_the_same_calls_and_fields(host):
     spec = json.loads(host.request("GET", "/v1/openapi.json")[2])
     manual = (Path(__file__).parents[3] / "docs" / "api.md").read_text()

@@ -32,7 +32,7 @@ def marks(kind):
     for name in get_type_hints(kind) if is_typeddict(kind) else ():
         inner, mark = marked_fields(kind).get(name, (None, None))
         found[f"{kind.__name__}.{name}"] = mark
-        if mark == "public":
+        if mark in ("public", "tenants"):
             found |= marks(inner)
     return found
 

@@ -16,7 +16,7 @@ def test_a_restart_loop_is_one_entry_with_a_count(host):
         lease = host.client.create("loop", host.gpus, bytes=GIB)
         host.client.get(lease["id"], wait_seconds=30)
         host.client.release(lease["id"])
-    entries = host.client.history()["entries"]
+    entries = [entry for entry in host.client.history()["entries"] if entry["kind"] != "exit"]
     assert [(e["lease"], e["count"], e.get("outcome")) for e in entries] == [
         ("loop", 4, "failed"),
         ("other", 1, "ready"),
@@ -26,6 +26,26 @@ def test_a_restart_loop_is_one_entry_with_a_count(host):
     assert host.client.history(limit=2)["truncated"]
     assert host.client.history(gpu="GPU-another")["entries"] == []
     assert len(host.client.history(until=entries[1]["started_at"] - 1e-4)["entries"]) == 1
+
+
+def test_a_sleep_and_a_wake_are_two_entries_with_their_claims(host):
+    lease = host.client.ready(host.client.create("chat", host.gpus, bytes=8 * GIB)["id"])
+    for size_bytes in (GIB, 8 * GIB):
+        host.client.turn(lease["id"], bytes=size_bytes)
+        host.client.get(lease["id"], wait_seconds=30)
+        host.client.ready(lease["id"])
+    wake, sleep, _ = host.client.history(kind="turn")["entries"]
+    assert [entry["claimed_bytes"][host.gpus[0]] for entry in (sleep, wake)] == [GIB, 8 * GIB]
+
+
+def test_the_gap_of_a_clean_restart_begins_only_when_the_daemon_stops(host):
+    stopped_at = host.client.history()["now"]
+    host.daemon.terminate()
+    host.daemon.wait()
+    host.serve()
+    samples = host.client.history(points=100)["memory"][host.gpus[0]]
+    [gap] = [sample for sample in samples[1:] if sample["used_bytes"] is None]
+    assert gap["at"] > stopped_at
 
 
 def test_memory_is_kept_by_tenant_and_the_daemons_absence_is_a_gap(host):

@@ -12,7 +12,7 @@ from gpuledger.api.documents import History
 from gpuledger.core.effects import Rejected
 from gpuledger.daemon.http.requests import HistoryQuery
 from gpuledger.daemon.store.history import queries
-from gpuledger.daemon.store.worker import DiskWorker
+from gpuledger.daemon.worker import BlockingWorker
 
 MAX_REQUESTS = 32
 _MAX_REPLIES = 3  # being built or sent
@@ -26,7 +26,7 @@ class HistoryReader:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._worker = DiskWorker("history")
+        self._worker = BlockingWorker("history")
         self._replies = asyncio.Semaphore(_MAX_REPLIES)
         self._requests = 0
 

@@ -8,16 +8,16 @@ from functools import partial
 
 import msgspec
 
-from gpuledger.core.effects import Effect, Found, Measured, TurnEnded, TurnRefused
+from gpuledger.core.effects import Effect, Found, Measured
+from gpuledger.core.exits import LOOP_SECONDS
 from gpuledger.core.ledger import Ledger
-from gpuledger.daemon import views
-from gpuledger.daemon.store.history import queries
-from gpuledger.daemon.store.records.history import DisturbanceRecord, EntryRecord, UseRecord
+from gpuledger.daemon import tenants
+from gpuledger.daemon.store.history import entries, queries
+from gpuledger.daemon.store.records.history import EntryRecord, UseRecord
 from gpuledger.units import STILL_BYTES
 
 MAX_PENDING = 4096  # entries, and as many samples
 
-_REPEAT_SECONDS = 900  # three times Kubernetes' longest restart back-off
 _SAMPLE_SECONDS = 2
 _STILL_SAMPLE_SECONDS = 300
 
@@ -79,22 +79,20 @@ class Recorder:
         records.dropped_from = newer.dropped_from | records.dropped_from
 
     def record(self, ledger: Ledger, effects: Iterable[Effect], now: float) -> None:
-        at, entries = time.time(), self._pending.entries
+        at, pending = time.time(), self._pending.entries
         for effect in effects:
-            match effect:
-                case TurnEnded():
-                    entries.append(partial(_add, entry=_turn(effect, at)))
+            if isinstance(effect, Measured):
+                lease = effect.lease
+                series = _series("turn", lease.name, None, lease.gpus)
+                pending.append(partial(_set_kv_cache, series=series, kv=lease.kv_cache_bytes))
+            elif isinstance(effect, Found):
+                key = repr((effect.finding.code.value, *effect.finding.key[1:]))
+                finding = entries.of_finding(effect, at)
+                pending.append(partial(_open_or_close_finding, entry=finding, open_key=key))
+            elif entry := entries.of(effect, at):
+                pending.append(partial(_add, entry=entry))
+                if entry.kind in ("turn", "start"):
                     self._sampled_at = float("-inf")  # sample now, so the rise shows in the turn
-                case Measured(lease=lease):
-                    series = _series("turn", lease.name, None, lease.gpus)
-                    entries.append(partial(_set_kv_cache, series=series, kv=lease.kv_cache_bytes))
-                case TurnRefused():
-                    entries.append(partial(_add, entry=_refusal(effect, at)))
-                case Found():
-                    key = repr((effect.finding.code.value, *effect.finding.key[1:]))
-                    entries.append(
-                        partial(_open_or_close_finding, entry=_finding(effect, at), open_key=key)
-                    )
         if now - self._sampled_at >= _SAMPLE_SECONDS:
             self._sampled_at = now
             self._sample(ledger, at, now)
@@ -104,38 +102,13 @@ class Recorder:
             del self._sampled[uuid]
             self._pending.add_sample(_gap(uuid, at))
         for uuid, card in ledger.cards.items():
-            tenants = None if card.stale(now) else views.tenants(card)
+            uses = None if card.stale(now) else tenants.sample(card)
             then, before = self._sampled.get(uuid, (float("-inf"), None))
-            if now - then >= _STILL_SAMPLE_SECONDS or _differ(before, tenants):
-                self._sampled[uuid] = now, tenants
-                used = None if tenants is None else card.usage.used_bytes
-                row = uuid, at, used, msgspec.json.encode(tenants or []).decode()
+            if now - then >= _STILL_SAMPLE_SECONDS or _differ(before, uses):
+                self._sampled[uuid] = now, uses
+                used = None if uses is None else card.usage.used_bytes
+                row = uuid, at, used, msgspec.json.encode(uses or []).decode()
                 self._pending.add_sample(row)
-
-
-def _turn(effect: TurnEnded, at: float) -> EntryRecord:
-    lease, audit, began = effect.lease, effect.audit, at - effect.seconds
-    return msgspec.structs.replace(
-        EntryRecord("turn", began, at, began, 1, lease.name, lease.gpus, audit.sentence),
-        turn=effect.number,
-        outcome=audit.outcome.value,
-        verdict=audit.verdict.value,
-        disturbances=msgspec.convert(views.disturbances(audit), tuple[DisturbanceRecord, ...]),
-        claimed_bytes=effect.claims,
-        kv_cache_bytes=lease.kv_cache_bytes,
-    )
-
-
-def _refusal(effect: TurnRefused, at: float) -> EntryRecord:
-    lease, message, code = effect.lease, effect.reason.sentence, effect.reason.code.value
-    return EntryRecord("refusal", at, at, at, 1, lease.name, lease.gpus, message, code)
-
-
-def _finding(effect: Found, at: float) -> EntryRecord:
-    finding, ended_at = effect.finding, None if effect.open else at
-    gpus = (finding.gpu,) if finding.gpu else ()
-    entry = EntryRecord("finding", at, ended_at, at, 1, finding.lease, gpus, finding.message)
-    return msgspec.structs.replace(entry, code=finding.code.value, severity=finding.severity.value)
 
 
 def _open_or_close_finding(db: sqlite3.Connection, entry: EntryRecord, open_key: str) -> None:
@@ -171,14 +144,10 @@ def _series(kind: str, lease: str | None, code: str | None, gpus: Iterable[str])
 
 def _add(db: sqlite3.Connection, entry: EntryRecord, open_key: str | None = None) -> None:
     """Add an entry. If it repeats the latest of its series, count it in that row instead."""
-    series = _series(entry.kind, entry.lease, entry.code, entry.gpus)
-    movers = sorted({mover.lease or mover.name or "" for mover in entry.disturbances or ()})
-    cache = entry.kv_cache_bytes and entry.kv_cache_bytes // STILL_BYTES
-    signature = repr((entry.outcome, entry.verdict, entry.severity, entry.turn == 1, movers, cache))
-    if entry.lease is None:  # then only the message tells two processes' findings apart
-        signature += entry.message
+    series = _series(entry.kind, entry.lease or entry.tenant, entry.code, entry.gpus)
+    signature = entries.signature(entry)
     body = msgspec.json.encode(entry).decode()
-    window = entry.started_at - _REPEAT_SECONDS, entry.ended_at or entry.started_at
+    window = entry.started_at - LOOP_SECONDS, entry.ended_at or entry.started_at
     repeated = db.execute(
         "UPDATE entries SET count = count + 1, ended_at = ?, open_key = ?, body = ?"
         " WHERE id = (SELECT max(id) FROM entries WHERE series = ?)"

@@ -26,6 +26,12 @@ class ProcessRecord(Record, frozen=True):
     container: str | None
 
 
+class RaceRecord(Record, frozen=True):
+    sentence: str
+    lost_bytes: int | None
+    is_harmful: bool
+
+
 class HoldingRecord(Record, frozen=True):
     process: ProcessRecord
     since: float
@@ -37,10 +43,12 @@ class HoldingRecord(Record, frozen=True):
     grown_bytes: int
     grew_at: float
     orphan_of: tuple[str, str] | None
+    race: RaceRecord | None = None
 
     @classmethod
     def of(cls, x: Holding) -> HoldingRecord:
-        return cls.copy(x, process=ProcessRecord.copy(x.process))
+        race = x.race and RaceRecord.copy(x.race)
+        return cls.copy(x, process=ProcessRecord.copy(x.process), race=race)
 
 
 class LeftoverRecord(Record, frozen=True):

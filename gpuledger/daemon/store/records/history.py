@@ -16,10 +16,11 @@ class DisturbanceRecord(Struct, frozen=True):
     container: str | None
     bytes: int
     peak_bytes: int
+    tenant: str | None = None
 
 
 class EntryRecord(Struct, frozen=True, omit_defaults=True):
-    """A turn, refusal, finding or summary.
+    """A turn, start, exit, refusal, finding or summary.
 
     The row's columns override `ended_at`, `first_at` and `count`, which change after it is written.
     """
@@ -40,6 +41,12 @@ class EntryRecord(Struct, frozen=True, omit_defaults=True):
     disturbances: tuple[DisturbanceRecord, ...] | None = None
     claimed_bytes: dict[str, int] | None = None
     kv_cache_bytes: int | None = None
+    tenant: str | None = None
+    lost_bytes: int | None = None
+    status: int | None = None
+    signal: int | None = None
+    failure: str | None = None
+    peak_bytes: dict[str, int] | None = None
 
 
 class UseRecord(Struct, frozen=True, omit_defaults=True):

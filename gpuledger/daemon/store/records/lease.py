@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from msgspec import convert, to_builtins
+from msgspec import convert, field, to_builtins
 
 from gpuledger.api.codes import State
 from gpuledger.core.baselines import StartBaseline
@@ -86,6 +86,13 @@ class DrainRecord(Record, frozen=True):
     held_bytes: int
 
 
+class ExitRecord(Record, frozen=True):
+    outcome: str
+    status: int | None
+    signal: int | None
+    failure: str | None
+
+
 class LeaseRecord(Record, frozen=True, kw_only=True):
     id: str
     request: RequestRecord
@@ -114,6 +121,8 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
     usual_kv_cache_bytes: int | None
     usual_seconds: float | None
     drain: DrainRecord | None
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    exit: ExitRecord | None = None
 
     @classmethod
     def of(cls, x: LeaseEntry) -> LeaseRecord:
@@ -140,6 +149,7 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
             overdue=bool(turn and turn.overdue),
             disturbed=x.disturbed and AuditRecord.of(x.disturbed),
             drain=x.drain and DrainRecord.copy(x.drain),
+            exit=x.exit and ExitRecord.copy(x.exit, outcome=x.exit.outcome.value),
         )
 
     def _check(self) -> None:

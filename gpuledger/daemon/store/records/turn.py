@@ -13,6 +13,7 @@ class PartyRecord(Record, frozen=True):
     lease: str | None
     lease_id: str | None
     container: str | None
+    tenant: str | None = None
 
 
 class MoverRecord(Record, frozen=True):

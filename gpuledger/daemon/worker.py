@@ -1,4 +1,4 @@
-"""A thread for disk calls, so that a hung disk cannot block the event loop.
+"""A thread for calls that can hang, as on a failing disk, so that they cannot block the loop.
 
 It is not a ThreadPoolExecutor, because the interpreter joins those threads before it exits.
 """
@@ -21,7 +21,7 @@ T = TypeVar("T")
 _POLLS = 5
 
 
-class DiskWorker:
+class BlockingWorker:
     """Runs calls one at a time, in order."""
 
     def __init__(self, name: str) -> None:
