@@ -13,6 +13,31 @@ groups:
             On GPU {{ $labels.gpu }} of {{ $labels.instance }}. `gpuledger status` names the mover.
           runbook_url: docs/runbook.md#start_disturbed
 
+      - alert: GpuledgerStartRaced
+        expr: gpuledger_finding_info{code="start_raced", severity!="info"}
+        annotations:
+          summary: "Memory moved while an engine with no lease was sizing its KV cache"
+          description: >-
+            On GPU {{ $labels.gpu }} of {{ $labels.instance }}. `gpuledger status` names the engine
+            and the movers.
+          runbook_url: docs/runbook.md#start_raced
+
+      - alert: GpuledgerEngineFailed
+        expr: gpuledger_finding_info{code="engine_failed", severity!="info"}
+        annotations:
+          summary: "{{ $labels.lease }} has failed on {{ $labels.instance }}"
+          description: "`gpuledger history --kind exit` says how it ended, and what its neighbours did."
+          runbook_url: docs/runbook.md#engine_failed
+
+      - alert: GpuledgerOutsideClaim
+        expr: gpuledger_finding_info{code="outside_claim", severity!="info"}
+        annotations:
+          summary: "{{ $labels.lease }} uses a GPU that it did not claim"
+          description: >-
+            On GPU {{ $labels.gpu }} of {{ $labels.instance }}. That memory took no turn, and
+            nothing checked that it fits.
+          runbook_url: docs/runbook.md#outside_claim
+
       - alert: GpuledgerKvCacheShrunk
         expr: gpuledger_finding_info{code="kv_cache_shrunk", severity!="info"}
         annotations:

@@ -56,6 +56,12 @@ def refusals(values):
 CASES = [
     ("StartDisturbed", "the cache suffered", "warning", finding("start_disturbed", "warning")),
     ("StartDisturbed", "a desktop moved a little", None, finding("start_disturbed", "info")),
+    ("StartRaced", "it sizes from the card", "warning", finding("start_raced", "warning")),
+    ("StartRaced", "it has a fixed cache", None, finding("start_raced", "info")),
+    ("EngineFailed", "one crash", "warning", finding("engine_failed", "warning", 15)),
+    ("EngineFailed", "orderly stops", None, {'gpuledger_exits_total{outcome="stopped"}': "0+1x60"}),
+    ("OutsideClaim", "a second GPU", "warning", finding("outside_claim", "warning")),
+    ("OutsideClaim", "a stray context", None, finding("outside_claim", "info")),
     ("KvCacheShrunk", "by a little", "warning", finding("kv_cache_shrunk", "warning")),
     ("KvCacheShrunk", "by over half", "critical", finding("kv_cache_shrunk", "critical")),
     ("KvCacheShrunk", "another finding", None, finding("over_claim", "warning")),
@@ -161,3 +167,8 @@ def test_an_alert_links_to_a_runbook_section_that_names_it(alert):
 
 def test_the_runbook_has_a_section_for_every_finding():
     assert {code.value for code in FindingCode} <= sections(ROOT / "docs" / "runbook.md").keys()
+
+
+def test_every_alert_that_the_runbook_names_exists():
+    named = re.findall(r"`Gpuledger(\w+)`", (ROOT / "docs" / "runbook.md").read_text())
+    assert set(named) == ALERTS.keys()
