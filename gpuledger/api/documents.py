@@ -69,6 +69,7 @@ class Finding(TypedDict):
     lease_id: Public[str | None]
     pid: Private[int | None]
     bytes: Public[int | None]
+    holds: Public[bool]  # new
 
 
 class FindingEvent(Finding):

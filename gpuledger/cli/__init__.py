@@ -23,6 +23,7 @@ _COMMANDS = {
     "status": "show the ledger",
     "top": "show the ledger, live",
     "history": "show past turns, refusals and findings",
+    "events": "print the ledger's changes as they happen",
     "explain": "say why an engine failed, from its log",
     "doctor": "say what this node supports, and how to fix what it does not",
     "release": "end a lease or its turn, as the operator",

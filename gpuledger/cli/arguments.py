@@ -13,8 +13,16 @@ T = TypeVar("T")
 class Parser(argparse.ArgumentParser):
     """Reports a mistake in one line. Flags cannot be abbreviated: a new flag could break that."""
 
-    def __init__(self, command: str, description: str, usage: str | None = None) -> None:
+    def __init__(
+        self, command: str, description: str, usage: str | None = None, *, example: str = ""
+    ) -> None:
+        """`example` is the arguments of a typical call, for the end of the help."""
         super().__init__(f"gpuledger {command}", usage, description, allow_abbrev=False)
+        self._example = example
+
+    def format_help(self) -> str:
+        example = f"\nexample:\n  {self.prog} {self._example}\n" if self._example else ""
+        return super().format_help() + example  # not an epilog, which would be wrapped
 
     def error(self, message: str) -> NoReturn:
         complain(f"{message} (see {self.prog} --help)")

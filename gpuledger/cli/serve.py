@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import grp
 import os
 import re
@@ -9,6 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from gpuledger.api.address import socket_path
 from gpuledger.api.environment import ON_WORDS
@@ -76,6 +78,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         "--listen", _address, None, "HOST:PORT", "read-only TCP, or off (default: 127.0.0.1:10127)"
     )
     option("--expose-processes", _switch, "0", "", "name processes on TCP beyond loopback too")
+    option("--webhook", _url, None, "URL", "where to post findings that are warnings or worse")
     option("--reserve", _bytes, "0B", "SIZE", "memory on each GPU that is never granted")
     time_option("--turn-timeout", "30m", "when a turn is passed on")
     time_option("--max-gap", "100ms", "the longest that a turn may go unwatched and still be clean")
@@ -134,6 +137,7 @@ def _settings(args: argparse.Namespace) -> Settings:
         ),
         reader_argv=reader_argv,
         simulated=simulated,
+        webhook=args.webhook,
     )
 
 
@@ -204,6 +208,15 @@ def _address(text: str) -> tuple[str, int] | tuple[()]:
     if not match or int(match[3]) > 65535:
         raise ValueError(f"{text!r} is not an address: write 127.0.0.1:10127, [::]:10127 or off")
     return match[1] or match[2] or "0.0.0.0", int(match[3])
+
+
+def _url(text: str) -> str:
+    """Check a URL. The error does not repeat it, since it holds a secret."""
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(text.strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return text.strip()
+    raise ValueError("that is not a URL: write https://HOST/PATH")
 
 
 def _bytes(text: str) -> int:

@@ -1,11 +1,12 @@
 """One method for each call of the lease API, retried through a daemon restart."""
 
+import contextlib
 import http.client
 import json
 import os
 import socket as sockets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, cast
 from urllib.parse import quote, urlencode
 
@@ -17,6 +18,7 @@ Document = dict[str, Any]  # public since 0.1.0; replies have the types of api/d
 T = TypeVar("T")
 
 RETRY_SECONDS = 0.05
+_SILENCE_SECONDS = 45  # an event stream has a heartbeat every 15 s
 
 
 class Client:
@@ -48,6 +50,22 @@ class Client:
 
     def history(self, **query: str | float | None) -> History:
         return self._call(History, "GET", f"/v1/history?{urlencode(_given(query))}")
+
+    def events(self) -> Iterator[tuple[str, str]]:
+        """Yield each event's name and JSON, until the daemon closes the stream."""
+        address, kind = self.socket, ""
+        connection = _Connection(address, timeout=_SILENCE_SECONDS)
+        with contextlib.closing(connection), _translating_errors(address):
+            connection.request("GET", "/v1/events?entries=true")
+            response = connection.getresponse()
+            if response.status != 200:
+                _read(response)
+            for line in response:
+                field, _, value = line.decode().rstrip().partition(": ")
+                if field == "event":
+                    kind = value
+                elif field == "data":
+                    yield kind, value
 
     def create(
         self, name: str, gpus: Sequence[str], *, key: str | None = None, **fields: Any
@@ -137,19 +155,12 @@ class Client:
             address = self.socket
             connection = _Connection(address, timeout=wait_seconds + self._timeout_seconds)
             try:
-                connection.request(method, path, payload, headers)
-                return cast(T, _read(connection.getresponse()))
-            except PermissionError:
-                raise denial(address) from None
-            except (OSError, http.client.HTTPException) as error:
+                with contextlib.closing(connection), _translating_errors(address):
+                    connection.request(method, path, payload, headers)
+                    return cast(T, _read(connection.getresponse()))
+            except DaemonUnavailable:
                 if time.monotonic() >= deadline:
-                    why = getattr(error, "strerror", None) or str(error)
-                    raise DaemonUnavailable(
-                        f"no daemon answers at {address} ({why}): start `gpuledger serve`, or"
-                        " point GPULEDGER_SOCKET at its socket"
-                    ) from None
-            finally:
-                connection.close()
+                    raise
             time.sleep(RETRY_SECONDS)
 
 
@@ -167,6 +178,20 @@ class _Connection(http.client.HTTPConnection):
         self.sock = sockets.socket(sockets.AF_UNIX, sockets.SOCK_STREAM)
         self.sock.settimeout(self.timeout)
         self.sock.connect(self._address)
+
+
+@contextlib.contextmanager
+def _translating_errors(address: str) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError:
+        raise denial(address) from None
+    except (OSError, http.client.HTTPException) as error:
+        why = getattr(error, "strerror", None) or str(error)
+        raise DaemonUnavailable(
+            f"no daemon answers at {address} ({why}): start `gpuledger serve`, or"
+            " point GPULEDGER_SOCKET at its socket"
+        ) from None
 
 
 def _read(response: http.client.HTTPResponse) -> object:

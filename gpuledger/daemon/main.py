@@ -7,7 +7,7 @@ import resource
 import signal
 import socket
 from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from gpuledger.daemon.reader.readings import Reader
 from gpuledger.daemon.service import Service
 from gpuledger.daemon.socket_folder import SocketFolder
 from gpuledger.daemon.store.snapshot import Store
+from gpuledger.daemon.webhook import Webhook
 from gpuledger.linux import proc
 from gpuledger.linux.sdnotify import notify
 
@@ -48,6 +49,7 @@ class Settings:
     rules: Rules
     reader_argv: Sequence[str]
     simulated: str | None
+    webhook: str | None = field(default=None, repr=False)
 
 
 async def serve(settings: Settings) -> None:
@@ -80,6 +82,10 @@ async def _serve(settings: Settings) -> None:
         stack.callback(store.close)
         service = Service(settings.rules, store, reader, settings.simulated)
         stack.callback(service.close)
+        if settings.webhook:
+            webhook = Webhook(settings.webhook, service.about()["node"])
+            service.subscribers.append(webhook.take)
+            _start_task(webhook.deliver(), stack)
         first_reading = _start_task(service.start(settings.socket.parent), stack)
         await asyncio.wait([first_reading], timeout=_DRIVER_WAIT_SECONDS)
         if first_reading.done():

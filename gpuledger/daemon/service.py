@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import hmac
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 import structlog
@@ -49,6 +49,7 @@ class Service:
         self.history = HistoryReader(store.path)
         self.started = asyncio.Event()  # until then, a client would take "no such GPU" as final
         self.metrics = Metrics(self.ledger, self.now, self.about, reader.seconds)
+        self.subscribers: list[Callable[[list[Effect]], None]] = [self.metrics.count]
         self._exits = ExitWatch()
         self._wake = asyncio.Event()
         self._poller = Poller(self.ledger)
@@ -150,7 +151,8 @@ class Service:
         effects = ledger.advance(now)
         self.store.recorder.record(ledger, effects, now)
         self.store.save(ledger, effects, now)
-        self.metrics.count(effects)
+        for subscriber in self.subscribers:
+            subscriber(effects)
         self.events.publish(ledger, effects, now)
         self._unwatch(effects)
 

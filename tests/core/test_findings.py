@@ -104,3 +104,12 @@ def test_a_finding_does_not_clear_because_its_gpu_cannot_be_read(rig):
     rig.broken.clear()
     rig.wait(31)
     assert not rig.findings()
+
+
+def test_a_finding_says_that_its_cause_has_gone_before_it_clears():
+    rig = Rig()
+    _, worker = rig.running("job", 8, used=10)
+    rig.wait(6)
+    for gib, holds in ((8, False), (10, True)):
+        rig.hold(worker, gib)
+        assert rig.findings()["over_claim"].holds == holds

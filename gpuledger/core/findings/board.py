@@ -44,6 +44,7 @@ class Condition:
     lease_id: str | None = None
     pid: int | None = None
     bytes: int | None = None
+    holds: bool = True  # False once its cause has gone, until it clears
 
     @property
     def key(self) -> _Key:
@@ -102,4 +103,6 @@ class Board:
                 entry.seen_at = now
             elif now - entry.seen_at >= _DELAYS.get(entry.finding.code, (0, 0))[1]:
                 del self._entries[key]
-                yield entry.finding, False
+                yield replace(entry.finding, holds=False), False
+            elif entry.finding.holds:
+                entry.finding = replace(entry.finding, holds=False)
