@@ -108,8 +108,10 @@ class Client:
     def release_turn(self, lease_id: str, token: str | None = None) -> LeaseState:
         return self._call(LeaseState, "DELETE", _path(lease_id, "/turn"), token)
 
-    def join(self, lease_id: str, token: str | None = None) -> LeaseState:
-        return self._call(LeaseState, "POST", _path(lease_id, "/join"), token)
+    def join(
+        self, lease_id: str, token: str | None = None, *, pid: int | None = None
+    ) -> LeaseState:
+        return self._call(LeaseState, "POST", _path(lease_id, "/join"), token, {"pid": pid})
 
     def renew(self, lease_id: str, token: str | None = None) -> LeaseState:
         return self._call(LeaseState, "POST", _path(lease_id, "/renew"), token)

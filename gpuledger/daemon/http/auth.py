@@ -4,12 +4,13 @@ import os
 import select
 import socket
 import struct
+from collections.abc import Container
 from dataclasses import dataclass
 
 from aiohttp import web
 
 from gpuledger.core.effects import Rejected
-from gpuledger.linux import proc
+from gpuledger.linux import cgroups, proc
 from gpuledger.linux.identity import ProcessId
 
 _UCRED = struct.Struct("iII")
@@ -36,8 +37,10 @@ class Peer:
 
         Root in a container does not count. Its namespace is nested, so it has more PIDs.
         """
-        if self.uid not in (0, os.geteuid()) or not self.pid:
-            return False
+        return self.uid in (0, os.geteuid()) and self._shares_namespace
+
+    @property
+    def _shares_namespace(self) -> bool:
         theirs, ours = (proc.pid_in_namespace(pid) for pid in (self.pid, os.getpid()))
         return theirs is not None and len(theirs) == len(ours or ())
 
@@ -71,6 +74,32 @@ class Peer:
             f"pid {holder_pid} is not an ancestor of the caller in its PID namespace: in a shell,"
             " save $BASHPID outside any $(...), and pass that",
         )
+
+    def member(self, pid: int, taken: Container[ProcessId]) -> ProcessId | None:
+        """Return the process that the caller names as a member, if it may name that one.
+
+        A container's process is the runtime's child, and often root's. Nothing in /proc says who
+        asked for it, so the test is that the caller could have. `taken` are other leases' roots.
+        """
+        if not (caller := self.process()):
+            return None
+        if not (process := proc.identify(pid)):
+            raise Rejected("invalid_holder", f"the daemon sees no process with pid {pid}")
+        if process.start_ticks < caller.start_ticks or process in taken:
+            raise Rejected("forbidden", f"pid {pid} is older than the caller, or another lease's")
+        is_own = self._shares_namespace and proc.uid_of(pid) == self.uid
+        if not (self.operator or is_own or _leads_container(pid)):
+            raise Rejected("forbidden", f"pid {pid} is another user's, and leads no container")
+        return process
+
+
+def _leads_container(pid: int) -> bool:
+    def workload(pid: int) -> cgroups.Workload | None:
+        return cgroups.workload_of(os.fsdecode(proc.read_file(pid, "cgroup")))
+
+    own, found = workload(pid), proc.stat(pid)
+    is_container = own is not None and own.kind in ("docker", "podman")
+    return is_container and found is not None and workload(found.parent_pid) != own
 
 
 def _hung_up(descriptor: int) -> bool:

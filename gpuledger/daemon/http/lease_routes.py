@@ -90,11 +90,13 @@ async def release_turn(request: web.Request) -> web.Response:
 
 
 async def join(request: web.Request) -> web.Response:
-    """Make the caller a member of the lease."""
+    """Make the caller, or a container that it has started, a member of the lease."""
     service, (lease, _) = request.app[SERVICE], _authorise(request)
-    await body(request, requests.Nothing)
+    pid, peer = (await body(request, requests.JoinRequest)).pid, Peer.of(request)
+    others = (x for x in service.ledger.leases.values() if x is not lease and x.phase.has_claim)
+    member = peer.member(pid, {root for x in others for root in x.roots}) if pid else peer.process()
     with service.change():
-        service.ledger.join(lease, Peer.of(request).process())
+        service.ledger.join(lease, member)
     return reply(request, _view(request, lease))
 
 
@@ -160,7 +162,7 @@ ROUTES = (
     _guarded("POST", f"{_LEASE}/ready", ready, LeaseState, requests.ReadyRequest),
     _queuing(f"{_LEASE}/turn", ask_turn, LeaseState, requests.TurnRequest, guarded=True),
     _guarded("DELETE", f"{_LEASE}/turn", release_turn, LeaseState),
-    _guarded("POST", f"{_LEASE}/join", join, LeaseState),
+    _guarded("POST", f"{_LEASE}/join", join, LeaseState, requests.JoinRequest),
     _guarded("POST", f"{_LEASE}/renew", renew, LeaseState),
     _guarded("POST", f"{_LEASE}/exit", report_exit, LeaseState, requests.ExitRequest),
     _guarded("GET", f"{_LEASE}/neighbours", neighbours, dict[str, Neighbours]),

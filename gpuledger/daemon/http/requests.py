@@ -59,6 +59,10 @@ class LeaseRequest(Strict):
         return Want(*sizes, self.wait_seconds)
 
 
+class JoinRequest(Strict):
+    pid: Annotated[int, Meta(ge=1, le=2**22)] | None = None
+
+
 class ReadyRequest(Strict):
     turn: Annotated[int, Meta(ge=1, le=2**53)] | None = None
     kv_cache_bytes: Bytes | None = None
