@@ -5,7 +5,7 @@ import sys
 import time
 
 from gpuledger.api.documents import Entry
-from gpuledger.cli.arguments import Parser
+from gpuledger.cli.arguments import Parser, size
 from gpuledger.client import Client, LedgerError
 from gpuledger.errors import Failure
 from gpuledger.explain import Transcript
@@ -23,14 +23,19 @@ def main(argv: list[str]) -> int:
         "file", nargs="?", metavar="FILE", help="the log, gzipped or not (default, or -: stdin)"
     )
     parser.add_argument("--name", metavar="LEASE", help="the lease that this is the log of")
+    parser.add_argument(
+        "--card", type=size, metavar="SIZE", help="one GPU's memory, if the log does not give it"
+    )
     parser.add_json()
     parser.add_socket()
     args = parser.parse_args(argv)
+    if args.card is not None and not args.card.bytes:
+        parser.error("--card takes the size of one GPU, such as 24GiB")
     piped = args.file in (None, "-")
     if piped and (sys.stdin is None or (args.file is None and sys.stdin.isatty())):
         parser.error("name a log file, or pipe one in: docker logs NAME 2>&1 | gpuledger explain")
 
-    transcript, notes = Transcript(), []
+    transcript, notes = Transcript(args.card and args.card.bytes), []
     called = "the input" if piped else args.file
     try:
         with open(0 if piped else args.file, "rb", closefd=not piped) as stream:

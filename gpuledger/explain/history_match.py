@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from gpuledger.api.documents import Entry
+from gpuledger.engines.messages import Stage
 from gpuledger.explain.diagnosis.evidence import LedgerEvidence
-from gpuledger.explain.log.messages import Stage
 from gpuledger.explain.log.starts import LoggedStart
 
 # Time stamps are truncated to the second, and a log collector's lag a little behind the event.

@@ -58,10 +58,13 @@ class FailureReport:
         lines = wrap(f"{self.source or 'The engine'} failed{times}: {self.kind}", width)
         lines += wrap(f"Memory at fault ({self.confidence}): {self.diagnosis.memory}", width)
         lines += wrap(" ".join(filter(None, self.diagnosis.cause)), width, "  ")
-        lines += [*table(self.diagnosis.rows), "What to do, cheapest first:"]
-        for number, step in enumerate(filter(None, self.diagnosis.advice), 1):
-            lines += wrap(step, width, f"  {number}. ")
-        return lines
+        return [*lines, *table(self.diagnosis.rows), *steps(self.diagnosis.advice, width)]
+
+
+def steps(advice: Sequence[str], width: int) -> list[str]:
+    numbered = enumerate(filter(None, advice), 1)
+    lines = [line for number, step in numbered for line in wrap(step, width, f"  {number}. ")]
+    return ["What to do, cheapest first:", *lines] if lines else []
 
 
 def wrap(text: str, width: int, lead: str = "") -> list[str]:

@@ -1,19 +1,21 @@
 """Collects an engine's output, and builds the report on it."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from itertools import filterfalse
 
 from gpuledger.api.documents import LeaseState
-from gpuledger.explain.diagnosis import oom, sizing
-from gpuledger.explain.diagnosis.evidence import Evidence, LedgerEvidence, names
-from gpuledger.explain.log.messages import Stage
+from gpuledger.explain import outcomes
+from gpuledger.explain.diagnosis import oom, sizing, spill
+from gpuledger.explain.diagnosis.evidence import Evidence, LedgerEvidence
+from gpuledger.explain.log.grouping import Repeat, Starts
 from gpuledger.explain.log.scanner import Scanner
-from gpuledger.explain.log.starts import LoggedStart, Repeat, Starts
-from gpuledger.explain.report import FailureReport, table, wrap
+from gpuledger.explain.log.starts import LoggedStart
+from gpuledger.explain.report import FailureReport, wrap
 
-# Takes a failed start, and whether it is the last failure in the log. Returns what the ledger saw
-# of that start, and a sentence on how that record was chosen.
+# Takes a start, and whether it is the last failure in the log. Returns what the ledger saw of that
+# start, and a sentence on how that record was chosen.
 LedgerLookup = Callable[[LoggedStart, bool], tuple[LedgerEvidence | None, str]]
 
 _SUMMARY_WIDTH = 79 - len("gpuledger: ")
@@ -39,15 +41,12 @@ class Report:
     def as_json(self) -> str:
         """Return the output of `--json`. docs/explain.md lists its fields."""
         failures = [failure.json_fields() for failure in self.failures]
-        starts = [
-            {"source": case.start.name or None, "ready": _ready(case), "figures": case.figures}
-            for case in self.others
-        ]
+        starts = list(map(outcomes.json_fields, self.others))
         return json.dumps({"failures": failures, "starts": starts, "notes": self.notes}, indent=2)
 
     def lines(self, width: int) -> list[str]:
         paragraphs = [failure.lines(width) for failure in self.failures]
-        paragraphs += [_breakdown(case, width) for case in self.others]
+        paragraphs += [outcomes.lines(case, width) for case in self.others]
         paragraphs += [wrap(note, width) for note in self.notes]
         return [line for paragraph in paragraphs for line in ("", *paragraph)][1:]
 
@@ -55,7 +54,9 @@ class Report:
 class Transcript:
     """Reads an engine's output, and keeps only what concerns GPU memory."""
 
-    def __init__(self) -> None:
+    def __init__(self, card_bytes: int | None = None) -> None:
+        """`card_bytes` is the size of one GPU, for a log that does not give it."""
+        self._card_bytes = card_bytes
         self._starts = Starts()
         self._scanner = Scanner(self._starts.add)
 
@@ -81,14 +82,27 @@ class Transcript:
             audit, note = look_up(repeat.start, repeat is repeats[-1])
             failures.append(self._explain(repeat, audit or LedgerEvidence()))
             notes.append(note)
-        latest = {(start.name, start.source): start for start in self._starts.recent}
+        # A later start hides an earlier one, unless that one had trouble of another kind.
+        latest = {
+            (start.name, start.source, outcomes.trouble(start)): start
+            for start in self._starts.recent
+            if not start.is_empty
+        }
         rest = [start for start in latest.values() if not start.kind]
-        others = [self._evidence(start, LedgerEvidence()) for start in rest if not start.gave_up]
-        others = [case for case in others if case.budget_rows() or _ready(case)]
-        notes += self._notes(rest, others, bool(failures))
+        others = []
+        for start in filterfalse(outcomes.failed_to_start, rest):
+            audit, note = look_up(start, False) if start.is_ready else (None, "")
+            others.append(self._evidence(start, audit or LedgerEvidence()))
+            notes.append(note if audit and audit.takers else "")
+        others = [case for case in others if outcomes.has_news(case)]
+        remarks = list(filter(None, map(outcomes.remark, rest)))
+        if self._starts.forgot_failures:
+            remarks.append("The log has too many distinct failures: the oldest are left out.")
+        notes += remarks if remarks or failures else [outcomes.conclusion(others)]
         return Report(failures, others, list(dict.fromkeys(filter(None, notes))))
 
     def _evidence(self, start: LoggedStart, audit: LedgerEvidence) -> Evidence:
+        audit = replace(audit, capacity_bytes=self._card_bytes or audit.capacity_bytes)
         return Evidence(start, [*filter(start.overlaps, self._starts.recent)], audit)
 
     def _explain(self, repeat: Repeat, audit: LedgerEvidence) -> FailureReport:
@@ -105,52 +119,11 @@ class Transcript:
             ]
         return FailureReport(kind, start.name, repeat.times, figures, diagnosis)
 
-    def _notes(self, rest: list[LoggedStart], others: list[Evidence], failed: bool) -> list[str]:
-        notes = [_unexplained(start) for start in rest if start.gave_up]
-        if self._starts.forgot_failures:
-            notes.append("The log has too many distinct failures: the oldest are left out.")
-        if failed or notes:
-            return notes
-        if not others:
-            return [
-                "No GPU memory failure was found: the log has none of the errors of vLLM, SGLang,"
-                " PyTorch or llama.cpp. If an engine did fail, give its whole output, stdout and"
-                " stderr, from its launch."
-            ]
-        if all(map(_ready, others)):
-            return ["Nothing failed for want of GPU memory."]
-        return [
-            "No GPU memory error is in the log, but it ends before start-up does. If the engine"
-            " vanished, look for a kill by the host's OOM killer (`dmesg`) or by a probe."
-        ]
 
-
-def _ready(case: Evidence) -> bool:
-    return case.start.stopped_at >= Stage.SERVING
-
-
-def _unexplained(start: LoggedStart) -> str:
-    who = start.name or "The engine"
-    if start.stage is Stage.UNKNOWN:
-        return (
-            f"Not enough to tell. {who} failed to start, but this is only its last message, which"
-            " is the same for every cause. Give the lines above it, from the launch."
-        )
-    return (
-        f"{who} failed to start, but the log shows no GPU memory error. Look at the first"
-        " traceback in the lines above its last message."
-    )
-
-
-def _breakdown(case: Evidence, width: int) -> list[str]:
-    figures = case.figures
-    outcome = "started" if _ready(case) else "was still starting where its lines end"
-    sentences = [f"{case.start.name or 'The engine'} {outcome}."]
-    tokens, length = figures.get("kv_cache_tokens"), figures.get("max_model_len")
-    if tokens:
-        requests = f": {tokens / length:.2f} requests of {length:,}" if length else ""
-        sentences.append(f"Its KV cache holds {tokens:,} tokens{requests}.")
-    if case.rivals:
-        rivals = names(case.rivals)
-        sentences.append(f"It overlapped {rivals}, so on a shared GPU it may have lost cache.")
-    return wrap(" ".join(sentences), width) + table(case.budget_rows())
+def spill_warning(lines: Iterable[str]) -> str | None:
+    """Return a sentence on the layers that these lines of output show on the CPU, if any."""
+    transcript = Transcript()
+    for line in lines:
+        transcript.feed(line)
+    warnings = filter(None, map(spill.warning, reversed(transcript.report().others)))
+    return next(warnings, None)

@@ -92,7 +92,7 @@ HEALTHY = vllm(
 
 # name: (log, its one failure's kind, what the answer must say)
 FAILURES = {
-    "too big": (TOO_BIG, "no_kv_memory", ["1.25 GiB short", "budget is not in the log", "race"]),
+    "too big": (TOO_BIG, "no_kv_memory", ["1.25 GiB short", "budget at about 13.75 GiB", "race"]),
     "race": (
         SPEECH[0] + EMBED[0] + SPEECH[1] + EMBED[1],
         "no_kv_memory",

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 
 from gpuledger.api import wording
 from gpuledger.api.documents import Disturbance, Entry, LeaseState, Room
+from gpuledger.engines.messages import VLLM
 from gpuledger.explain.log.starts import LoggedStart
 from gpuledger.explain.report import Row
+
+DEFAULT_FRACTION = 0.9  # the lowest default of any vLLM
 
 _MOST_NAMED = 3
 
@@ -86,16 +89,31 @@ class Evidence:
         self.rivals = rivals
         self.audit = audit
         self.figures = figures = dict(start.figures)
-        if "k_bytes" in figures:
-            figures["kv_cache_bytes"] = figures.pop("k_bytes") + figures.pop("v_bytes")
         if "final_cache_bytes" in figures:
             figures["kv_cache_bytes"] = figures.pop("final_cache_bytes")
         if audit.capacity_bytes:
             figures.setdefault("total_bytes", audit.capacity_bytes)
         self._budget_label = "budget"
+        total, fraction = figures.get("total_bytes"), figures.get("fraction")
+        if start.engine == VLLM and total and fraction:
+            figures.setdefault("budget_bytes", round(total * fraction))
         if audit.claimed_bytes and "budget_bytes" not in figures:
             figures["budget_bytes"] = audit.claimed_bytes
-            self._budget_label = "budget (the lease's claim)"
+            self._budget_label = "budget (its claim)"
+        if total and not fraction and "arguments" in start.words and "budget_bytes" not in figures:
+            figures["budget_bytes"] = round(total * DEFAULT_FRACTION)
+            self._budget_label = f"budget (at a default fraction of {DEFAULT_FRACTION})"
+
+    @property
+    def gpu(self) -> str:
+        """Name the GPU that the figures are of, as the subject of a sentence."""
+        if "gpu" in self.figures:
+            return f"GPU {self.figures['gpu']}"
+        rank = self.start.fullest.partition("pid=")[0]
+        return f"The GPU of rank {rank}" if rank else "The GPU"
+
+    def fullest_sentence(self) -> str:
+        return f"{self.gpu} was the fullest, so its figures rule." if self.start.fullest else ""
 
     @property
     def clean(self) -> bool:
@@ -120,6 +138,7 @@ class Evidence:
             ("weights_bytes", "" if "consumed_bytes" in figures else "weights"),
             ("non_torch_bytes", "non-torch memory (and what neighbours took)"),
             ("activation_bytes", "peak activations"),
+            ("state_bytes", "Mamba state"),
         )
         rows = [(label, figures[name]) for name, label in labels if label and name in figures]
         budget, cache = figures.get("budget_bytes"), figures.get("kv_cache_bytes")

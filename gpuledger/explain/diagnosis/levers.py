@@ -7,10 +7,12 @@ the figures show that it cannot help.
 
 import math
 
+from gpuledger.engines.messages import OLLAMA, TENSORRT, VLLM, libraries
+from gpuledger.explain.diagnosis import cards
 from gpuledger.explain.diagnosis.evidence import Evidence
-from gpuledger.explain.log.messages import LLAMA, SGLANG, VLLM
+from gpuledger.explain.diagnosis.settings import MemorySettings, settings_of
 from gpuledger.explain.report import gib
-from gpuledger.units import GIB, HEADROOM_BYTES, MARGIN_BYTES
+from gpuledger.units import GIB, HEADROOM_BYTES
 
 IN_TURN = (
     "Start one engine at a time, with the same settings: put `gpuledger run --` before each"
@@ -19,9 +21,7 @@ IN_TURN = (
 RETRY = "Start it again while nothing else on the card is starting or stopping. Change no setting."
 FIND_NEIGHBOURS = "See who else is on the card (`gpuledger status`, or nvidia-smi)"
 
-_FRACTION_FLAGS = {VLLM: "--gpu-memory-utilization", SGLANG: "--mem-fraction-static"}
-# Above this, most cards have no room left for the CUDA context and the engine's margin.
-HIGHEST_FRACTION = 0.97
+HIGHEST_FRACTION = cards.HIGHEST_FRACTION
 
 
 def round_down(fraction: float) -> float:
@@ -32,8 +32,17 @@ def round_up(fraction: float) -> float:
     return math.ceil(fraction * 100 - 1e-6) / 100
 
 
-def _for(case: Evidence, vllm: str = "", sglang: str = "", llama: str = "", other: str = "") -> str:
-    return {VLLM: vllm, SGLANG: sglang, LLAMA: llama}.get(case.start.engine, other)
+def _settings(case: Evidence) -> MemorySettings:
+    return settings_of(case.start.engine)
+
+
+def _library(case: Evidence) -> str:
+    return case.start.error.message.library if case.start.error else ""
+
+
+def find_neighbours(case: Evidence) -> str:
+    is_amd = _library(case) == libraries.ROCM
+    return "See who else is on the card (rocm-smi --showpids)" if is_amd else FIND_NEIGHBOURS
 
 
 def at_its_highest(case: Evidence) -> bool:
@@ -42,44 +51,60 @@ def at_its_highest(case: Evidence) -> bool:
 
 def higher_fraction(case: Evidence, more_bytes: float | None, purpose: str) -> str:
     """Advise raising vLLM's budget by `more_bytes`, unless the card has no room for that."""
-    flag, figures = _FRACTION_FLAGS[VLLM], case.figures
+    flag, figures = settings_of(VLLM).fraction, case.figures
     cost = "Costs memory that neighbours could use."
-    budget, total, now = map(figures.get, ("budget_bytes", "total_bytes", "fraction"))
+    budget, total = figures.get("budget_bytes"), figures.get("total_bytes")
+    if total and not budget and more_bytes:
+        budget = cards.inferred_budget_bytes(case)
     if at_its_highest(case) and not (budget and total and more_bytes):
         return ""
     if more_bytes is None:
         return f"Raise {flag}, if the card has room. {cost}"
-    if not budget and now:
-        least_card_bytes = (more_bytes + HEADROOM_BYTES) / (1 - now)
-        return (
-            f"Raise {flag} from {now:g}, by {gib(more_bytes)} as a share of the card, {purpose}."
-            f" That fits only on a card of {gib(least_card_bytes)} or more. {cost}"
-        )
     if not budget:
-        return (
-            f"If the card has {gib(more_bytes)} more to give, raise {flag} by that share of the"
-            f" card, {purpose}. {cost}"
-        )
+        return f"{_higher_on_an_unknown_card(case, more_bytes, purpose)} {cost}"
     wanted = budget + more_bytes
-    room = case.audit.room_bytes or (total - HEADROOM_BYTES if total else None)
+    room = case.audit.room_bytes or (cards.largest_budget_bytes(total) if total else None)
     if room and wanted > room:
         return ""
     if not total:
         return f"Raise {flag} to a budget of {gib(wanted)}, if that is free, {purpose}. {cost}"
+    if "budget_bytes" not in figures:
+        return f"Raise {flag} by {round_up(more_bytes / total):.2f}, {purpose}. {cost}"
     fraction = figures["suggested_fraction"] = round_up(wanted / total)
     return f"Raise to {flag} {fraction:.2f} ({gib(fraction * total)}), {purpose}. {cost}"
 
 
+def _higher_on_an_unknown_card(case: Evidence, more_bytes: float, purpose: str) -> str:
+    flag, now = settings_of(VLLM).fraction, case.figures.get("fraction")
+    if not now:
+        more = gib(more_bytes)
+        return f"If the card has {more} more to give, raise {flag} by that share of it, {purpose}."
+    card = cards.inferred_card_bytes(case)
+    if card and now * card + more_bytes <= cards.largest_budget_bytes(card):
+        fraction = case.figures["suggested_fraction"] = round_up(now + more_bytes / card)
+        return (
+            f"Raise to {flag} {fraction:.2f}, {purpose}. By the log's figures, the card has at"
+            f" least {card / GIB:.0f} GiB."
+        )
+    least_card = gib((more_bytes + HEADROOM_BYTES) / (1 - now))
+    return (
+        f"On a card of {least_card} or more, raise {flag} from {now:g}, by {gib(more_bytes)} as a"
+        f" share of the card, {purpose}."
+    )
+
+
 def lower_fraction(case: Evidence) -> str:
     """Advise lowering the fraction by the size of the failed allocation, plus a margin."""
-    flag, figures = _FRACTION_FLAGS.get(case.start.engine), case.figures
+    flag, figures = _settings(case).fraction, case.figures
     if not flag:
         return ""
     total, fraction = figures.get("total_bytes"), figures.get("fraction")
     cost = "Do not raise it: this memory comes from outside the cache. Costs some KV cache."
-    if not total:
+    if case.start.engine == TENSORRT:  # its fraction is of what the weights leave
+        return f"Lower {flag} (0.9 by default) a tenth at a time. Costs some KV cache."
+    if not total or total < 0:
         return f"Lower {flag} a few hundredths at a time. {cost}"
-    step = round_up((figures.get("tried_bytes", 0) + MARGIN_BYTES) / total)
+    step = round_up((figures.get("tried_bytes", 0) + cards.margin_bytes(total)) / total)
     if step >= (fraction or 1) or step * total >= figures.get("kv_cache_bytes", total):
         return ""
     if not fraction:
@@ -88,8 +113,38 @@ def lower_fraction(case: Evidence) -> str:
     return f"Lower the fraction from {fraction:g}: {flag} {lower:.2f}. {cost}"
 
 
+def more_overhead(case: Evidence) -> str:
+    """Advise Ollama's reserve. It has no fraction, and places layers by an estimate."""
+    if case.start.engine != OLLAMA:
+        return ""
+    return (
+        f"Ollama's estimate was too low: set OLLAMA_GPU_OVERHEAD={2 * GIB} (bytes) or more, so that"
+        " it leaves that much free on each GPU. Some layers may move to the CPU."
+    )
+
+
+def smaller_nccl_buffers(case: Evidence) -> str:
+    if _library(case) != libraries.NCCL:
+        return ""
+    return (
+        "NCCL's buffers are outside the engine's budget. NCCL_MAX_NCHANNELS=4 and"
+        " NCCL_NVLS_ENABLE=0 shrink them. May slow the traffic between GPUs."
+    )
+
+
+def defragment(case: Evidence) -> str:
+    idle, tried = case.figures.get("idle_bytes", 0), case.figures.get("tried_bytes", 0)
+    if idle < max(2 * tried, GIB):
+        return ""
+    platform = "HIP" if _library(case) == libraries.ROCM else "CUDA"
+    return (
+        f"PyTorch held {gib(idle)} in pieces too small to use: set"
+        f" PYTORCH_{platform}_ALLOC_CONF=expandable_segments:True (not with vLLM's sleep mode)."
+    )
+
+
 def eager(case: Evidence) -> str:
-    flag = _for(case, "--enforce-eager", "--disable-cuda-graph")
+    flag = _settings(case).eager
     if not flag or "eager" in case.start.words:
         return ""
     graphs = case.figures.get("graph_bytes")
@@ -98,15 +153,16 @@ def eager(case: Evidence) -> str:
 
 
 def multimodal(case: Evidence) -> str:
-    return _for(
-        case,
+    if case.start.engine != VLLM:
+        return ""
+    return (
         """For a multimodal model, --limit-mm-per-prompt '{"image":1,"video":0}' shrinks the"""
-        " activation peak. Clients can then send no more than that.",
+        " activation peak. Clients can then send no more than that."
     )
 
 
 def fewer_sequences(case: Evidence) -> str:
-    flag = _for(case, "--max-num-seqs", "--max-running-requests", "--parallel")
+    flag = _settings(case).sequences
     if not flag:
         return "Use smaller batches or shorter inputs. Costs throughput."
     running = case.figures.get("running_requests")
@@ -121,16 +177,22 @@ def fewer_sequences(case: Evidence) -> str:
 
 
 def smaller_steps(case: Evidence) -> str:
-    flag = _for(case, "--max-num-batched-tokens", "--chunked-prefill-size", "--ubatch-size")
+    flag, tokens = _settings(case).step, case.figures.get("step_tokens")
+    if "v0" in case.start.words:
+        return (
+            f"Lower {_settings(case).context}, which sets the activation peak in this version."
+            " Clients are affected: longer requests are refused."
+        )
+    if tokens:
+        return (
+            f"Set {flag} {int(tokens) // 2} (it was {tokens}), and --max-input-tokens no higher."
+            " Clients are affected: longer prompts are refused."
+        )
     return flag and f"Halve {flag}, which sets the activation peak. Long prompts start later."
 
 
 def fp8_cache(case: Evidence) -> str:
-    flag = _for(
-        case,
-        "--kv-cache-dtype fp8",
-        llama="--cache-type-k q8_0 --cache-type-v q8_0 --flash-attn on",
-    )
+    flag = _settings(case).small_cache
     if not flag or "kv_dtype" in case.start.words:
         return ""
     needed, cache = case.figures.get("needed_bytes"), case.figures.get("kv_cache_bytes")
@@ -143,7 +205,9 @@ def fp8_cache(case: Evidence) -> str:
 
 def shorter_context(case: Evidence, tokens: float | None) -> str:
     """Advise a context a little under `tokens`, as the most that fits varies between starts."""
-    flag = _for(case, "--max-model-len", "--context-length", "--ctx-size")
+    flag = _settings(case).context
+    if not flag:
+        return ""
     cost = "Clients are affected: longer requests are refused."
     if tokens is None:
         return f"Set a lower {flag}. {cost}"
@@ -156,26 +220,29 @@ def shorter_context(case: Evidence, tokens: float | None) -> str:
 
 
 def quantization(case: Evidence) -> str:
-    if case.start.engine == LLAMA:
+    if case.start.runs_on_ggml:
         return "Use a smaller quantization of the model (Q4_K_M, say). Costs some accuracy."
     if "quantization" in case.start.words:
         return ""
-    weights = case.figures.get("weights_bytes", 0)
-    if 0 < weights < case.figures.get("short_bytes", 0):
-        return ""  # it would be short with no weights at all
-    saving = f"about {gib(weights / 2)}" if weights >= GIB else "about half"
-    how = "--quantization fp8, or a quantized checkpoint" if case.start.engine else "8 bits"
+    weights, short = case.figures.get("weights_bytes", 0), case.figures.get("short_bytes", 0)
+    if 0 < weights * 0.75 < short:
+        return ""  # it would be short even with 4-bit weights
+    how, saving = _settings(case).small_weights, "about half"
+    if 0 < weights / 2 < short:
+        how = "a 4-bit checkpoint, such as AWQ or GPTQ, as 8 bits save too little"
+        saving = f"up to {gib(weights * 0.75)}"
+    elif weights >= GIB:
+        saving = f"about {gib(weights / 2)}"
     return f"Quantize the weights ({how}): saves {saving} if they are 16-bit. Costs some accuracy."
 
 
 def fewer_layers(case: Evidence) -> str:
-    layers = case.figures.get("gpu_layers")
+    flag, layers = _settings(case).layers, case.figures.get("gpu_layers")
     below = f" below {layers}" if layers else ""
-    return _for(case, llama=f"Lower --n-gpu-layers{below}: the rest run on the CPU, more slowly.")
+    return flag and f"Lower {flag}{below}: the rest run on the CPU, more slowly."
 
 
 def more_gpus(case: Evidence) -> str:
-    size = int(case.figures.get("tensor_parallel_size", 1)) * 2
-    flag = _for(case, f"--tensor-parallel-size {size}", f"--tp-size {size}", "--tensor-split")
+    flag = _settings(case).split.format(int(case.figures.get("tensor_parallel_size", 1)) * 2)
     cost = "Takes those GPUs from other work."
     return flag and f"Last, split the model over more GPUs: {flag}. {cost}"

@@ -3,14 +3,15 @@
 import math
 from typing import NamedTuple
 
-from gpuledger.explain.diagnosis import levers
+from gpuledger.engines.messages import OLLAMA, SGLANG, TGI, VLLM, Stage, libraries, unknown
+from gpuledger.explain.diagnosis import cards, levers
 from gpuledger.explain.diagnosis.evidence import Evidence, listed, movements, names
-from gpuledger.explain.log.messages import LLAMA, Stage
 from gpuledger.explain.report import Diagnosis, Row, gib
 from gpuledger.units import GIB, format_size
 
 # A process holds a context and its libraries' buffers beyond what PyTorch accounts for.
 _MOST_OVERHEAD_BYTES = 4 * GIB
+_TOO_LARGE = "weights, which exceed the budget"
 
 
 class _Situation(NamedTuple):
@@ -36,14 +37,14 @@ def out_of_memory(case: Evidence) -> Diagnosis:
     if figures.get("tried_bytes", -math.inf) > figures.get("total_bytes", math.inf):
         return _larger_than_the_card(case)
     situation, holders = _situation(case), _holders(case)
-    gpu = f"GPU {figures['gpu']}" if "gpu" in figures else "The GPU"
-    facts = f"{gpu} ran out of memory{situation.when}"
+    facts = f"{case.gpu} ran out of memory{situation.when}"
     if "tried_bytes" in figures:
         facts += f": {format_size(figures['tried_bytes'], 2)} more was asked for"
         if "free_bytes" in figures:
             facts += f", with {format_size(figures['free_bytes'], 2)} free"
-    cause = [f"{facts}.", holders.sentence, situation.remark]
-    memory, advice = situation.memory, [_defragment(case), *situation.advice]
+    cause = [f"{facts}.", _source(case), holders.sentence, situation.remark]
+    memory, advice = situation.memory, [levers.defragment(case), *situation.advice]
+    advice.insert(2, levers.smaller_nccl_buffers(case))
     observed = holders.others_bytes is not None and not holders.guessed and bool(situation.when)
     serving = case.start.stopped_at is Stage.SERVING
     # A lower bound on the bytes that the failed allocation lacked.
@@ -57,9 +58,11 @@ def out_of_memory(case: Evidence) -> Diagnosis:
         advice.insert(0, "Stop, shrink or move that neighbour, then start again.")
     elif held > GIB and held >= short:
         memory = f"a neighbour's, leaving too little for {memory}"
-        advice.insert(0, f"{levers.FIND_NEIGHBOURS}, and stop, shrink or move the neighbour.")
+        advice.insert(0, f"{levers.find_neighbours(case)}, and stop, shrink or move the neighbour.")
     elif holders.others_bytes is None:
-        advice.insert(0, f"{levers.FIND_NEIGHBOURS}: this log does not say.")
+        # Ollama has already allowed for what its neighbours held when it began.
+        at = 2 if case.start.engine == OLLAMA or memory == _TOO_LARGE else 0
+        advice.insert(at, f"{levers.find_neighbours(case)}: this log does not say.")
     elif (taken or held > GIB) and (still := short - max(taken, held)) > 0:
         cause.insert(-1, f"That is secondary: alone on the card it would be {gib(still)} short.")
     if givers := case.audit.givers:
@@ -69,6 +72,19 @@ def out_of_memory(case: Evidence) -> Diagnosis:
     elif case.rivals and not serving and not case.audit.takers:
         cause.append(f"Its start-up overlaps that of {names(case.rivals)} in this log.")
     return Diagnosis(memory, observed, cause, advice, holders.rows)
+
+
+def _source(case: Evidence) -> str:
+    """Say what else the error itself shows."""
+    error, figures = case.start.error, case.figures
+    if error and error.message is unknown.SUSPECT:
+        return f"This message is not one that gpuledger knows: `{error.quote}`"
+    if "free_before_bytes" in figures and "total_bytes" in figures:
+        free, total = gib(figures["free_before_bytes"]), gib(figures["total_bytes"])
+        return f"Before that step, {free} of {total} was free."
+    if error and error.message.library == libraries.NCCL:
+        return "The allocation was NCCL's."
+    return case.fullest_sentence()
 
 
 def _larger_than_the_card(case: Evidence) -> Diagnosis:
@@ -94,36 +110,92 @@ def cache_exhausted(case: Evidence) -> Diagnosis:
 
 def _situation(case: Evidence) -> _Situation:
     stage = case.start.stopped_at
-    if case.start.kind == "oom_loading":
-        when = " during start-up" if stage is Stage.UNKNOWN else " while loading weights"
-        advice = [levers.fewer_layers(case), levers.quantization(case), levers.more_gpus(case)]
-        remark = "The fraction and cache settings will not help: they act only after loading."
-        if stage is Stage.UNKNOWN:
-            remark = "The log does not show at which step; weights come first."
-        return _Situation("weights", when, remark, advice)
     if stage is Stage.ASLEEP:
         return _waking(case)
-    if stage is Stage.CACHING and case.start.engine == LLAMA:
+    if case.start.kind == "oom_loading":
+        situation = _loading(case)
+    elif stage is Stage.CACHING and case.start.runs_on_ggml:
         advice = [levers.shorter_context(case, None), levers.fp8_cache(case)]
-        advice += [levers.fewer_layers(case), levers.more_gpus(case)]
-        return _Situation("KV cache", " while allocating the KV cache", "", advice)
-    if stage is Stage.PROFILING:
+        advice += [levers.more_overhead(case), levers.fewer_layers(case), levers.more_gpus(case)]
+        situation = _Situation("KV cache", " while allocating the KV cache", "", advice)
+    elif stage is Stage.PROFILING:
         advice = [levers.smaller_steps(case), levers.multimodal(case), levers.fewer_sequences(case)]
         advice += [levers.quantization(case), levers.more_gpus(case)]
         remark = "There was no cache yet, so the fraction will not help."
-        return _Situation("activations", " in the profiling run", remark, advice)
-    lower, fewer = levers.lower_fraction(case), levers.fewer_sequences(case)
+        situation = _Situation("activations", " in the profiling run", remark, advice)
+    else:
+        situation = _after_sizing(case)
+    return _weights_too_large(case, situation.when) or situation
+
+
+def _loading(case: Evidence) -> _Situation:
+    advice = [levers.more_overhead(case), levers.fewer_layers(case), levers.quantization(case)]
+    if case.start.stopped_at is Stage.LOADING:
+        remark = "The fraction and cache settings will not help: they act only after loading."
+        remark = "" if case.start.engine == OLLAMA else remark
+        return _Situation(
+            "weights", " while loading weights", remark, [*advice, levers.more_gpus(case)]
+        )
+    advice += [levers.shorter_context(case, None), levers.more_gpus(case)]
+    remark = "The log does not show at which step; weights come first."
+    return _Situation("weights", " during start-up", remark, advice)
+
+
+def _after_sizing(case: Evidence) -> _Situation:
+    stage = case.start.stopped_at
+    lower = levers.lower_fraction(case) or levers.more_overhead(case)
+    fewer, steps = levers.fewer_sequences(case), levers.smaller_steps(case)
     if stage is Stage.CACHING:
         return _Situation("KV cache", " while allocating the KV cache", "", [lower or fewer])
     if stage is Stage.CAPTURING:
         advice = [lower, fewer, levers.eager(case)]
         return _Situation("CUDA graphs", " while capturing CUDA graphs", "", advice)
-    advice = [lower, fewer, levers.smaller_steps(case), levers.fewer_layers(case)]
+    advice = [lower, fewer, steps]
+    if stage is Stage.WARMING and case.start.engine == TGI:
+        # It sizes its cache only after this warm-up.
+        advice = [steps, levers.quantization(case), levers.more_gpus(case)]
+    elif case.start.runs_on_ggml:
+        advice = [
+            lower,
+            steps,
+            levers.shorter_context(case, None),
+            fewer,
+            levers.fewer_layers(case),
+        ]
     if stage is Stage.UNKNOWN:
-        remark = "The log does not show whether it was starting or serving: include earlier lines."
-        return _Situation("activations", "", remark, advice)
+        remark = (
+            "The stage is unknown: the log does not show whether it was starting or serving."
+            " Include earlier lines."
+        )
+        advice.append(levers.quantization(case))
+        return _Situation("memory of an unknown kind", "", remark, advice)
     when = " while serving" if stage is Stage.SERVING else " during warm-up"
     return _Situation("activations", when, "", advice)
+
+
+def _weights_too_large(case: Evidence, when: str) -> _Situation | None:
+    """Blame weights that exceed the budget. Curing the failed step would only delay the failure."""
+    figures, start = case.figures, case.start
+    weights, total = figures.get("weights_bytes"), figures.get("total_bytes")
+    had_room = figures.get("kv_cache_bytes", 0) > 0 or start.is_ready
+    if start.engine not in (VLLM, SGLANG) or had_room or not weights or not total or total < 0:
+        return None
+    budget = figures.get("budget_bytes") or total * figures.get("fraction", 0)
+    if weights < (budget or cards.largest_budget_bytes(total)):
+        return None
+    limit = (
+        f"the whole budget of {gib(budget)}" if budget else "any budget that the card has room for"
+    )
+    remark = (
+        f"The weights alone take {gib(weights)}, which is {weights / total:.0%} of the card and"
+        f" more than {limit}. No batch or cache setting can make up for that."
+    )
+    figures["short_bytes"] = weights - (budget or cards.largest_budget_bytes(total))
+    advice = [levers.quantization(case), levers.more_gpus(case)]
+    if start.engine == VLLM and budget:
+        more_bytes = weights - budget + figures.get("tried_bytes", 0) + cards.margin_bytes(total)
+        advice.insert(1, levers.higher_fraction(case, more_bytes, "to hold the weights"))
+    return _Situation(_TOO_LARGE, when, remark, advice)
 
 
 def _waking(case: Evidence) -> _Situation:
@@ -141,16 +213,6 @@ def _waking(case: Evidence) -> _Situation:
     return _Situation("weights and KV cache", " while waking", remark, advice)
 
 
-def _defragment(case: Evidence) -> str:
-    idle, tried = case.figures.get("idle_bytes", 0), case.figures.get("tried_bytes", 0)
-    if idle < max(2 * tried, GIB):
-        return ""
-    return (
-        f"PyTorch held {gib(idle)} in pieces too small to use: set"
-        " PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (not with vLLM's sleep mode)."
-    )
-
-
 def _holders(case: Evidence) -> _Holders:
     """Work out from PyTorch's message how much the engine and its neighbours held."""
     figures, others = case.figures, dict(case.start.processes)
@@ -161,6 +223,10 @@ def _holders(case: Evidence) -> _Holders:
         figures["own_pid"], figures["own_bytes"] = guess, own
         sentence = f"Process {guess} is probably the engine itself, under its host PID. "
     total, free = figures.get("total_bytes"), figures.get("free_bytes")
+    if own is None and total and free is not None and not others and "torch_bytes" in figures:
+        # ROCm and older versions give only PyTorch's own part, which may still fill the card.
+        least = figures["torch_bytes"] + figures.get("idle_bytes", 0)
+        own = least if total - free - least <= GIB else None
     if own is None or not total or free is None:
         return _Holders(None, "", [])
     ranked = sorted(others.items(), key=lambda process: -process[1])

@@ -1,46 +1,96 @@
 """Diagnoses the failures that an engine reports itself, while it sizes its memory."""
 
 import math
-from dataclasses import replace
 
-from gpuledger.explain.diagnosis import levers
-from gpuledger.explain.diagnosis.evidence import Evidence, LedgerEvidence, movements, names
-from gpuledger.explain.log.messages import SGLANG, Stage
-from gpuledger.explain.log.starts import LoggedStart
-from gpuledger.explain.report import Diagnosis, gib
-from gpuledger.units import GIB, MARGIN_BYTES
+from gpuledger.engines.messages import SGLANG
+from gpuledger.explain.diagnosis import cards, levers
+from gpuledger.explain.diagnosis.evidence import Evidence, movements
+from gpuledger.explain.diagnosis.neighbours import NEIGHBOUR, weigh
+from gpuledger.explain.report import Diagnosis, Row, gib
+from gpuledger.units import GIB
 
-_NEIGHBOUR = "a neighbour's"
-_CHARGED = "The engine counts what others allocate while it starts as its own."
+# Smaller steps and no CUDA graphs seldom save more than this.
+_MOST_TRIMMED_BYTES = 3 * GIB // 2
 _BLOCK_SIZES = [1 << power for power in range(11)]
-# What an engine may hold beyond its logged weights and cache: context, activations and graphs.
-_UNLOGGED_BYTES = 3 * GIB
 
 
 def no_kv_memory(case: Evidence) -> Diagnosis:
-    cache = case.figures.get("kv_cache_bytes")
+    figures = case.figures
+    cache, weights, budget = map(figures.get, ("kv_cache_bytes", "weights_bytes", "budget_bytes"))
     short = -cache if cache is not None and cache < 0 else None
     facts = "Nothing was left for the KV cache."
     if short:
-        case.figures["short_bytes"] = short
+        figures["short_bytes"] = short
         facts = f"It was {gib(short)} short before any KV cache."
+    memory, cause = "weights and activations", [facts, case.fullest_sentence()]
+    smaller = _smaller_model(case, short)
+    if weights and budget and weights >= budget:
+        memory, smaller = "weights, which exceed the budget", [levers.quantization(case)]
+        cause.append(f"The weights alone take {gib(weights)}, of a budget of {gib(budget)}.")
     if case.start.engine == SGLANG:
-        fraction = _higher_static_fraction(case)
+        higher = _higher_static_fraction(case)
+        advice = [higher, levers.quantization(case)]
     else:
-        more_bytes = short and short + GIB
-        fraction = levers.higher_fraction(case, more_bytes, "to leave 1 GiB for the cache")
-    advice = [
-        fraction,
-        levers.eager(case) if case.start.engine != SGLANG else "",
-        levers.multimodal(case),
-        levers.quantization(case),
-        levers.more_gpus(case),
-    ]
-    cause = [facts, "" if fraction else "The card has no room for a large enough fraction."]
-    if "budget_bytes" not in case.figures and case.start.engine != SGLANG:
-        cause.append("Its budget is not in the log.")
-    alone = Diagnosis("weights and activations", case.clean, cause, advice, case.budget_rows())
-    return _weigh_race(case, alone, short)
+        higher, advice = _room_for_a_cache(case, short, smaller)
+        cause.append(_budget_sentence(case))
+    cause.append("" if higher else "The card has no room for a large enough fraction.")
+    advice.append(levers.more_gpus(case))
+    return weigh(case, Diagnosis(memory, case.clean, cause, advice, case.budget_rows()), short)
+
+
+def _room_for_a_cache(
+    case: Evidence, short_bytes: float | None, others: list[str]
+) -> tuple[str, list[str]]:
+    """Return the advice to raise the fraction, and all the advice in order."""
+    margin = cards.margin_bytes(case.figures.get("total_bytes"))
+    for cache_bytes in (margin, margin / 4):
+        more_bytes = short_bytes and short_bytes + cache_bytes
+        purpose = f"to leave {gib(cache_bytes)} for the cache"
+        if higher := levers.higher_fraction(case, more_bytes, purpose):
+            break
+    return higher, _in_order(case, higher, more_bytes, others)
+
+
+def _in_order(
+    case: Evidence, higher: str, more_bytes: float | None, others: list[str]
+) -> list[str]:
+    """Put a higher fraction first only if the card is known or seems to have room for it."""
+    figures = case.figures
+    is_checked = "budget_bytes" in figures or (
+        "total_bytes" in figures and cards.inferred_budget_bytes(case)
+    )
+    leads = (more_bytes and is_checked) or cards.could_grow(case, more_bytes)
+    return [higher, *others] if leads else [*others, higher]
+
+
+def _smaller_model(case: Evidence, short_bytes: float | None) -> list[str]:
+    """Return the ways to shrink the model, with those first that can save enough on their own."""
+    figures, short = case.figures, short_bytes or 0
+    activations = figures.get("activation_bytes", 2 * _MOST_TRIMMED_BYTES)
+    # Only versions that estimate the graphs take them out of the budget.
+    savings = {
+        levers.eager(case): figures.get("graph_bytes", 0),
+        levers.smaller_steps(case): activations / 2,
+        levers.quantization(case): math.inf,
+        levers.multimodal(case): 0,
+    }
+    return sorted(savings, key=lambda lever: savings[lever] <= short)
+
+
+def _budget_sentence(case: Evidence) -> str:
+    if "budget_bytes" in case.figures:
+        return ""
+    budget, card = cards.inferred_budget_bytes(case), cards.inferred_card_bytes(case)
+    if not budget or not card:
+        return "Its budget is not in the log."
+    sentence = f"Its weights and cache put its budget at about {gib(budget)} or more"
+    if "total_bytes" in case.figures:
+        return f"{sentence}."
+    fraction = "its fraction" if "fraction" in case.figures else "the default fraction"
+    return (
+        f"{sentence}. At {fraction}, that is a card of about {card / GIB:.0f} GiB or more:"
+        " `gpuledger explain --card SIZE` gives exact advice."
+    )
 
 
 def _higher_static_fraction(case: Evidence) -> str:
@@ -62,8 +112,12 @@ def _higher_static_fraction(case: Evidence) -> str:
 
 def kv_cache_too_small(case: Evidence) -> Diagnosis:
     figures = case.figures
+    if "mamba_blocks" in figures:
+        return _too_few_mamba_blocks(case)
     needed, cache = figures.get("needed_bytes"), figures.get("kv_cache_bytes")
     length, longest = figures.get("max_model_len"), figures.get("longest_tokens")
+    if not needed and cache and length and longest:
+        needed = figures["needed_bytes"] = round(cache * length / longest)
     request = f"one request of {length:,} tokens" if length else "one request of full length"
     facts, short, rows = f"The KV cache cannot hold {request}.", None, case.budget_rows()
     if needed and cache is not None and needed > cache:
@@ -72,65 +126,32 @@ def kv_cache_too_small(case: Evidence) -> Diagnosis:
         rows.append(("needed for one request", needed))
     shorter = levers.shorter_context(case, longest)
     higher = levers.higher_fraction(case, short, "to hold one such request")
-    advice = [higher, shorter, levers.fp8_cache(case)]
+    others = [shorter, levers.fp8_cache(case)]
     if not shorter or figures.get("weights_bytes", 0) > (cache or 0):
         # The cache gets what the model leaves, and the model left little.
-        advice += [levers.eager(case), levers.multimodal(case), levers.quantization(case)]
+        others += [levers.eager(case), levers.multimodal(case), levers.quantization(case)]
+    advice = _in_order(case, higher, short, others) if short else [*others, higher]
     advice.append(levers.more_gpus(case))
-    return _weigh_race(case, Diagnosis("KV cache", True, [facts], advice, rows), short)
+    cause = [facts, case.fullest_sentence()]
+    return weigh(case, Diagnosis("KV cache", True, cause, advice, rows), short)
 
 
-def _weigh_race(case: Evidence, alone: Diagnosis, short_bytes: float | None) -> Diagnosis:
-    """Decide whether a neighbour caused the shortfall. `alone` is the diagnosis if none did."""
-    if takers := case.audit.takers:
-        taken = case.figures["neighbour_bytes"] = case.audit.taken_bytes
-        cause = [alone.cause[0], f"During this start {movements(takers)}.", _CHARGED]
-        if short_bytes and taken <= short_bytes:
-            cause.append(f"Even without that it would be {gib(short_bytes - taken)} short.")
-            return replace(alone, observed=True, cause=cause)
-        advice = [levers.RETRY]
-        if not all(taker["lease"] for taker in takers):
-            advice.append("Start the neighbour with `gpuledger run --` too, so that it waits.")
-        return Diagnosis(_NEIGHBOUR, True, cause, advice, alone.rows)
-    if case.audit.verdict in ("clean", "corrected", "disturbed"):
-        return replace(alone, observed=True, cause=[*alone.cause, case.audit_sentence()])
-    if case.rivals:
-        return _race_in_the_log(case, alone, short_bytes)
+def _too_few_mamba_blocks(case: Evidence) -> Diagnosis:
+    figures = case.figures
+    blocks, sequences = figures["mamba_blocks"], figures["max_num_seqs"]
     cause = [
-        *alone.cause,
-        case.audit_sentence() or "The log shows no sign of a neighbour.",
-        "The alternative is a race with another process that allocated during the start. If the"
-        " same settings sometimes work, suspect that, and start engines with `gpuledger run`.",
+        f"The cache has {blocks:,} Mamba blocks, and each of {sequences:,} sequences needs its own."
     ]
-    return replace(alone, cause=cause)
-
-
-def _logged_bytes(rival: LoggedStart) -> float:
-    """Return a start's weights and cache, or infinity if its log does not bound them."""
-    figures = Evidence(rival, [], LedgerEvidence()).figures
-    weights = figures.get("consumed_bytes", figures.get("weights_bytes", math.inf))
-    cache = figures.get("kv_cache_bytes", math.inf if rival.stage >= Stage.CACHING else 0)
-    return weights + max(cache, 0) + figures.get("activation_bytes", 0)
-
-
-def _race_in_the_log(case: Evidence, alone: Diagnosis, short_bytes: float | None) -> Diagnosis:
-    """Decide whether an overlapping start caused the shortfall, with no audit to go by."""
-    overlap = f"Its start-up overlaps that of {names(case.rivals)} in this log"
-    logged = sum(map(_logged_bytes, case.rivals))
-    if short_bytes and short_bytes > logged + _UNLOGGED_BYTES * len(case.rivals):
-        too_little = f"the {gib(logged)} logged there is too little to explain this"
-        aside = f"{overlap}, but that is secondary: {too_little}."
-        return replace(alone, cause=[*alone.cause, aside])
-    cause = [alone.cause[0], f"{overlap}, so on a shared GPU a race is the likely cause.", _CHARGED]
-    advice = [levers.IN_TURN]
-    if survivors := [rival for rival in case.rivals if not rival.kind]:
-        who = names(survivors, "the other")
-        cache = survivors[0].figures.get("kv_cache_bytes") if len(survivors) == 1 else None
-        got = f" (it got {gib(cache)})" if cache else ""
-        cause.append(f"With no error, {who} probably lost cache too{got}.")
-        advice.append(f"Restart {who} in turn as well, to get that cache back.")
-    advice.append("If it also fails when started alone, explain that log: the cause is another.")
-    return Diagnosis(_NEIGHBOUR, False, cause, advice, alone.rows)
+    # The number of blocks varies a little between starts.
+    most = figures["suggested_max_num_seqs"] = max(1, int(blocks * 0.97))
+    cache = figures.get("kv_cache_bytes")
+    more_bytes = cache * (sequences / blocks - 1) if cache and 0 < blocks < sequences else None
+    advice = [
+        f"Set --max-num-seqs {most}, a little under the {blocks} that fit. Requests beyond that"
+        " wait in the queue.",
+        levers.higher_fraction(case, more_bytes, "to have a block for each sequence"),
+    ]
+    return Diagnosis("KV cache (Mamba blocks)", True, cause, advice, case.budget_rows())
 
 
 def not_enough_free(case: Evidence) -> Diagnosis:
@@ -139,19 +160,20 @@ def not_enough_free(case: Evidence) -> Diagnosis:
     evict = f"{levers.FIND_NEIGHBOURS}, and stop what is not needed, such as an earlier engine."
     if free is None or not total or not budget or not free <= min(total, budget):
         cause = ["Less memory was free at launch than the engine's fraction asks for."]
-        return Diagnosis(_NEIGHBOUR, True, cause, ["Lower --gpu-memory-utilization.", evict])
+        return Diagnosis(NEIGHBOUR, True, cause, ["Lower --gpu-memory-utilization.", evict])
     used = figures["in_use_bytes"] = total - free
     short = figures["short_bytes"] = budget - free
     cause = [
         f"{gib(used)} was already in use at launch, counting the engine's own CUDA context, so"
-        f" its budget was {gib(short)} more than was free."
+        f" its budget was {gib(short)} more than was free.",
+        case.fullest_sentence(),
     ]
     if takers := case.audit.takers:
         cause.append(f"During this start {movements(takers)}.")
     elif case.clean:
         cause.append("gpuledger saw nothing else move during this start: it was there before.")
     # The CUDA context already exists when vLLM checks, so subtract only the margin.
-    fraction = levers.round_down((free - MARGIN_BYTES) / total)
+    fraction = levers.round_down((free - cards.margin_bytes(total)) / total)
     lower = ""
     if fraction * total < max(budget / 10, GIB):
         cause.append(f"With {gib(free)} free, a fraction that fits is unlikely to hold the model.")
@@ -164,7 +186,7 @@ def not_enough_free(case: Evidence) -> Diagnosis:
         )
     rows = [("on the card", total), ("already in use", used), ("free", free), ("budget", budget)]
     advice = [evict, lower] if fraction * total < budget / 2 else [lower, evict]
-    memory = _NEIGHBOUR if used > GIB else "the CUDA context, which is outside the budget"
+    memory = NEIGHBOUR if used > GIB else "the CUDA context, which is outside the budget"
     return Diagnosis(memory, True, cause, advice if used > GIB else [lower or evict], rows)
 
 
@@ -176,6 +198,8 @@ def profiling_assertion(case: Evidence) -> Diagnosis:
         freed, rows = after - before, [("free before loading", before), ("free after it", after)]
     elif "used_before_bytes" in figures:
         freed = figures["used_before_bytes"] - figures["used_after_bytes"]
+    if freed == 0 and {"free_before_bytes", "used_before_bytes"} & figures.keys():
+        return _broken_meter(rows)
     if freed > 0:
         figures["freed_bytes"] = freed
     amount = f"at least {gib(freed)}" if freed > 0 else "memory"
@@ -192,7 +216,21 @@ def profiling_assertion(case: Evidence) -> Diagnosis:
         )
     wrap = "Start it with `gpuledger run --`, which waits until a stopped engine's memory is gone."
     advice = [levers.RETRY, "" if case.audit.verdict else wrap]
-    return Diagnosis(_NEIGHBOUR, case.audit.verdict != "clean", cause, advice, rows)
+    return Diagnosis(NEIGHBOUR, case.audit.verdict != "clean", cause, advice, rows)
+
+
+def _broken_meter(rows: list[Row]) -> Diagnosis:
+    cause = [
+        "The free memory that the driver reports did not move at all while the weights loaded, so"
+        " that figure is wrong. This happens under a vGPU or GPU-sharing layer, and on some"
+        " platforms other than CUDA. It is not a neighbour, and a second start will fail alike."
+    ]
+    advice = [
+        "Give the cache a fixed size with --kv-cache-memory-bytes, which skips the measurement.",
+        "Upgrade or remove whatever stands between the engine and the driver, so that"
+        " torch.cuda.mem_get_info() follows allocations.",
+    ]
+    return Diagnosis("none: the memory meter is broken", False, cause, advice, rows)
 
 
 def unbalanced_gpus(case: Evidence) -> Diagnosis:
@@ -201,7 +239,7 @@ def unbalanced_gpus(case: Evidence) -> Diagnosis:
         cause.append(f"During this start {movements(takers)}.")
     else:
         guess = "Either a neighbour holds memory on one GPU, or the cards are of unequal size."
-        cause += [guess, case.audit_sentence()]
+        cause += [guess, case.fullest_sentence(), case.audit_sentence()]
     advice = [
         f"{levers.FIND_NEIGHBOURS}. Stop or move a neighbour, or choose equal, equally free GPUs"
         " with CUDA_VISIBLE_DEVICES.",

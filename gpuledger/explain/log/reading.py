@@ -9,20 +9,22 @@ from itertools import chain
 
 import charset_normalizer
 
-from gpuledger.explain.log.messages import BY_PHRASE, Role
+from gpuledger.engines.messages import Role
+from gpuledger.explain.log.phrases import BY_PHRASE
 from gpuledger.explain.transcript import Transcript
 
 BLOCK_BYTES = 1 << 16
 
-# Traffic and traceback lines matter only near one of these phrases, or at the end of the log.
+# These matter only near another message, or at the end of the log.
+_MINOR = (Role.TRAFFIC, Role.PLACE, Role.SIGN, Role.EXCEPTION, Role.STOPPING)
 _PHRASES = [
     phrase.encode()
-    for phrase, message in BY_PHRASE.items()
-    if message.role not in (Role.TRAFFIC, Role.PLACE)
+    for phrase, meanings in BY_PHRASE.items()
+    if any(message.role not in _MINOR for message, _ in meanings)
 ]
 _LONGEST = max(map(len, _PHRASES))
 # Most phrases contain one of these stems, so a search for a stem rules out many phrases at once.
-_STEMS = (b"emory", b"oad", b"nit", b"odel", b"tarting")
+_STEMS = (b"emory", b"oad", b"nit", b"odel", b"tart", b"msg=", b"lloc", b"ail", b"lama", b"rror")
 _BY_STEM = {
     stem: [phrase for phrase in _PHRASES if stem in phrase]
     for stem in {next((stem for stem in _STEMS if stem in phrase), phrase) for phrase in _PHRASES}

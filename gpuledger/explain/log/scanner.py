@@ -4,22 +4,53 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
 
+from gpuledger.engines.messages import Message, Role
+from gpuledger.engines.messages.message import squeezed
 from gpuledger.explain.log import lines
-from gpuledger.explain.log.messages import BREAKDOWN, BY_PHRASE, Message, Role
+from gpuledger.explain.log.phrases import BY_PHRASE
 from gpuledger.explain.log.stamps import Stamp, read_stamp
 
-_PHRASE = re.compile("|".join(map(re.escape, sorted(BY_PHRASE, key=len, reverse=True))))
-_PROCESS_TAG = re.compile(r".*(?:\((\w{1,40}pid=\d{1,9})\)|:\d\d((?:[DTPE]P\d{1,4}){1,4})\])")
+# Grouped by first character, which is much faster. A phrase is tried before its own prefixes.
+_PHRASE = re.compile(
+    "|".join(
+        f"{re.escape(first)}(?:{'|'.join(re.escape(phrase[1:]) for phrase in phrases)})"
+        for first, phrases in groupby(sorted(BY_PHRASE, reverse=True), lambda phrase: phrase[0])
+    )
+)
+# A message's text runs to the next phrase, except that these may be part of it.
+_INSIDE_OTHERS = {
+    phrase
+    for phrase, meanings in BY_PHRASE.items()
+    if meanings[0].message.role in (Role.SIGN, Role.SUSPECT, Role.EXCEPTION)
+}
+_QUOTED = (Role.SUSPECT, Role.EXCEPTION, Role.DIED)
+_UNTIMED = (Role.TRAFFIC, Role.SIGN, Role.EXCEPTION)
+_PROCESS_TAG = re.compile(
+    r".*(?:\((\w{1,40}pid=\d{1,9})\)|:\d\d(?:\.\d{1,6})?((?:[A-Z_]{0,6}P\d{1,4}){1,6})\])"
+)
 _ENGINE_STAMP = re.compile(
     r".*(?:(?:INFO|ERROR|WARNING|DEBUG)(\d\d-\d{4}:\d\d:\d\d)|\[(\d{4}-\d\d-\d{4}:\d\d:\d\d))"
 )
 # A traceback quotes the `raise` statement with its message. That quotation is not a sighting.
 _SOURCE_CODE = re.compile(r"""(?:raise[\w.]{1,60}\(|,\(|[\])])f?["']$""")
 _HEAD_CHARS = 300
+_QUOTE_CHARS = 160
 _MESSAGE_CHARS = 4096
 _BUFFER_CHARS = 8 * _MESSAGE_CHARS
 _LINE = re.compile(rf"[^\r\n]{{1,{_BUFFER_CHARS}}}")
+
+
+class Quote(NamedTuple):
+    """A line as it was written, split where a phrase begins."""
+
+    before: str = ""
+    rest: str = ""
+
+    def __str__(self) -> str:
+        return " ".join((self.before + self.rest).split())
 
 
 @dataclass(frozen=True)
@@ -27,7 +58,9 @@ class Sighting:
     """One occurrence of a message in a log."""
 
     message: Message
+    engine: str  # the engine that prints this message, if only one does
     text: str
+    quote: Quote  # empty, unless a report may have to quote this message
     raised: bool  # it is an exception's message
     source: str
     host: str
@@ -75,27 +108,30 @@ class Scanner:
             self._held = None
 
     def _append(self, line: lines.Line) -> None:
-        squeezed = "".join(line.text.split())
-        if not squeezed or _is_ours(line):
+        text = squeezed(line.text)
+        if not text or _is_ours(line):
             return
         if line.source and line.source != self._source:
             self._search(keep=0)
             self._source = line.source
-        if line.time:
-            self._offsets.append(len(self._buffer))
-            self._lines.append(line)
-        self._buffer += squeezed
+        if not line.time and self._lines:  # a wrapped line's later parts have no prefixes
+            line = line._replace(time=self._lines[-1].time, host=self._lines[-1].host)
+        self._offsets.append(len(self._buffer))
+        self._lines.append(line)
+        self._buffer += text
         if len(self._buffer) > _BUFFER_CHARS:
             self._search(keep=_MESSAGE_CHARS)
 
     def _search(self, keep: int) -> None:
         """Report the messages that begin before the last `keep` characters, and forget them."""
         limit = len(self._buffer) - keep
-        match = _PHRASE.search(self._buffer, self._searched)
-        while match and match.start() < limit:
-            following = _PHRASE.search(self._buffer, match.end())
-            self._report(match, following.start() if following else len(self._buffer))
-            self._searched, match = match.end(), following
+        matches = list(_PHRASE.finditer(self._buffer, self._searched))
+        ends = [match.start() for match in matches if match[0] not in _INSIDE_OTHERS]
+        ends.append(len(self._buffer))
+        for match in matches:
+            if match.start() < limit:
+                self._report(match, ends[bisect_right(ends, match.start())])
+                self._searched = match.end()
         dropped = limit - _HEAD_CHARS if keep else limit
         first = max(0, bisect_right(self._offsets, dropped) - 1) if keep else len(self._offsets)
         self._buffer = self._buffer[dropped:]
@@ -109,23 +145,41 @@ class Scanner:
         if head.endswith(("'", '"')) and _SOURCE_CODE.search(head):
             return
         text = self._buffer[start : min(end, start + _MESSAGE_CHARS)]
-        message = BY_PHRASE[match[0]]
-        if message.error == "not_enough_free" and "onstartupisless" not in text[:99]:
-            if BREAKDOWN.phrases[0] not in text[:99]:
-                return
-            message = BREAKDOWN
+        meaning = next((m for m in BY_PHRASE[match[0]] if m.message.fits(head, text)), None)
+        if not meaning:
+            return
+        role = meaning.message.role
         tag = _PROCESS_TAG.match(head)
-        process = (tag[1] or tag[2]) if tag else ""
-        index = bisect_right(self._offsets, start)
-        line = self._lines[index - 1] if index else lines.Line("")
+        index = bisect_right(self._offsets, start) - 1
+        line = self._lines[index]
         clock = stamp = None
-        if message.role is not Role.TRAFFIC:
+        if role not in _UNTIMED:
             own = _ENGINE_STAMP.match(head)
             clock = read_stamp(own[1] or own[2]) if own else None
             stamp = read_stamp(line.time) or clock
-        raised = head.endswith("Error:")
-        self._on_sighting(
-            Sighting(message, text, raised, self._source, line.host, process, clock, stamp)
+        seen = Sighting(
+            *meaning,
+            text=text,
+            quote=self._quote(index, match) if role in _QUOTED else Quote(),
+            raised=head.endswith("Error:"),
+            source=self._source,
+            host=line.host,
+            process=(tag[1] or tag[2]) if tag else "",
+            clock=clock,
+            stamp=stamp,
+        )
+        self._on_sighting(seen)
+
+    def _quote(self, index: int, match: re.Match[str]) -> Quote:
+        """Return the line around a phrase, with its white space."""
+        last = bisect_right(self._offsets, match.end() - 1)
+        text = " ".join(line.text for line in self._lines[index:last])
+        spaced = re.compile(r"\s*".join(map(re.escape, match[0])))
+        found = spaced.search(text, match.start() - self._offsets[index])
+        at = found.start() if found else 0
+        before, rest = text[max(0, at - _QUOTE_CHARS) : at], text[at : at + _QUOTE_CHARS]
+        return Quote(
+            "..." * (at > _QUOTE_CHARS) + before, rest + "..." * (at + len(rest) < len(text))
         )
 
 

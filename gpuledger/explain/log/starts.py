@@ -1,18 +1,11 @@
-"""Groups a log's messages into starts. A start is one attempt of one engine, from its launch."""
+"""What a log says about one start: one attempt of one engine, from its launch."""
 
-from collections import deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpuledger.explain.log.messages import LLAMA, Role, Stage, processes
+from gpuledger.engines.messages import LLAMA, OLLAMA, Stage
 from gpuledger.explain.log.scanner import Sighting
 from gpuledger.explain.log.stamps import Stamp
-
-MOST_STARTS = 64
-MOST_FAILURES = 32
-# The ranks and tracebacks of one failure are logged within this many seconds of each other.
-_ECHO_SECONDS = 30
-_SETTINGS = ("fraction", "max_model_len", "blocks", "tensor_parallel_size")
 
 
 class Mark(NamedTuple):
@@ -49,6 +42,35 @@ class LoggedStart:
     error: Sighting | None = None
     last: Sighting | None = None
     gave_up: bool = False
+    is_engine_guessed: bool = False
+    is_stopping: bool = False
+    death: Sighting | None = None
+    exception: Sighting | None = None  # the first since it last made progress, or since it died
+    doubt: Sighting | None = None  # a failed allocation that may not be a failure on the GPU
+    fullest: str = ""  # the rank whose figures these are, if other ranks had more room
+    parts: dict[str, dict[str, float]] = field(default_factory=dict)  # figures by rank or by GPU
+
+    @property
+    def runs_on_ggml(self) -> bool:
+        return self.engine in (LLAMA, OLLAMA)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the log shows only which engine this is."""
+        ended = self.gave_up or self.death or self.doubt
+        return not (ended or self.last or self.place is not Stage.UNKNOWN)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.stopped_at >= Stage.SERVING
+
+    @property
+    def has_spilled(self) -> bool:
+        """Whether part of the model is on the CPU. One split layer may just span two GPUs."""
+        on_gpu, layers = self.figures.get("gpu_layers"), self.figures.get("model_layers")
+        if on_gpu is None or layers is None:
+            return False
+        return on_gpu < layers or self.figures.get("split_layers", 0) > 1
 
     @property
     def name(self) -> str:
@@ -88,153 +110,8 @@ class LoggedStart:
         stage = self.stopped_at
         if stage is Stage.UNKNOWN:
             return "oom_loading" if self.gave_up else "oom_serving"
-        if stage is Stage.CACHING and self.engine == LLAMA:
+        if stage is Stage.CACHING and self.runs_on_ggml:
             return "no_kv_memory"
         if stage <= Stage.LOADING:
             return "oom_loading"
         return {Stage.SERVING: "oom_serving", Stage.ASLEEP: "oom_waking"}.get(stage, "oom_warmup")
-
-
-class Repeat(NamedTuple):
-    """The latest of the starts that failed in the same way, and their count."""
-
-    start: LoggedStart
-    times: int
-
-
-class Starts:
-    """The latest starts in a log, and a tally of the failures among the older ones."""
-
-    def __init__(self) -> None:
-        self.recent: deque[LoggedStart] = deque()
-        self.forgot_failures = False
-        self._older: dict[object, Repeat] = {}
-        self._order = 0
-
-    def add(self, seen: Sighting) -> None:
-        self._order += 1
-        mark = Mark(self._order, seen.clock)
-        start = self._find(seen)
-        if start is None or _is_over(start, seen, mark):
-            start = self._open(seen, mark)
-        _record(start, seen, mark)
-
-    def failures(self) -> list[Repeat]:
-        """Return one entry for each distinct failure, the latest last."""
-        tally = dict(self._older)
-        for start in self.recent:
-            _count(tally, start)
-        return sorted(tally.values(), key=lambda repeat: repeat.start.settled.order)
-
-    def _find(self, seen: Sighting) -> LoggedStart | None:
-        """Return this source's latest start, unless the process tag points to an earlier start."""
-        latest = None
-        for start in reversed(self.recent):
-            if start.source == seen.source:
-                if not seen.process.startswith("EngineCore") or start.core == seen.process:
-                    return start
-                latest = latest or start
-        return latest
-
-    def _open(self, seen: Sighting, mark: Mark) -> LoggedStart:
-        if len(self.recent) == MOST_STARTS:
-            _count(self._older, self.recent.popleft())
-            if len(self._older) > MOST_FAILURES:
-                del self._older[next(iter(self._older))]
-                self.forgot_failures = True
-        self.recent.append(LoggedStart(seen.source, mark, mark))
-        return self.recent[-1]
-
-
-def _count(tally: dict[object, Repeat], start: LoggedStart) -> None:
-    if kind := start.kind:
-        settings = (frozenset(start.words.items()), *map(start.figures.get, _SETTINGS))
-        key = (start.source, kind, settings)
-        kept, times = tally.pop(key, (start, 0))
-        # Keep the start with the most figures: a restart may be cut short, or logged only in part.
-        tally[key] = Repeat(start if len(start.figures) >= len(kept.figures) else kept, times + 1)
-
-
-def _is_over(start: LoggedStart, seen: Sighting, mark: Mark) -> bool:
-    """Whether this message belongs to a later start than `start`."""
-    role, stage = seen.message.role, seen.message.stage
-    if role is Role.GAVE_UP:
-        return False
-    if start.gave_up:
-        return True
-    if seen.process.startswith("EngineCore") and start.core not in ("", seen.process):
-        # Data-parallel cores are ranks of one start; the same name with a new PID is not.
-        return seen.process.partition("pid=")[0] == start.core.partition("pid=")[0]
-    if role is Role.OPENS:
-        return start.stage >= stage or start.error is not None
-    if not start.error:
-        return role is Role.PROGRESS and stage <= Stage.LOADING and start.stage >= Stage.SERVING
-    if role is Role.PROGRESS:
-        return start.error.raised and seen.process == start.error.process
-    return role is not Role.TRAFFIC and (start.settled.seconds_to(mark) or 0) > _ECHO_SECONDS
-
-
-def _record(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
-    message = seen.message
-    start.engine = start.engine or message.engine
-    if seen.process.startswith("EngineCore"):
-        start.core = start.core or seen.process
-    match message.role:
-        case Role.GAVE_UP:
-            start.gave_up = True
-        case Role.PLACE:
-            # llama.cpp says what a buffer was for after it has failed to get it.
-            if not start.error or message.engine == LLAMA or message.stage is Stage.ASLEEP:
-                start.place = message.stage
-        case Role.ERROR:
-            _record_error(start, seen, mark)
-        case Role.TRAFFIC:
-            if not start.error and start.stage is not Stage.ASLEEP:
-                start.place = Stage.SERVING
-                start.figures |= message.read(seen.text)[0]
-        case _:
-            _record_progress(start, seen, mark)
-
-
-def _record_error(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
-    figures, _ = seen.message.read(seen.text)
-    if start.error and start.error.message.error != seen.message.error:
-        return
-    if start.error and seen.raised:
-        start.error = replace(start.error, raised=True)
-    if start.error and "tried_bytes" in start.figures and "tried_bytes" in figures:
-        return  # another rank's figures are of another GPU
-    if seen.message.error == "oom" and not start.error:
-        start.figures.pop("free_bytes", None)  # what was free at launch
-    in_sleep_allocator = "cumem_allocator" in seen.text[:200]
-    if seen.message.stage is not Stage.UNKNOWN:
-        start.place = seen.message.stage
-    elif in_sleep_allocator and start.stopped_at in (Stage.UNKNOWN, Stage.SERVING):
-        start.place = Stage.ASLEEP
-    start.figures |= figures
-    start.processes = processes(seen.text) or start.processes
-    if not start.error:
-        start.error = start.last = replace(seen, text="")
-        start.settled = mark
-        if start.stage >= Stage.SERVING:
-            start.began = mark  # its start-up ended long ago, and must not overlap later starts
-
-
-def _record_progress(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
-    figures, words = seen.message.read(seen.text)
-    stage = seen.message.stage
-    if start.error and not start.error.raised and stage is Stage.SERVING:
-        start.error = None  # it was a warning, or the engine found another way
-    if start.error:
-        return
-    if "model" in words and start.words.get("model", words["model"]) != words["model"]:
-        start.figures, start.words = {}, {}  # those were another engine's arguments
-    if "kv_cache_bytes" in figures and "kv_cache_bytes" in start.figures:
-        # Every rank gets the smallest rank's cache size.
-        figures["kv_cache_bytes"] = min(figures["kv_cache_bytes"], start.figures["kv_cache_bytes"])
-    start.figures |= figures
-    start.words |= words
-    if start.stage < Stage.SERVING:
-        start.settled, start.last = mark, replace(seen, text="")
-    start.stage = stage if stage >= Stage.SERVING else max(stage, start.stage)
-    start.place = Stage.UNKNOWN

@@ -60,7 +60,7 @@ def test_an_overlap_is_a_race_only_if_the_rival_may_have_taken_what_was_short(ri
     failure = only(service("b-1", beside) + service("a-1", short_by("20.00")))
     assert "overlaps that of b-1" in failure["cause"]
     assert ("neighbour" in failure["memory"]) == race
-    assert ("--quantization" in failure["advice"]) != race
+    assert ("Quantize" in failure["advice"]) != race
 
 
 def test_two_models_that_fail_alike_are_two_failures():
@@ -74,7 +74,7 @@ def test_a_fraction_is_raised_only_where_it_has_room_to_rise():
         settings = f"non-default args: {{'gpu_memory_utilization': {fraction}}}"
         return only(vllm(settings, process="APIServer pid=1") + short_by("1.50"))["advice"]
 
-    assert "only on a card of 40.00 GiB or more" in advice(0.9)
+    assert "On a card of 40.00 GiB or more" in advice(0.9)
     assert "--gpu-memory-utilization" not in advice(0.98) + advice(1.0)
 
 

@@ -1,0 +1,13 @@
+"""The log messages of each engine. The wrapper and `explain` both read them from here.
+
+message.py says what a message is. Each engine has one module, which lists its `MESSAGES` and names
+those that the wrapper watches. libraries.py has the messages that any engine may print, and
+unknown.py judges an allocation failure in a wording that no module knows.
+"""
+
+from gpuledger.engines.messages.message import Message, Role, Stage
+
+VLLM, SGLANG, LLAMA, OLLAMA = "vLLM", "SGLang", "llama.cpp", "Ollama"
+TENSORRT, TGI, CTRANSLATE2 = "TensorRT-LLM", "TGI", "CTranslate2"
+
+__all__ = ["Message", "Role", "Stage"]

@@ -1,0 +1,13 @@
+"""The messages of CTranslate2, which faster-whisper runs on."""
+
+from gpuledger.engines.messages.message import Stage, oom, place
+
+MESSAGES = (
+    oom(
+        Stage.UNKNOWN,
+        "CUDA failed with error out of memory|cuBLAS failed with status CUBLAS_STATUS_ALLOC_FAILED",
+    ),
+    place(Stage.LOADING, "faster_whisper/transcribe.py", only_if=r".{1,45}, in __init__"),
+    place(Stage.LOADING, "ctranslate2.models.|ctranslate2.Translator(|ctranslate2.Generator("),
+    place(Stage.SERVING, ", in generate_segment|, in generate_with_fallback|.translate_batch("),
+)

@@ -1,0 +1,74 @@
+"""SGLang's messages."""
+
+from gpuledger.engines.messages.message import (
+    Stage,
+    died,
+    failure,
+    opens,
+    place,
+    progress,
+    sign,
+    stopping,
+    traffic,
+)
+
+ARGUMENTS = opens(
+    Stage.CONFIGURED,
+    "server_args=ServerArgs(",
+    r"\bmodel_path='(?P<model>[^']{1,200})'",
+    r"mem_fraction_static=<<fraction>>[,)]",
+    r"max_running_requests=<<max_num_seqs>>[,)]",
+    r"\btp_size=<<tensor_parallel_size>>[,)]",
+    r"disable_cuda_graph=(?P<eager>True)",
+    r"\bquantization='?(?!None)(?P<quantization>[\w-]{1,40})",
+    r"kv_cache_dtype='?(?P<kv_dtype>fp8)",
+)
+BEGUN = progress(Stage.BEGUN, "Init torch distributed begin")
+# A rank may have several pools: a draft model's, or a sliding window's.
+POOL = progress(
+    Stage.WARMING,
+    "KV Cache is allocated",
+    r"^.{1,60} \#tokens: <<kv_cache_tokens>>,",
+    r"^.{1,99}? (?:KV size: <<kv_cache_bytes>>"
+    r"|K size: <<kv_cache_bytes>>, V size: <<kv_cache_bytes>>)",
+    is_pool=True,
+)
+READY = progress(Stage.SERVING, "The server is fired up")
+
+MESSAGES = (
+    sign("/sglang/srt/"),
+    ARGUMENTS,
+    BEGUN,
+    progress(Stage.LOADING, "Load weight begin", r"^\D{1,30} mem=<<free_bytes>>", is_pool=True),
+    progress(
+        Stage.CACHING,
+        "Load weight end",
+        r"^.{1,200}? avail mem=<<free_after_bytes>>(?:, mem usage=<<weights_bytes>>)?",
+        is_pool=True,
+    ),
+    progress(
+        Stage.CACHING,
+        "Mamba Cache is allocated",
+        r"conv_state size: <<state_bytes>>, ssm_state size: <<state_bytes>>"
+        r"(?:,? \w{1,40} size: <<state_bytes>>)? (?:,? \w{1,40} size: <<state_bytes>>)?",
+        is_pool=True,
+    ),
+    POOL,
+    READY,
+    traffic("Decode batch", r"req: <<running_requests>>,"),
+    failure(
+        "Loaded weights leave no GPU memory|Not enough memory. Please try to increase",
+        r"under --mem-fraction-static=<<fraction>>",
+        r"Raise --mem-fraction-static above <<least_fraction>>",
+        error="no_kv_memory",
+    ),
+    failure("Prefill out of memory. Try|Decode out of memory. Try", error="oom_serving"),
+    failure("The memory capacity is unbalanced", error="unbalanced_gpus"),
+    place(Stage.CAPTURING, "cuda graph begin|CUDA graph begin|Capture cuda graph failed"),
+    place(Stage.SERVING, ", in event_loop_normal|, in event_loop_overlap"),
+    place(Stage.ASLEEP, ", in resume_memory_occupation", is_late=True),
+    stopping("SIGTERM received"),
+    died(
+        Stage.UNKNOWN, "Scheduler hit an exception|Received sigquit from a child|Watchdog timeout"
+    ),
+)

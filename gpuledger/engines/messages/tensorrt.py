@@ -1,0 +1,47 @@
+"""TensorRT-LLM's messages."""
+
+from gpuledger.engines.messages.message import Message, Stage, died, oom, place, progress, sign
+
+
+def _not_created(stage: Stage, *components: str) -> Message:
+    return oom(
+        stage,
+        "|".join(f"following component could not be created: {name}" for name in components),
+        r"Total GPU memory \(GiB\): <<total_bytes>>",
+        r"before component creation attempt \(GiB\): (?P<free_before_bytes__0>\d{1,6}\.\d\d)",
+        is_common=True,
+    )
+
+
+MESSAGES = (
+    sign("[TRT-LLM]|[TensorRT-LLM]|-packages/tensorrt_llm/"),
+    progress(Stage.LOADING, "Loaded engine size", r"^\D{1,30}: <<weights_bytes>>", is_common=True),
+    progress(
+        Stage.CACHING,
+        "Memory usage when calculating max tokens",
+        r"^\D{1,70} total: <<total_bytes>>",
+    ),
+    progress(Stage.WARMING, "for max tokens in paged KV cache"),
+    progress(Stage.SERVING, "Application startup complete|Started HTTPService", is_common=True),
+    oom(Stage.BEGUN, "Executor creation failed due to insufficient GPU memory"),
+    _not_created(Stage.LOADING, "Model", "Draft model"),
+    _not_created(
+        Stage.PROFILING,
+        "Initial KV",
+        "Additional executor resources (temporary",
+        "Model resources",
+        "Sampler",
+        "Drafter",
+        "Guided",
+        "Speculative",
+    ),
+    _not_created(Stage.CACHING, "KV cache"),
+    _not_created(Stage.WARMING, "Additional executor resources"),
+    place(Stage.LOADING, "load_single_module"),
+    place(Stage.LOADING, "Failed to deserialize cuda engine", is_late=True),
+    place(Stage.CACHING, "Manager::allocatePools", is_late=True),
+    place(Stage.CAPTURING, ", in _run_cuda_graph_warmup|, in _capture_generation_cuda_graphs"),
+    place(Stage.SERVING, ", in _executor_loop|Encountered an error in forward"),
+    died(Stage.BEGUN, "Executor worker returned error"),
+    died(Stage.SERVING, "Error in event loop", is_common=True),
+)
