@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "file", nargs="?", metavar="FILE", help="the log, gzipped or not (default, or -: stdin)"
     )
-    parser.add_argument("--name", metavar="LEASE", help="the lease that this is the log of")
+    parser.add_argument("--name", metavar="NAME", help="the lease or engine that wrote this log")
     parser.add_argument(
         "--card", type=size, metavar="SIZE", help="one GPU's memory, if the log does not give it"
     )
@@ -47,7 +47,10 @@ def main(argv: list[str]) -> int:
     except OSError as error:
         raise Failure(1, f"cannot read {called}: {error.strerror}") from None
 
-    finder = TurnFinder(_History(args.socket).turns, args.name, socket.gethostname(), time.time())
+    daemon = _History(args.socket)
+    finder = TurnFinder(
+        daemon.turns, args.name, socket.gethostname(), time.time(), daemon.capacities
+    )
     report = transcript.report(finder.find)
     report.notes.extend(notes)
     print(report.as_json() if args.json else "\n".join(report.lines(_WIDTH)))
@@ -59,12 +62,26 @@ class _History:
 
     def __init__(self, path: str | None) -> None:
         self._client = Client(path, patience_seconds=0, timeout_seconds=_TIMEOUT_SECONDS)
-        self._has_failed = False
+        self._failed: set[str] = set()
 
-    def turns(self, **query: str | float | None) -> list[Entry]:
-        if not self._has_failed:
+    def turns(self, lease: str | None, **span: float) -> list[Entry]:
+        """Return the turns and the unwrapped starts of this name, or of any, the newest first."""
+        turns = self._entries("turn", lease=lease, **span)
+        # A daemon that predates unwrapped starts rejects that kind, and still gives its turns.
+        starts = [] if "turn" in self._failed else self._entries("start", **span)
+        turns += [entry for entry in starts if lease in (None, entry.get("tenant"))]
+        return sorted(turns, key=lambda entry: -entry["started_at"])
+
+    def capacities(self) -> dict[str, int]:
+        try:
+            return {gpu["uuid"]: gpu["capacity_bytes"] for gpu in self._client.status()["gpus"]}
+        except LedgerError:
+            return {}
+
+    def _entries(self, kind: str, **query: str | float | None) -> list[Entry]:
+        if kind not in self._failed:
             try:
-                return self._client.history(kind="turn", limit=_MOST_TURNS, **query)["entries"]
+                return self._client.history(kind=kind, limit=_MOST_TURNS, **query)["entries"]
             except LedgerError:
-                self._has_failed = True
+                self._failed.add(kind)
         return []

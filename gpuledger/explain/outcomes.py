@@ -6,7 +6,7 @@ from gpuledger.engines.messages import Stage, unknown, vllm
 from gpuledger.explain.diagnosis import levers, spill
 from gpuledger.explain.diagnosis.evidence import Evidence, movements, names
 from gpuledger.explain.log.starts import LoggedStart
-from gpuledger.explain.report import steps, table, wrap
+from gpuledger.explain.report import gib, steps, table, wrap
 
 _LOOK_FOR_A_KILL = "look for a kill by the host's OOM killer (`dmesg`) or by a probe"
 
@@ -54,22 +54,24 @@ def lines(case: Evidence, width: int) -> list[str]:
 def _warnings(case: Evidence) -> list[str]:
     """Say what it lost without failing."""
     race = ""
-    if takers := case.audit.takers:
-        race = f"During its start {movements(takers)}, so it probably lost cache."
+    if case.audit.has_lost_cache:
+        lost = case.audit.lost_bytes
+        loss = f"lost about {gib(lost)} of cache" if lost else "probably lost cache"
+        race = f"During its start {movements(case.audit.takers)}, so it {loss}."
     elif case.rivals and not case.clean:
         race = f"It overlapped {names(case.rivals)}, so on a shared GPU it may have lost cache."
     return list(filter(None, [spill.warning(case), race]))
 
 
 def _advice(case: Evidence) -> list[str]:
-    return [levers.IN_TURN] * bool(case.audit.takers) + spill.advice(case)
+    return [levers.IN_TURN] * case.audit.has_lost_cache + spill.advice(case)
 
 
 def remark(start: LoggedStart) -> str:
     """Say how a start or an engine ended, if the cause was not plainly GPU memory."""
     who = start.name or "The engine"
     if start.doubt:
-        is_host = unknown.judge(*start.doubt.quote) is unknown.Verdict.HOST_FAILURE
+        is_host = unknown.judge(*start.doubt.quote) is unknown.Judgement.HOST_FAILURE
         what = (
             "The host's memory ran short, which no GPU setting cures"
             if is_host

@@ -91,9 +91,9 @@ class Transcript:
         rest = [start for start in latest.values() if not start.kind]
         others = []
         for start in filterfalse(outcomes.failed_to_start, rest):
-            audit, note = look_up(start, False) if start.is_ready else (None, "")
+            audit, note = look_up(start, False) if start.sizing else (None, "")
             others.append(self._evidence(start, audit or LedgerEvidence()))
-            notes.append(note if audit and audit.takers else "")
+            notes.append(note if audit and audit.has_lost_cache else "")
         others = [case for case in others if outcomes.has_news(case)]
         remarks = list(filter(None, map(outcomes.remark, rest)))
         if self._starts.forgot_failures:

@@ -11,8 +11,11 @@ from datetime import date, timedelta
 
 import pytest
 
+from gpuledger.sim import REPORT_CAPACITY_BYTES
+from gpuledger.units import GIB
 from tests.explain import logs
 from tests.harness import GPULEDGER, until
+from tests.launch.driving import cache_gib, vllm
 
 
 @pytest.fixture
@@ -75,6 +78,16 @@ def test_a_daemon_that_never_answers_does_not_stop_the_answer(explain, tmp_path)
     assert (answer[0], answer[2]) == (0, "")
 
 
+def test_the_cards_size_turns_a_guess_into_a_figure(explain):
+    log = logs.vllm("non-default args: {'gpu_memory_utilization': 0.6}") + logs.TOO_BIG
+    out = explain("--card", "24GiB", stdin=log.encode())[1]
+    assert "1. Raise to --gpu-memory-utilization 0.70" in out
+    for size in ("0.5", "rest", "0GiB", "24"):
+        status, _, err = explain("--card", size, stdin=log.encode())
+        assert (status, err.count("\n")) == (2, 1)
+        assert "GiB" in err
+
+
 def fail_beside(host, outsider_size, fraction):
     """The log of a model engine that fails in its turn, while an outsider grows to this size."""
     outsider, gate = host.outsider("0"), host.folder / "gate"
@@ -114,3 +127,53 @@ def test_the_history_rules_a_race_out_and_gives_the_budget(host):
     failure = only_failure(host, fail_beside(host, "0", "0.1")[0])
     assert "rules out a race" in failure["cause"]
     assert failure["figures"]["budget_bytes"] == int(0.1 * host.gpu()["capacity_bytes"])
+    assert failure["figures"]["total_bytes"] == host.gpu()["capacity_bytes"]
+
+
+def race_unwrapped(bench):
+    """The logs of two engines that load together: the aligner dies, and asr loses cache."""
+
+    def holds(name, least_bytes):
+        def used_bytes():
+            return sum(row["used_bytes"] for row in bench.gpu()["tenants"] if row["name"] == name)
+
+        until(lambda: used_bytes() >= least_bytes, pause_seconds=0.05)
+
+    bench.cards(REPORT_CAPACITY_BYTES).serve()
+    jobs = {}
+    for name, fraction in (("aligner", 0.2), ("asr", 0.35)):
+        gates = ["--sim-gate", bench.gate(name), "--sim-profile-gate", bench.gate(f"{name}-loaded")]
+        jobs[name] = bench.job(*vllm(name, "--gpu-memory-utilization", fraction, *gates))
+        jobs[name].sees("Snapshot taken")
+        holds(name, 1)
+    bench.open("asr", "aligner")
+    holds("asr", 4 * GIB)
+    holds("aligner", 2 * GIB)
+    bench.open("asr-loaded")
+    jobs["asr"].sees("Starting vLLM server")
+    holds("asr", 7 * GIB)
+    bench.open("aligner-loaded")
+    assert jobs["aligner"].wait() == 1
+    until(lambda: len(bench.client.history(kind="start")["entries"]) == 2)
+    return jobs["aligner"], jobs["asr"]
+
+
+def test_the_history_names_the_neighbours_of_engines_that_nobody_wrapped(bench):
+    aligner, asr = race_unwrapped(bench)
+    no_daemon = ["--socket", bench.folder / "none"]
+
+    def survivor(*flags):
+        [start] = json.loads(bench.cli("explain", "--json", *flags, input=asr.out).stdout)["starts"]
+        return start
+
+    failure = only_failure(bench, aligner.out)
+    assert (failure["memory"], failure["confidence"]) == ("a neighbour's", "observed")
+    assert "(engine asr" in failure["cause"]
+    assert ["gpuledger run --" in step for step in failure["advice"]] == [True]
+    assert only_failure(bench, aligner.out, "--name", "aligner") == failure
+    assert "weights" in only_failure(bench, aligner.out, *no_daemon)["memory"]
+
+    [warning] = survivor()["warnings"]
+    lost_gib = float(re.search(r"engine aligner.* lost about (\S+) GiB", warning)[1])
+    assert lost_gib == pytest.approx(4.72 - cache_gib(asr), rel=0.2)
+    assert survivor(*no_daemon)["warnings"] == []

@@ -130,6 +130,14 @@ FAILURES = {
         "kv_cache_too_small",
         ["32,768 tokens", "--max-model-len 19456"],
     ),
+    "mamba blocks": (
+        vllm(
+            "ValueError: max_num_seqs (512) exceeds available Mamba cache blocks (200). Each decode"
+            " sequence requires one Mamba cache block."
+        ),
+        "kv_cache_too_small",
+        ["200 Mamba blocks", "1. Set --max-num-seqs 194"],
+    ),
     "override": (
         vllm(
             "Overriding num_gpu_blocks=9000 with num_gpu_blocks_override=10",
@@ -318,6 +326,10 @@ def mover(net_bytes, peak_bytes=None, name="trainer", pid=4242):
 
 def prose(lines):
     return " ".join(" ".join(lines).split())
+
+
+def answer(log):
+    return prose(read(log).report().lines(79))
 
 
 def gist(log):

@@ -26,6 +26,7 @@ def turn(offset=0, **fields):
     began = FAILED_AT + offset - 40
     return {
         "lease": "chat",
+        "gpus": ["GPU-a"],
         "first_at": began,
         "started_at": began,
         "ended_at": began + 45,
@@ -38,7 +39,7 @@ def turn(offset=0, **fields):
 
 def blames(log, *history, name=None, host="gpu7", now=FAILED_AT + 5 * DAY):
     def fetch(lease, **_):
-        return [entry for entry in history if lease in (None, entry["lease"])]
+        return [entry for entry in history if lease in (None, entry["lease"] or entry["tenant"])]
 
     report = logs.read(log).report(TurnFinder(fetch, name, host, now).find)
     return "trainer" in logs.prose(report.lines(79))
@@ -84,8 +85,49 @@ def test_a_restart_loop_covers_all_of_its_time():
 
 
 def test_with_two_candidates_or_no_stamps_it_takes_a_name():
-    both = turn(), turn(lease="embed", disturbances=[], verdict="clean")
+    both = turn(lease="talk"), turn(lease="embed", disturbances=[], verdict="clean")
     assert not blames(logs.TOO_BIG, *both)
-    assert blames(logs.TOO_BIG, *both, name="chat")
+    assert blames(logs.TOO_BIG, *both, name="talk")
+    assert blames(logs.TOO_BIG.replace("example/chat", "/models/talk"), *both)
     assert not blames(logs.NO_KV, turn())
     assert blames(logs.NO_KV, turn(), name="chat")
+
+
+def unwrapped(offset=0, **fields):
+    return turn(offset, **{"lease": None, "tenant": "talk", "claimed_bytes": None} | fields)
+
+
+def test_an_unwrapped_start_fits_with_no_known_share_but_not_with_another():
+    assert blames(logs.NOT_FREE, unwrapped())
+    assert not blames(logs.NOT_FREE, unwrapped(claimed_bytes={"GPU-a": 16 * GIB}))
+
+
+def test_an_unwrapped_start_that_looked_ready_fits_a_failure_only_under_the_models_name():
+    assert not blames(logs.TOO_BIG, unwrapped(outcome="ready"))
+    assert blames(logs.TOO_BIG, unwrapped(outcome="ready", tenant="example/chat"))
+
+
+def test_an_engine_is_not_its_own_neighbour():
+    assert not blames(logs.TOO_BIG, unwrapped(disturbances=[logs.mover(3 * GIB, pid=88)]))
+
+
+def test_a_start_that_worked_is_matched_by_when_it_sized_its_cache():
+    log = logs.vllm("Available KV cache memory: 2.00 GiB")
+    log += logs.vllm(logs.READY, at="04-17 21:07:00")
+    assert blames(log, unwrapped(outcome="ready", lost_bytes=GIB))
+    assert not blames(log, unwrapped(outcome="ready", lost_bytes=0))
+    assert not blames(log, unwrapped(outcome="failed"))
+
+
+@pytest.mark.parametrize(
+    ("short", "entry", "memory"),
+    [
+        ("4.00", unwrapped, "a neighbour's"),
+        ("4.00", turn, "weights"),
+        ("9.00", unwrapped, "weights"),
+    ],
+)
+def test_an_unwrapped_start_is_seen_late_so_its_neighbour_may_have_taken_more(short, entry, memory):
+    finder = TurnFinder(lambda **_: [entry()], None, "gpu7", FAILED_AT)
+    [failure] = logs.failures(logs.TOO_BIG.replace("1.25", short), finder.find)
+    assert failure["memory"].startswith(memory)

@@ -32,7 +32,7 @@ _GPU = (
 )
 
 
-class Verdict(Enum):
+class Judgement(Enum):
     """What a line with a suspect phrase reports."""
 
     NOTHING = auto()
@@ -41,14 +41,14 @@ class Verdict(Enum):
     UNCLEAR = auto()  # it is only a warning, or does not say which memory
 
 
-def judge(before: str, rest: str) -> Verdict:
+def judge(before: str, rest: str) -> Judgement:
     """Judge a line. `rest` begins with the suspect phrase."""
     line = before + rest
     is_trouble = re.search(_TROUBLE, line)
     if re.search(_ADVICE, before) or (re.search(_ROUTINE, before) and not is_trouble):
-        return Verdict.NOTHING
+        return Judgement.NOTHING
     if re.search(_HOST, line):
-        return Verdict.HOST_FAILURE
+        return Judgement.HOST_FAILURE
     if re.search(_GPU, line) and (is_trouble or not re.search(_WARNING, before)):
-        return Verdict.GPU_FAILURE
-    return Verdict.UNCLEAR
+        return Judgement.GPU_FAILURE
+    return Judgement.UNCLEAR

@@ -1,11 +1,13 @@
 """How much of a card an engine can have, and how large the card is when the log does not say."""
 
-from gpuledger.explain.diagnosis.evidence import DEFAULT_FRACTION, Evidence
+from gpuledger.explain.diagnosis.evidence import Evidence
 from gpuledger.units import CONTEXT_BYTES, GIB, MARGIN_BYTES
 
 # Above this, most cards have no room left for the CUDA context and the engine's margin.
 HIGHEST_FRACTION = 0.97
 
+_DEFAULT_FRACTION = 0.92  # 0.9 in older versions of vLLM, which leaves a little more room
+_HIGH_FRACTION = 0.9
 _FULL_MARGIN_FROM_BYTES = 16 * GIB
 # Few models need less than this beside their weights, so the inferred card errs on the small side.
 _LEAST_OVERHEAD_BYTES = GIB // 2
@@ -24,11 +26,14 @@ def largest_budget_bytes(total_bytes: float) -> float:
 
 
 def inferred_budget_bytes(case: Evidence) -> float | None:
-    """Return a low estimate of vLLM's budget, which is its weights, overhead and cache.
+    """Estimate vLLM's budget, which is its weights, overhead and cache.
 
     Example: 13.4 GiB of weights that left -1.1 GiB for the cache had a budget of about 12.8 GiB. At
     a fraction of 0.87, that is a card of about 14.7 GiB.
     """
+    total = case.figures.get("total_bytes")
+    if total and "arguments" in case.start.words and "fraction" not in case.figures:
+        return total * _DEFAULT_FRACTION
     weights, cache = case.figures.get("weights_bytes"), case.figures.get("kv_cache_bytes")
     if weights is None or cache is None or weights + cache <= 0:
         return None
@@ -37,7 +42,10 @@ def inferred_budget_bytes(case: Evidence) -> float | None:
 
 def inferred_card_bytes(case: Evidence) -> float | None:
     """Return a low estimate of the card's size, from the budget and the fraction."""
-    fraction, budget = case.figures.get("fraction") or DEFAULT_FRACTION, inferred_budget_bytes(case)
+    fraction, budget = (
+        case.figures.get("fraction") or _DEFAULT_FRACTION,
+        inferred_budget_bytes(case),
+    )
     return budget / fraction if budget else None
 
 
@@ -45,7 +53,7 @@ def could_grow(case: Evidence, more_bytes: float | None) -> bool:
     """Whether the log suggests that a card of unknown size has room for a larger budget."""
     fraction = case.figures.get("fraction")
     if more_bytes is None:
-        return fraction < DEFAULT_FRACTION if fraction else "model" not in case.start.words
-    fraction = fraction or DEFAULT_FRACTION
+        return fraction < _HIGH_FRACTION if fraction else "model" not in case.start.words
+    fraction = fraction or _DEFAULT_FRACTION
     card = max(inferred_card_bytes(case) or 0, _SMALLEST_SHARED_BYTES if fraction <= 0.5 else 0)
     return fraction * card + more_bytes <= largest_budget_bytes(card)

@@ -8,8 +8,7 @@ from gpuledger.api.documents import Disturbance, Entry, LeaseState, Room
 from gpuledger.engines.messages import VLLM
 from gpuledger.explain.log.starts import LoggedStart
 from gpuledger.explain.report import Row
-
-DEFAULT_FRACTION = 0.9  # the lowest default of any vLLM
+from gpuledger.units import STILL_BYTES
 
 _MOST_NAMED = 3
 
@@ -23,6 +22,8 @@ class LedgerEvidence:
     claimed_bytes: int | None = None
     capacity_bytes: int | None = None
     room_bytes: int | None = None
+    is_unwrapped: bool = False  # it had no lease, so the beginning of its start was not watched
+    lost_bytes: int | None = None  # the daemon's estimate of the cache that a race cost it
 
     @classmethod
     def of(cls, turn: LeaseState | Entry, *rooms: Room) -> "LedgerEvidence":
@@ -46,6 +47,10 @@ class LedgerEvidence:
         return [m for m in self.movers if m["peak_bytes"] < 0 and self.verdict == "disturbed"]
 
     @property
+    def has_lost_cache(self) -> bool:
+        return bool(self.takers) and (self.lost_bytes is None or self.lost_bytes > STILL_BYTES)
+
+    @property
     def taken_bytes(self) -> int:
         """The most that the takers took on any one GPU."""
         gpus = {taker["gpu"] for taker in self.takers}
@@ -58,7 +63,10 @@ def _least(sizes: Iterable[int]) -> int | None:
 
 def movements(movers: Sequence[Disturbance]) -> str:
     """Say who moved and by how much: `pid 4242 trainer took 3.0 GiB`."""
-    parties = [wording.party(m["pid"], m["name"], m["lease"], m["container"]) for m in movers]
+    parties = [
+        wording.party(m["pid"], m["name"], m["lease"], m["container"], m.get("tenant"))
+        for m in movers
+    ]
     changes = [wording.movement(m["bytes"], m["peak_bytes"]) for m in movers]
     return listed([" ".join(pair) for pair in zip(parties, changes, strict=True)])
 
@@ -100,9 +108,6 @@ class Evidence:
         if audit.claimed_bytes and "budget_bytes" not in figures:
             figures["budget_bytes"] = audit.claimed_bytes
             self._budget_label = "budget (its claim)"
-        if total and not fraction and "arguments" in start.words and "budget_bytes" not in figures:
-            figures["budget_bytes"] = round(total * DEFAULT_FRACTION)
-            self._budget_label = f"budget (at a default fraction of {DEFAULT_FRACTION})"
 
     @property
     def gpu(self) -> str:

@@ -19,22 +19,16 @@ _MOST_CONTEXT_BYTES = 2 * GIB
 _MOST_NON_TORCH_BYTES = 4 * GIB
 # What an engine may hold beyond its logged weights and cache: context, activations and graphs.
 _UNLOGGED_BYTES = 3 * GIB
+# What a neighbour may load in the second or two before the daemon lists an unwrapped engine.
+_UNWATCHED_BYTES = 3 * GIB
 
 
 def weigh(case: Evidence, alone: Diagnosis, short_bytes: float | None) -> Diagnosis:
     """Decide whether a neighbour caused the shortfall. `alone` is the diagnosis if none did."""
     if resident := _resident_neighbour(case, alone, short_bytes):
         return resident
-    if takers := case.audit.takers:
-        taken = case.figures["neighbour_bytes"] = case.audit.taken_bytes
-        cause = [alone.cause[0], f"During this start {movements(takers)}.", _CHARGED]
-        if short_bytes and taken <= short_bytes:
-            cause.append(f"Even without that it would be {gib(short_bytes - taken)} short.")
-            return replace(alone, observed=True, cause=cause)
-        advice = [levers.RETRY]
-        if not all(taker["lease"] for taker in takers):
-            advice.append("Start the neighbour with `gpuledger run --` too, so that it waits.")
-        return Diagnosis(NEIGHBOUR, True, cause, advice, alone.rows)
+    if case.audit.takers:
+        return _race_in_the_audit(case, alone, short_bytes)
     if case.audit.verdict in ("clean", "corrected", "disturbed"):
         return replace(alone, observed=True, cause=[*alone.cause, case.audit_sentence()])
     if case.rivals:
@@ -58,16 +52,34 @@ def weigh(case: Evidence, alone: Diagnosis, short_bytes: float | None) -> Diagno
     return replace(alone, cause=cause)
 
 
+def _race_in_the_audit(case: Evidence, alone: Diagnosis, short_bytes: float | None) -> Diagnosis:
+    audit = case.audit
+    taken = case.figures["neighbour_bytes"] = audit.taken_bytes
+    cause = [alone.cause[0], f"During this start {movements(audit.takers)}.", _CHARGED]
+    unexplained = (short_bytes or 0) - taken
+    if unexplained >= (_UNWATCHED_BYTES if audit.is_unwrapped else 0):
+        cause.append(f"Even without that it would be {gib(unexplained)} short.")
+        return replace(alone, observed=True, cause=cause)
+    advice = [levers.RETRY]
+    if audit.is_unwrapped:
+        advice = [levers.IN_TURN]
+    elif not all(taker["lease"] for taker in audit.takers):
+        advice.append("Start the neighbour with `gpuledger run --` too, so that it waits.")
+    if unexplained >= 0:
+        cause.append("More was probably taken before gpuledger first saw this engine.")
+    return Diagnosis(NEIGHBOUR, unexplained < 0, cause, advice, alone.rows)
+
+
 def _resident_neighbour(
     case: Evidence, alone: Diagnosis, short_bytes: float | None
 ) -> Diagnosis | None:
-    """Blame what was on the card before an old vLLM started, if that explains the shortfall."""
+    """Weigh what was on the card before an old vLLM started."""
     figures = case.figures
     own = figures.get("weights_bytes", figures.get("peak_bytes"))
     if own is None or "initial_bytes" not in figures:
         return None
     held = figures["initial_bytes"] - own
-    if held <= max(_MOST_CONTEXT_BYTES, short_bytes or 0):
+    if held <= _MOST_CONTEXT_BYTES:
         return None
     figures["neighbour_bytes"] = held
     cause = [
@@ -76,6 +88,9 @@ def _resident_neighbour(
         f" which about {gib(held)} was a neighbour's.",
         _COUNTS_ALL,
     ]
+    if (still := (short_bytes or 0) - held) >= 0:
+        cause.append(f"Even without that it would be {gib(still)} short.")
+        return replace(alone, observed=True, cause=cause, advice=[*alone.advice, _UPGRADE])
     advice = [
         levers.higher_fraction(case, held, "which adds the neighbour's share to its own"),
         _UPGRADE,

@@ -78,18 +78,16 @@ def _smaller_model(case: Evidence, short_bytes: float | None) -> list[str]:
 
 
 def _budget_sentence(case: Evidence) -> str:
-    if "budget_bytes" in case.figures:
+    if {"budget_bytes", "total_bytes"} & case.figures.keys():
         return ""
     budget, card = cards.inferred_budget_bytes(case), cards.inferred_card_bytes(case)
     if not budget or not card:
         return "Its budget is not in the log."
-    sentence = f"Its weights and cache put its budget at about {gib(budget)} or more"
-    if "total_bytes" in case.figures:
-        return f"{sentence}."
     fraction = "its fraction" if "fraction" in case.figures else "the default fraction"
     return (
-        f"{sentence}. At {fraction}, that is a card of about {card / GIB:.0f} GiB or more:"
-        " `gpuledger explain --card SIZE` gives exact advice."
+        f"Its weights and cache put its budget at about {gib(budget)} or more. At {fraction}, that"
+        f" is a card of about {card / GIB:.0f} GiB or more: `gpuledger explain --card SIZE` gives"
+        " exact advice."
     )
 
 

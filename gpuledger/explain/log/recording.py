@@ -76,9 +76,9 @@ def _record_death(start: LoggedStart, seen: Sighting) -> None:
 
 def _record_suspect(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
     verdict = unknown.judge(*seen.quote)
-    if verdict is unknown.Verdict.GPU_FAILURE:
+    if verdict is unknown.Judgement.GPU_FAILURE:
         _record_error(start, seen, mark)
-    elif verdict is not unknown.Verdict.NOTHING:
+    elif verdict is not unknown.Judgement.NOTHING:
         start.doubt = start.doubt or replace(seen, text="")
 
 
@@ -149,6 +149,8 @@ def _record_progress(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
     start.words |= words
     if start.stage < Stage.SERVING:
         start.settled, start.last = mark, replace(seen, text="")
+    if "kv_cache_bytes" in figures:
+        start.sizing = start.sizing or start.last
     if stage is Stage.SERVING:
         start.death = start.doubt = None
     start.stage = stage if stage >= Stage.SERVING else max(stage, start.stage)

@@ -41,6 +41,7 @@ class LoggedStart:
     processes: dict[int, float] = field(default_factory=dict)
     error: Sighting | None = None
     last: Sighting | None = None
+    sizing: Sighting | None = None  # the first message that gave the size of its cache
     gave_up: bool = False
     is_engine_guessed: bool = False
     is_stopping: bool = False

@@ -4,12 +4,10 @@ import pytest
 
 from gpuledger.explain import Transcript
 from gpuledger.units import GIB, MIB
-from tests.explain import logs
-from tests.explain.logs import FAILURES, GAVE_UP, NO_KV, begin, failures, prose, read, service, vllm
+from tests.explain import logs, other_logs
+from tests.explain.logs import GAVE_UP, NO_KV, answer, begin, failures, prose, read, service, vllm
 
-
-def answer(log):
-    return prose(read(log).report().lines(79))
+FAILURES = logs.FAILURES | other_logs.FAILURES
 
 
 def summary(log, **lease):
@@ -38,6 +36,13 @@ def test_a_summary_fits_a_terminal_and_is_no_second_failure(name):
     assert failures(log + "\n".join([*spoken, f"gpuledger: it said: {logs.oom()}"])) == failures(
         log
     )
+
+
+@pytest.mark.parametrize("name", other_logs.FAILURES)
+def test_no_engine_is_given_anothers_flags(name):
+    said = answer(FAILURES[name][0])
+    assert "--gpu-memory-utilization" not in said
+    assert "ollama" not in name or " --" not in said
 
 
 def test_tensor_parallelism_comes_last_and_a_race_is_not_met_with_a_higher_fraction():

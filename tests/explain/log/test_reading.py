@@ -15,11 +15,12 @@ from hypothesis import strategies as st
 from gpuledger.explain import Transcript
 from gpuledger.explain.log import reading
 from gpuledger.explain.log.reading import BLOCK_BYTES, CutShort, NotText
-from tests.explain import logs
+from tests.explain import logs, other_logs
 from tests.explain.logs import COLOURS, ENCODINGS, FAILURES, PREFIXES, gist, read
 
 NOISE = 'INFO:     10.0.0.7:51514 - "POST /v1/completions HTTP/1.1" 200 OK\n'
-LOGS = [log for log, _, _ in FAILURES.values()] + [logs.HEALTHY, logs.GAVE_UP]
+LOGS = [log for log, _, _ in (FAILURES | other_logs.FAILURES).values()]
+LOGS += [logs.HEALTHY, logs.GAVE_UP]
 FORMS = COLOURS | PREFIXES | ENCODINGS
 expected = functools.cache(gist)
 seeded = settings(derandomize=True, deadline=None, max_examples=300, database=None)
