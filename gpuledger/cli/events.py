@@ -1,20 +1,92 @@
 """`gpuledger events`: the ledger's changes as they happen, a line each."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+import os
+import select
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+from gpuledger.api.documents import Entry, FindingEvent, LeaseState, Status
 from gpuledger.cli.arguments import Parser
-from gpuledger.client import Client
-from gpuledger.text import plain
+from gpuledger.cli.views import entries, rows, tables
+from gpuledger.client import Client, DaemonUnavailable
+
+_RETRY_SECONDS = 0.25
+
+_Event = tuple[str, Any]  # its name, and the document that the API has for that name
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = Parser("events", "Print the ledger's changes as they happen.")
-    parser.add_json()
+    parser = Parser(
+        "events",
+        "Print the ledger's changes as they happen, a line each. Ctrl-C quits.",
+        example="--json | jq 'select(.event == \"finding\")'",
+    )
     parser.add_socket()
+    parser.add_json()
     args = parser.parse_args(argv)
-    for kind, data in Client(args.socket).events():
-        event = json.loads(data)
-        words = event.get("message") or f"{event['name']} is {event['state']}: {event['reason']}"
-        print(json.dumps({"event": kind, **event}) if args.json else plain(words), flush=True)
+    threading.Thread(target=_exit_when_the_reader_goes, daemon=True).start()
+    with tables.connected(args.socket) as client:
+        for (name, document), status in _follow(client):
+            at = time.time()
+            if args.json:
+                print(json.dumps({"event": name, "at": at, **document}), flush=True)
+            elif words := _in_words(name, document, status):
+                tables.show([f"{tables.stamp(at)}  {words[0]:<8} {words[1]}"])
     return 0
+
+
+def _follow(client: Client) -> Iterator[tuple[_Event, Status]]:
+    """Yield events for ever, each with a status that names the GPUs. The first call must work."""
+    status, missed = client.status(), ""
+    while True:
+        counts = f"{tables.counted(len(status['leases']), 'lease')} and"
+        counts += f" {tables.counted(len(status['findings']), 'open finding')}"
+        old = "" if tables.watches_tenants(status) else "; it is too old to send turns and exits"
+        yield ("connected", {"message": f"connected, with {counts}{old}{missed}"}), status
+        with contextlib.suppress(DaemonUnavailable):
+            for name, data in client.events():
+                yield (name, json.loads(data)), status
+        yield ("disconnected", {"message": "disconnected; waiting for it to answer again"}), status
+        status, missed = _wait_for_daemon(client), "; see `gpuledger history` for what was missed"
+
+
+def _wait_for_daemon(client: Client) -> Status:
+    while True:
+        time.sleep(_RETRY_SECONDS)
+        with contextlib.suppress(DaemonUnavailable):
+            return client.status()
+
+
+def _in_words(name: str, document: Any, status: Status) -> tuple[str, str] | None:
+    """Return an event's heading and its sentence, or None if it needs no line."""
+    match name:
+        case "connected" | "disconnected":
+            return "daemon", document["message"]
+        case "lease":
+            lease: LeaseState = document
+            state = "asleep" if rows.is_asleep(lease) else lease["state"]
+            who = f"{tables.labels(status, lease['gpus'])}: {lease['name']} ({lease['id']})"
+            return "lease", f"{who} {state}: {lease['reason']}"
+        case "finding":
+            finding: FindingEvent = document
+            where = tables.labels(status, [finding["gpu"]]) if finding["gpu"] else "node"
+            heading = finding["severity"] if finding["open"] else "cleared"
+            return heading, f"{where}: {finding['code']}: {finding['message']}"
+        case "entry" if document["kind"] != "refusal":  # the lease's own line gives the refusal
+            entry: Entry = document
+            where = tables.labels(status, entry["gpus"])
+            return entry["kind"], f"{where}: {entries.describe(entry)}"
+    return None
+
+
+def _exit_when_the_reader_goes() -> None:
+    """Without this, `events | head -1` would last until the next event, which may be days away."""
+    poller = select.poll()
+    poller.register(1, 0)  # an error or a hang-up is reported whatever the mask
+    poller.poll()
+    os._exit(128 + signal.SIGPIPE)

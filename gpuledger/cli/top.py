@@ -10,27 +10,38 @@ from rich.live import Live
 
 from gpuledger.api.documents import Sample
 from gpuledger.cli.arguments import Parser, duration
-from gpuledger.cli.views import tables
-from gpuledger.cli.views.screen import screen
+from gpuledger.cli.fleet import Fleet
+from gpuledger.cli.scope import add_scope, read_scope
+from gpuledger.cli.views import overview, tables
+from gpuledger.cli.views.filters import StatusFilter
+from gpuledger.cli.views.screen import fleet_screen, screen
 from gpuledger.client import ApiError, Client, DaemonUnavailable
 
 _HOUR_SECONDS = 3600
 _HISTORY_SECONDS = 15
+_FRAME_WAIT_SECONDS = 0.2  # a node that is slower than this shows in the next frame
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = Parser("top", "Show the ledger, live. Ctrl-C quits. On a pipe, it is shown once.")
+    parser = Parser(
+        "top",
+        "Show the ledger, live. Ctrl-C quits. On a pipe, it is shown once.",
+        example="--url-file nodes.txt --interval 5s",
+    )
+    add_scope(parser)
     parser.add_argument("--interval", type=duration, default=1, help="default: 1s")
-    parser.add_socket()
     parser.add_argument("--json", action="store_true", help="print the status as a line each time")
     args = parser.parse_args(argv)
+    fleet, wanted = read_scope(parser, args)
     interval = max(0.1, args.interval)
     with tables.connected(args.socket) as client:
-        while args.json:
-            print(json.dumps(client.status()), flush=True)
+        if not fleet:  # a name is not checked: its tenant may be about to start
+            StatusFilter(gpu=wanted.gpu).check([client.status()])
+        for document in _documents(client, fleet, wanted) if args.json else ():
+            print(json.dumps(document), flush=True)
             time.sleep(interval)
         console = Console(highlight=False)
-        frames = _frames(client, console)
+        frames = _of_fleet(fleet, wanted, console) if fleet else _of_node(client, wanted, console)
         if not sys.stdout.isatty():
             console.print(next(frames))
             return 0
@@ -41,7 +52,22 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _frames(client: Client, console: Console) -> Iterator[RenderableType]:
+def _documents(client: Client, fleet: Fleet | None, wanted: StatusFilter) -> Iterator[object]:
+    if fleet:
+        yield overview.as_json(fleet.read(), wanted)
+        while True:
+            yield overview.as_json(fleet.read(_FRAME_WAIT_SECONDS), wanted)
+    while True:
+        yield wanted.apply(client.status())
+
+
+def _of_fleet(fleet: Fleet, wanted: StatusFilter, console: Console) -> Iterator[RenderableType]:
+    while True:
+        replies = fleet.read(_FRAME_WAIT_SECONDS if sys.stdout.isatty() else None)
+        yield fleet_screen(replies, wanted, console)
+
+
+def _of_node(client: Client, wanted: StatusFilter, console: Console) -> Iterator[RenderableType]:
     """Yield frames for ever. If the daemon goes away, its last figures stay, marked as old."""
     status, seen_at = client.status(), time.monotonic()
     earlier: dict[str, Sample] = {}
@@ -54,7 +80,7 @@ def _frames(client: Client, console: Console) -> Iterator[RenderableType]:
                 earlier, asked_at = _an_hour_ago(client), seen_at
         except DaemonUnavailable:
             silent_seconds = time.monotonic() - seen_at
-        yield screen(status, earlier, silent_seconds, console)
+        yield screen(status, wanted, earlier, silent_seconds, console)
 
 
 def _an_hour_ago(client: Client) -> dict[str, Sample]:

@@ -84,6 +84,9 @@ def test_the_race_costs_cache_and_an_engine_and_gpuledger_cures_it(scratch):
     assert race["asr"]["serving"]
     assert 0 < race["asr"]["kv_cache_bytes"] < 3 * GIB
     assert "No available memory for the cache blocks" in race["aligner"]["error"]
+    lost_bytes = alone["asr"]["kv_cache_bytes"] - race["asr"]["kv_cache_bytes"]
+    assert race["asr"]["estimated_loss_bytes"] == pytest.approx(lost_bytes, rel=0.2)
+    assert "engine aligner" in race["asr"]["finding"]
     eventually(lambda: not leftovers(scratch))
 
 
@@ -92,6 +95,7 @@ def test_it_says_that_the_card_is_simulated_and_fits_80_plain_columns(scratch):
     lines = result.stdout.splitlines()
     assert result.returncode == 0, result.stderr
     assert "The card is simulated" in result.stdout
+    assert "daemon  | start_raced: asr" in result.stdout
     assert all(len(line) <= 80 and line.isprintable() for line in lines)
     (row,) = (line.split() for line in lines if line.startswith("aligner (0.20)"))
     assert (row[2], row[4], row[-2]) == ("2.82", "died", "2.82")
@@ -122,6 +126,7 @@ def test_an_interrupted_demo_leaves_nothing_behind(scratch, number, marker):
         ("at_once", "asr", {"kv_cache_bytes": 400}, "smaller cache"),
         ("at_once", "asr", {"serving": False}, "smaller cache"),
         ("at_once", "aligner", {"error": "CUDA out of memory."}, "no engine died"),
+        ("at_once", "asr", {"watched": True}, "no start_raced"),
         ("with_gpuledger", "asr", {"kv_cache_bytes": 401}, "asr did not"),
         ("with_gpuledger", "aligner", {"serving": False}, "aligner did not"),
     ],

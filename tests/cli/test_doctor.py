@@ -47,7 +47,7 @@ def path():
 @pytest.fixture
 def status(path):
     """What a server on the socket says, so that it can be any version in any state."""
-    daemon = {"version": __version__, "host_pids": True, "simulated": None}
+    daemon = {"version": __version__, "host_pids": True, "simulated": None, "node": "gpu-1"}
     gpu = {"label": "GPU 0", "stale": False, "problem": None, "per_process": True}
     document = {"gpus": [gpu], "findings": [], "daemon": daemon}
 
@@ -166,7 +166,8 @@ def test_a_daemon_that_trusts_pids_outside_the_hosts_namespace_is_believed(make_
     host.serve("--pids", "trust", prefix=UNSHARE)
     assert host.gpu()["per_process"]
     done = host.cli("doctor", "--json")
-    assert flaws(done) == {}
+    assert flaws(done).keys() == {"unwrapped"}
+    assert "outside the daemon's PID namespace" in flaws(done)["unwrapped"]
     assert "has `--pids trust`" in done.stdout
 
 
@@ -275,7 +276,8 @@ def test_a_daemon_that_ignores_pids_is_limited(host):
     host.daemon.destroy()
     host.serve("--pids", "ignore")
     found = flaws(host.cli("doctor", "--json"))
-    assert found.keys() == {"daemon"}
+    assert found.keys() == {"daemon", "unwrapped"}
+    assert "not named, watched or waited for on GPU 0" in found["unwrapped"]
     assert found["daemon"].startswith("limited")
     assert "verdicts are unknown" in found["daemon"]
     assert "--pids ignore" in found["daemon"]
@@ -289,3 +291,23 @@ def test_a_simulating_daemon_needs_no_driver(host):
     found = flaws(host.cli("doctor", "--json"))
     assert found.keys() == {"driver"}
     assert found["driver"].startswith("limited: the daemon's cards are simulated")
+
+
+def test_a_daemon_that_predates_tenants_cannot_watch_unwrapped_engines(doctor, status):
+    assert "their starts are watched" in doctor("--json").stdout
+    del status["daemon"]["node"]
+    assert "upgrade the daemon" in flaws(doctor("--json"))["unwrapped"]
+
+
+@needs_namespaces
+@pytest.mark.parametrize(("group", "is_blind"), [(4242, True), (0, False)])
+def test_a_proc_that_hides_processes_from_the_daemon_is_found(make_host, group, is_blind):
+    host = make_host()
+    host.outsider("2GiB")
+    # With no capabilities, even root is kept from a process that has some.
+    mount = f"mount -t proc -o hidepid=2,gid={group} proc /proc"
+    script = f'{mount} && exec setpriv --bounding-set=-all --inh-caps=-all "$@"'
+    host.serve(prefix=["unshare", "--mount", "sh", "-c", script, "sh"])
+    assert (host.gpu()["tenants"] == []) == is_blind
+    found = flaws(host.cli("doctor", "--json"))
+    assert ("ProtectProc" in found.get("unwrapped", "")) == is_blind

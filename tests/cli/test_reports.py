@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import sys
 import time
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -12,11 +13,14 @@ import pytest
 from rich.console import Console
 
 from gpuledger.cli.history import parse_moment
+from gpuledger.cli.views.filters import StatusFilter
 from gpuledger.cli.views.screen import screen
 from gpuledger.units import GIB
 from tests import fake_nvml
 from tests.daemon.holders import holder, running
+from tests.daemon.test_tenants import tenant, unwrapped
 from tests.harness import GPULEDGER, until
+from tests.launch.driving import python
 
 HOSTILE = "\x1b[2J[red]x[/b]"
 
@@ -34,9 +38,15 @@ def busy(host):
     return host
 
 
+def used_column(text):
+    end = re.search(r"^  GiB .* used", text, re.MULTILINE)[0]
+    cells = re.findall(rf"^  .{{{len(end) - 9}}}([ \d]{{4}}\.\d\d)\b", text, re.MULTILINE)
+    return list(map(Decimal, cells))
+
+
 def test_status_rows_add_up_to_the_card_as_printed(busy):
     text = busy.cli("status").stdout
-    *rows, capacity = map(Decimal, re.findall(r"^.{45} +(\d+\.\d\d)\b", text, re.MULTILINE))
+    *rows, capacity = used_column(text)
     assert (len(rows), sum(rows)) == (5, capacity)
     assert re.search(r"1\. waiter .*waiting for", text)
     assert "start_disturbed" in text
@@ -93,11 +103,12 @@ def test_history_answers_what_happened_on_a_gpu_around_a_time(busy):
     now = datetime.now()
     text = " ".join(busy.cli("history", "--gpu", "0", "--around", f"{now:%H:%M}").stdout.split())
     assert re.search(
-        r"chat was ready after .* with 3.00 GiB of KV cache. Verdict disturbed: pid \d+", text
+        r"chat was ready after .* with 3.00 GiB of KV cache, claiming 8.0 GiB. Verdict disturbed",
+        text,
     )
     assert "Memory on GPU 0" in text
     earlier = busy.cli("history", "--around", f"{now - timedelta(hours=3):%H:%M}").stdout
-    assert "No turns, refusals or findings." in earlier
+    assert "No turns, starts, exits, refusals or findings." in earlier
     entries = json.loads(busy.cli("history", "--kind", "turn", "--json").stdout)["entries"]
     assert [entry["lease"] for entry in entries] == ["chat"]
 
@@ -123,7 +134,7 @@ def test_a_bad_question_gets_one_line(host, args, words):
     assert words in result.stderr
 
 
-@pytest.mark.parametrize("command", ["status", "top", "history"])
+@pytest.mark.parametrize("command", ["status", "top", "history", "events"])
 def test_with_no_daemon_a_report_says_so_and_exits_69(make_host, command):
     result = make_host().cli(command)
     assert (result.returncode, result.stdout) == (69, "")
@@ -135,9 +146,99 @@ def test_on_a_short_terminal_top_still_names_its_tenants_and_counts_what_it_leav
         busy.client.create(f"w{n}", busy.gpus, bytes=GIB)
     console = Console(width=80, height=18, force_terminal=True, color_system=None)
     with console.capture() as captured:
-        console.print(screen(busy.client.status(), {}, None, console))
+        console.print(screen(busy.client.status(), StatusFilter(), {}, None, console))
     text = captured.get()
     assert len(text.splitlines()) <= 18
     assert "A chat 7.0" in text
     assert re.search(r"Queue: \d+ of 21 shown", text)
     assert "start_disturbed" in text
+
+
+def words(result):
+    assert (result.returncode, result.stderr) == (0, "")
+    return " ".join(result.stdout.split())
+
+
+def test_status_has_the_kv_cache_and_uses_a_wide_terminal(busy):
+    narrow, wide = (busy.cli("status", env={"COLUMNS": n}).stdout for n in ("80", "200"))
+    long_name = "a-very/long-name@" * 3
+    assert f"  {long_name}\n" in narrow
+    assert re.search(rf"{long_name} starting +4\.00", wide)
+    assert re.search(r"chat +running +8\.00 +7\.0\d +3\.00  \w{12} disturbed", narrow)
+
+
+def test_status_runs_from_the_launcher_with_the_standard_library_alone(busy):
+    launcher = busy.folder / "run" / "gpuledger.pyz"
+    child = busy.spawn(sys.executable, "-I", "-S", launcher, "status", "--url", busy.url)
+    assert child.wait() == 0, child.output
+    assert re.search(r"chat +running", child.output)
+
+
+def test_a_name_or_a_gpu_narrows_the_status(make_host):
+    host = make_host(32 * GIB, 32 * GIB)
+    host.serve()
+    chat = running(host, "chat", 4 * GIB, 3 * GIB, labels={"team": HOSTILE})
+    running(host, "coder", 4 * GIB, 3 * GIB, gpu=1)
+    for name in ("chat", chat.lease["id"]):
+        text = words(host.cli("status", name))
+        assert r"labels team=\x1b[2J" in text
+        assert ("GPU 0" in text, "GPU 1" in text, "coder" in text) == (True, False, False)
+    for command in ("status", "top"):
+        text = words(host.cli(command, "--gpu", "1"))
+        assert ("chat" in text, "coder" in text) == (False, True)
+    narrowed = json.loads(host.cli("status", "coder", "--json").stdout)
+    assert [gpu["index"] for gpu in narrowed["gpus"]] == [1]
+    assert [lease["name"] for lease in narrowed["leases"]] == ["coder"]
+    for args, status, fix in (["chta"], 78, "chat, coder"), (["--gpu=2"], 2, "GPU 0, GPU 1"):
+        result = host.cli("status", *args)
+        assert (result.returncode, result.stdout, result.stderr.count("\n")) == (status, "", 1)
+        assert fix in result.stderr
+
+    chat.take(2 * GIB, gpu=1)
+    until(lambda: len(host.gpu(1)["tenants"]) == 2)
+    assert "chat running 0.00 2.00" in words(host.cli("status", "chat"))
+    assert "did not claim this GPU" in words(host.cli("status", "--gpu", "1"))
+
+
+def test_an_unwrapped_engine_is_shown_and_found_by_its_name(bench):
+    bench.serve()
+    unwrapped(bench, "asr")
+    tenant(bench, "asr", starting=True)
+    assert "asr starting 11.20 0.50 no lease, vllm, pid" in words(bench.cli("status"))
+    assert "asr starting 11.20 0.50" in words(bench.cli("top"))
+    bench.outsider("1GiB")
+    until(lambda: len(bench.gpu()["tenants"]) == 2)
+    bench.open("asr")
+    tenant(bench, "asr", starting=False)
+    assert "start_raced: asr" in words(bench.cli("status", "asr"))
+    until(lambda: bench.client.history(kind="finding")["entries"])
+
+    text = words(bench.cli("history", "asr"))
+    assert re.search(r"start GPU 0: asr \(vllm.* took 1.0 GiB.* its share was 11.2 GiB", text)
+    assert "finding GPU 0: start_raced" in text
+    assert "No turns" in words(bench.cli("history", "as"))
+    for flags, kinds in (["--kind=start"], ["start"]), (["--limit=1"], ["finding"]):
+        found = json.loads(bench.cli("history", "--lease=asr", "--json", *flags).stdout)
+        assert [entry["kind"] for entry in found["entries"]] == kinds
+
+
+def test_history_tells_how_an_engine_ended(bench):
+    bench.serve()
+    bench.run("--name", "job", "--claim", "1GiB", "--", *python("sys.exit(3)")).wait()
+    until(lambda: bench.client.history(kind="exit")["entries"])
+    text = words(bench.cli("history", "--kind", "exit"))
+    assert re.search("exit GPU 0: job failed with status 3.* Its claim was 1.0 GiB", text)
+    assert "Verdict" not in text
+
+
+def test_a_sleep_and_a_wake_read_as_such_in_history(host):
+    engine = running(host, "chat", 8 * GIB, GIB)
+    for number, size_bytes in (2, 2 * GIB), (3, 8 * GIB):
+        engine.call("turn", bytes=size_bytes)
+        host.lease("chat", state="starting", turn=number)
+        engine.call("ready")
+    until(lambda: len(host.client.history(kind="turn")["entries"]) == 3)
+    text = words(host.cli("history", "chat"))
+    assert "chat lowered its claim from 8.0 GiB to 2.0 GiB in turn 2" in text
+    assert "chat raised its claim from 2.0 GiB to 8.0 GiB in turn 3" in text
+    assert "chat claimed 8.0 GiB in turn 3" in words(host.cli("history", "--limit", "1"))

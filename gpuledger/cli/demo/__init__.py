@@ -25,9 +25,9 @@ _ACTS = {
     "alone": (acts.alone, "Each engine alone."),
     "at_once": (
         acts.at_once,
-        "Both at once. Their steps are held to one order, so that every run shows the race: both"
-        " note the card's free memory, both load, and each then takes the whole card's change for"
-        " its own.",
+        "Both at once, not wrapped, while a daemon only watches. Their steps are held to one"
+        " order, so that every run shows the race: both note the card's free memory, both load,"
+        " and each then takes the whole card's change for its own.",
     ),
     "with_gpuledger": (
         acts.with_gpuledger,
@@ -37,7 +37,9 @@ _ACTS = {
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = Parser("demo", "Start two engines on one card, without and with gpuledger.")
+    parser = Parser(
+        "demo", "Start two engines on one card, without and with gpuledger.", example="--gpu 0"
+    )
     parser.add_argument(
         "--gpu", type=int, metavar="N", help="use this real GPU, through torch (default: simulate)"
     )
@@ -83,6 +85,8 @@ def shortfalls(results: dict[str, Act], tolerance_bytes: int) -> list[str]:
         missed.append("no engine was left serving with a smaller cache in the race")
     if not any("No available memory for the cache" in (each.error or "") for each in race.values()):
         missed.append("no engine died for want of cache memory in the race")
+    if any(each.watched for each in race.values()) and not any(x.finding for x in race.values()):
+        missed.append("the daemon that watched the race opened no start_raced finding")
     return missed + [
         f"{name} did not serve with its solo cache under gpuledger"
         for name, outcome in cure.items()
@@ -109,6 +113,9 @@ def _run_acts(stage: DemoStage, say: Callable[..., None]) -> dict[str, Act]:
         for name, outcome in results[key].items():
             for line in _engine_lines(outcome):
                 say(line, f"   {name:<7} | ")
+        if key == "at_once":
+            for line in _daemon_lines(results[key]):
+                say(line, "   daemon  | ")
     return results
 
 
@@ -131,6 +138,12 @@ def _engine_lines(outcome: EngineResult) -> list[str]:
     if outcome.kv_cache_bytes is not None and not lines:
         lines.append(f"Available KV cache memory: {_gib(outcome.kv_cache_bytes)}")
     return lines + ([outcome.error] if outcome.error else [])
+
+
+def _daemon_lines(race: Act) -> list[str]:
+    if not any(outcome.watched for outcome in race.values()):
+        return ["It cannot see processes here, so it reports no race: see `gpuledger doctor`."]
+    return [f"start_raced: {outcome.finding}" for outcome in race.values() if outcome.finding]
 
 
 def _print_summary(stage: DemoStage, results: dict[str, Act], shown: bool) -> None:

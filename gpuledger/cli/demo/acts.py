@@ -1,14 +1,18 @@
 """The demo's three acts. Each starts real processes, and reads its figures from their logs."""
 
 import re
+import socket
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 
+from gpuledger.api.codes import FindingCode
+from gpuledger.api.documents import GpuState
 from gpuledger.cli.demo.stage import DemoError, DemoStage
+from gpuledger.client import Client
 from gpuledger.launch.process import tree
 from gpuledger.linux import proc
 from gpuledger.sim.models import MODELS
@@ -27,6 +31,9 @@ class EngineResult:
     serving: bool
     error: str | None
     messages: list[str]  # the lines that the wrapper printed
+    watched: bool = False  # it had no lease, and a daemon could see its processes
+    finding: str | None = None  # that daemon's `start_raced`
+    estimated_loss_bytes: int | None = None  # of KV cache, in that finding
 
 
 Act = dict[str, EngineResult]
@@ -44,40 +51,39 @@ def alone(stage: DemoStage) -> Act:
 
 
 def at_once(stage: DemoStage) -> Act:
-    """Start both engines together, so that they race.
+    """Start both engines together, so that they race, under a daemon that only watches.
 
     Gate files fix the order of their steps, so that the result does not depend on the machine's
-    load. Both take their snapshot, both load, and then each profiles, `asr` first.
+    load. Each takes its snapshot, both load, and then each profiles, `asr` first. A real engine's
+    steps take many seconds, so each step here lasts until the daemon has read the card.
     """
     load_gate = stage.folder / "load.gate"
     gates = {name: stage.folder / f"{name}.gate" for name in MODELS}
-    with _children(stage) as start:
-        engines = {
-            name: start(
-                name, *stage.command(name), f"--sim-gate={load_gate}", f"--sim-profile-gate={gate}"
-            )
-            for name, gate in gates.items()
-        }
-        for engine in engines.values():
-            engine.wait_for("Snapshot taken")
+    with ExitStack() as ports, _children(stage) as start:
+        client, engines = _serve(stage, start, "watching"), {}
+        for name, gate in gates.items():
+            flags = f"--sim-gate={load_gate}", f"--sim-profile-gate={gate}"
+            engines[name] = start(name, *stage.command(name, _hold_port(ports)), *flags)
+            engines[name].wait_for("Snapshot taken")
+            _wait_for_reading(stage, client)
         load_gate.touch()
         for engine in engines.values():
             engine.wait_for("Weights loaded")
         for name, engine in engines.items():
+            _wait_for_reading(stage, client)
             gates[name].touch()
             engine.wait_for(_SERVING)
-        return {name: engine.outcome() for name, engine in engines.items()}
+        _poll(lambda: not any(t["starting"] for t in _gpu(stage, client)["tenants"]), 10)
+        return {
+            name: _with_finding(name, e.outcome(), stage, client) for name, e in engines.items()
+        }
 
 
 def with_gpuledger(stage: DemoStage) -> Act:
     """Start both engines together under `gpuledger run`, with no gates."""
-    path = str(stage.folder / "socket")
-    serve = ["serve", "--socket", path, "--state-dir", str(stage.folder / "state")]
-    if stage.simulated:
-        serve += ["--simulate", "--sim-dir", str(stage.folder)]
-    run = [*_GPULEDGER, "run", "--socket", path, "--require-daemon"]
     with _children(stage) as start:
-        start("the daemon", *_GPULEDGER, *serve, "--listen", "off").expect('"event": "serving"')
+        client = _serve(stage, start, "leasing")
+        run = [*_GPULEDGER, "run", "--socket", client.socket, "--require-daemon"]
         engines = {
             name: start(name, *run, "--name", name, "--", *stage.command(name)) for name in MODELS
         }
@@ -85,6 +91,54 @@ def with_gpuledger(stage: DemoStage) -> Act:
             engine.wait_for(_SERVING)
             engine.wait_for("gpuledger: ready")
         return {name: engine.outcome() for name, engine in engines.items()}
+
+
+def _serve(stage: DemoStage, start: Callable[..., "_Child"], state: str) -> Client:
+    """Start a private daemon, with an empty store in the folder `state`."""
+    path = str(stage.folder / "socket")
+    serve = ["serve", "--socket", path, "--state-dir", str(stage.folder / state)]
+    if stage.simulated:
+        serve += ["--simulate", "--sim-dir", str(stage.folder)]
+    start("the daemon", *_GPULEDGER, *serve, "--listen", "off").expect('"event": "serving"')
+    return Client(path)
+
+
+def _hold_port(stack: ExitStack) -> int:
+    """Keep a free port for an engine. The daemon sees a start end when that port is listened on."""
+    holder = stack.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return int(holder.getsockname()[1])
+
+
+def _gpu(stage: DemoStage, client: Client) -> GpuState:
+    return next(gpu for gpu in client.status()["gpus"] if gpu["uuid"] == stage.gpu.uuid)
+
+
+def _wait_for_reading(stage: DemoStage, client: Client) -> None:
+    """Wait until the daemon's figures are newer than this call."""
+    began = time.monotonic()
+
+    def is_fresh() -> bool:
+        waited_seconds = time.monotonic() - began
+        age_seconds = _gpu(stage, client)["age_seconds"]
+        return age_seconds is not None and age_seconds < waited_seconds
+
+    _poll(is_fresh, 10)
+
+
+def _with_finding(
+    name: str, outcome: EngineResult, stage: DemoStage, client: Client
+) -> EngineResult:
+    gpu = _gpu(stage, client)
+    pids = [pid for tenant in gpu["tenants"] if tenant["name"] == name for pid in tenant["pids"]]
+    outcome = replace(outcome, watched=gpu["per_process"])
+    for finding in client.status()["findings"]:
+        if finding["code"] == FindingCode.START_RACED and finding["pid"] in pids:
+            return replace(
+                outcome, finding=finding["message"], estimated_loss_bytes=finding["bytes"]
+            )
+    return outcome
 
 
 class _Child:

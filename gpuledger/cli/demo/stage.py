@@ -40,12 +40,12 @@ class DemoStage:
         ratio = REPORT_CAPACITY_BYTES / self.gpu.capacity_bytes
         return round(REPORT_FRACTIONS[name] * self.scale * ratio, 4)
 
-    def command(self, name: str) -> list[str]:
+    def command(self, name: str, port: int = 0) -> list[str]:
         command = ["vllm", "serve", name, "--gpu-memory-utilization", str(self.fraction(name))]
         if self.scale != 1:
             weights, activations = (f"{size * self.scale:.0f}B" for size in MODELS[name])
             command += ["--sim-weights", weights, "--sim-activations", activations]
-        return [*command, "--port", "0"]  # any free port
+        return [*command, "--port", str(port)]  # 0 is any free port
 
 
 def simulated_stage(folder: Path) -> DemoStage:

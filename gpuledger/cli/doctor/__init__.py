@@ -17,6 +17,7 @@ def main(argv: Sequence[str]) -> int:
         "doctor",
         "Say what this node supports, and how to fix what it does not."
         " Exits with 1 if something is broken.",
+        example="--timeout 5s",
     )
     parser.add_socket()
     parser.add_json()

@@ -9,6 +9,7 @@ UNKNOWN: Final = "unknown"
 
 # What is lost without per-process figures.
 LOSS = "turns and admission work, but use is estimated and verdicts are unknown"
+HOST_PIDS_FIX = "give the daemon `--pid=host` (Docker), `pid: host` (Compose) or `hostPID: true`"
 
 
 class Check(NamedTuple):

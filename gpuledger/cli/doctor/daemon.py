@@ -10,6 +10,7 @@ from gpuledger.api.address import denial
 from gpuledger.api.documents import Status
 from gpuledger.cli.doctor.check import BROKEN, LIMITED, LOSS, OK, UNKNOWN, Check
 from gpuledger.cli.doctor.launcher import check_launcher
+from gpuledger.cli.doctor.tenants import check_unwrapped
 from gpuledger.client import Client, LedgerError
 
 
@@ -30,7 +31,7 @@ def check_daemon(socket: str | None, timeout_seconds: float) -> tuple[list[Check
     if not isinstance(status.get("daemon"), dict):
         fix = "point --socket or GPULEDGER_SOCKET at the socket of `gpuledger serve`"
         return [*checks, Check("daemon", BROKEN, "another program answers there", fix)], None
-    return [*checks, *_check_status(status)], status
+    return [*checks, *_check_status(status), check_unwrapped(status, client.socket)], status
 
 
 def _check_socket(path: str) -> Check:

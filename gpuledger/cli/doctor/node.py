@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 
 from gpuledger.api.documents import Status
-from gpuledger.cli.doctor.check import BROKEN, LIMITED, LOSS, OK, UNKNOWN, Check
+from gpuledger.cli.doctor.check import BROKEN, HOST_PIDS_FIX, LIMITED, LOSS, OK, UNKNOWN, Check
 from gpuledger.core.readings import Reading, Unreadable
 from gpuledger.daemon.reader.readings import NoDriver, Reader
 from gpuledger.daemon.reader.supervisor import START_DEADLINES
@@ -16,7 +16,6 @@ from gpuledger.linux.proc import in_host_pid_namespace
 from gpuledger.units import GIB, format_size
 
 _NAMESPACE = "PID namespace"
-_HOST_PIDS_FIX = "give the daemon `--pid=host` (Docker), `pid: host` (Compose) or `hostPID: true`"
 _CARD_FIX = (
     "compare with `nvidia-smi`, and look for Xid errors in `dmesg`; a lost or hung card needs a"
     " reset or a reboot"
@@ -157,7 +156,7 @@ def _check_namespace(host_pids: bool, status: Status | None) -> Check:
         if host_pids:
             return Check(_NAMESPACE, OK, "the host's")
         detail = f"not the host's; for a daemon here: {LOSS}"
-        return Check(_NAMESPACE, LIMITED, detail, _HOST_PIDS_FIX)
+        return Check(_NAMESPACE, LIMITED, detail, HOST_PIDS_FIX)
     if status["daemon"]["simulated"]:
         return Check(_NAMESPACE, OK, "simulated cards do not need the host's")
     if status["daemon"]["host_pids"]:
@@ -169,7 +168,7 @@ def _check_namespace(host_pids: bool, status: Status | None) -> Check:
     if not readable:
         detail = "the daemon is not in the host's, and reads no GPU to show whether that matters"
         return Check(_NAMESPACE, UNKNOWN, detail)
-    return Check(_NAMESPACE, LIMITED, f"the daemon is not in the host's: {LOSS}", _HOST_PIDS_FIX)
+    return Check(_NAMESPACE, LIMITED, f"the daemon is not in the host's: {LOSS}", HOST_PIDS_FIX)
 
 
 def _check_trust(driver_version: str | None) -> Check:
@@ -180,7 +179,7 @@ def _check_trust(driver_version: str | None) -> Check:
             f", but driver {driver_version} gives the host's PIDs, so memory may be put down to"
             " the wrong process"
         )
-        fix = f"{_HOST_PIDS_FIX}; or use the open kernel module from 565.57.01"
+        fix = f"{HOST_PIDS_FIX}; or use the open kernel module from 565.57.01"
         return Check(_NAMESPACE, LIMITED, detail, fix)
     return Check(_NAMESPACE, OK, f"{detail}, which takes the open kernel module")
 

@@ -1,76 +1,101 @@
 """Draws one frame of `gpuledger top`. Each tenant has a letter, so colour is never needed."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from string import ascii_uppercase
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from gpuledger.api.documents import Sample, Status
-from gpuledger.cli.views import tables
-from gpuledger.cli.views.tables import Row
+from gpuledger.api.documents import GpuState, Sample, Status
+from gpuledger.cli.fleet import NodeReply
+from gpuledger.cli.views import overview, tables
+from gpuledger.cli.views.filters import StatusFilter
+from gpuledger.cli.views.rows import Row, figures, of_gpu
 from gpuledger.text import plain
 from gpuledger.units import GIB, format_duration
 
 _COLOURS = ("cyan", "green", "magenta", "blue", "bright_cyan", "bright_green", "bright_magenta")
 _SEVERITIES = {"critical": "bold red", "warning": "yellow"}
 _MOST_LISTED = 12
-_KEY = "A used  a claimed, not yet used  # no lease  ? unattributed  . free  ~ estimate"
+_KEY = "A used  a + claimed, unused  # no lease  ? unattributed  . free  ~ estimate"
 
 
 def screen(
-    status: Status, earlier: Mapping[str, Sample], silent_seconds: float | None, console: Console
+    status: Status,
+    wanted: StatusFilter,
+    earlier: Mapping[str, Sample],
+    silent_seconds: float | None,
+    console: Console,
 ) -> RenderableType:
     """Draw a frame that fits the terminal. Tables shrink to a line before any list is cut."""
-    heading = Group(*_heading(status, silent_seconds))
+    heading, shown = Group(*_heading(status, silent_seconds)), wanted.apply(status)
+    parts = [(gpu, of_gpu(gpu, status["leases"])) for gpu in shown["gpus"]]
     for full, most in [(True, _MOST_LISTED), *((False, n) for n in range(_MOST_LISTED, -1, -1))]:
-        frame = Group(heading, *_gpus(status, earlier, console.width, full), *_lists(status, most))
+        gpus = _gpus(parts, earlier, console.width, full)
+        frame = Group(heading, *gpus, *_lists(status, shown, most))
         if not console.is_terminal or len(console.render_lines(frame, pad=False)) <= console.height:
             break
     return frame
+
+
+def fleet_screen(
+    replies: Sequence[NodeReply], wanted: StatusFilter, console: Console
+) -> RenderableType:
+    if status := overview.only_status(replies, wanted):
+        return screen(status, wanted, {}, None, console)
+    lines = list(overview.lines(replies, wanted))
+    if console.is_terminal and len(lines) >= console.height:
+        kept = max(0, console.height - 2)
+        lines[kept:] = [f"{len(lines) - kept} more lines: see gpuledger status"]
+    body = Text("\n".join(plain(line).rstrip() for line in lines), no_wrap=True, overflow="crop")
+    return Group(_title(), body)
+
+
+def _title(*notes: str) -> Text:
+    words = "  ".join(filter(None, [time.strftime("%H:%M:%S"), *notes]))
+    return Text.assemble(("gpuledger", "bold"), f"  {plain(words)}")
 
 
 def _heading(status: Status, silent_seconds: float | None) -> Iterator[Text]:
     if silent_seconds is not None:
         old = f"NO DAEMON: these figures are {format_duration(silent_seconds)} old"
         yield Text(old, "bold reverse red")
-    simulated = "  simulated cards" if status["daemon"]["simulated"] else ""
-    yield Text.assemble(("gpuledger", "bold"), f"  {time.strftime('%H:%M:%S')}{simulated}")
+    daemon = status["daemon"]
+    yield _title(daemon.get("node", ""), "simulated cards" if daemon["simulated"] else "")
     yield Text(_KEY, "dim")
 
 
 def _gpus(
-    status: Status, earlier: Mapping[str, Sample], width: int, full: bool
+    parts: list[tuple[GpuState, list[Row]]], earlier: Mapping[str, Sample], width: int, full: bool
 ) -> Iterator[RenderableType]:
-    for gpu in status["gpus"]:
-        rows = list(tables.rows(gpu, status["leases"]))
+    for gpu, rows in parts:
         marks = _marks(rows)
         headline = Text(plain(tables.headline(gpu)), "bold red" if gpu["stale"] else "bold")
         yield Text("\n") + headline if full else headline
-        if not gpu["stale"]:
+        if not gpu["stale"] and gpu["capacity_bytes"] > 0:
             yield _bar(rows, marks, gpu["capacity_bytes"], width - 2)
         if any(row.kind != "free" for row in rows):
             yield _table(rows, marks, earlier.get(gpu["uuid"])) if full else _key(rows, marks)
 
 
-def _lists(status: Status, most: int) -> Iterator[RenderableType]:
-    waiters = [(Text(place), sentence) for place, sentence in tables.queue(status)]
+def _lists(status: Status, shown: Status, most: int) -> Iterator[RenderableType]:
+    waiters = [(Text(place), sentence) for place, sentence in tables.queue(status, shown)]
     yield from _list("Queue", waiters, most)
     findings = [
-        (Text(f["severity"], _SEVERITIES.get(f["severity"], "")), f"{f['code']}: {f['message']}")
-        for f in status["findings"]
+        (Text(plain(f["severity"]), _SEVERITIES.get(f["severity"], "")), tables.finding_sentence(f))
+        for f in shown["findings"]
     ]
     yield from _list("Findings", findings, most)
 
 
 def _marks(rows: list[Row]) -> list[Text]:
-    """Return each row's mark in the bar. Leases are the first rows, and get A, B, C and so on."""
+    """Return each row's mark in the bar. Leases and reservations come first, as A, B, C."""
     others = {"unleased": Text("#", "yellow"), "unattributed": Text("?", "red")}
     return [
         Text(ascii_uppercase[n % 26], _COLOURS[n % len(_COLOURS)])
-        if row.kind == "lease"
+        if row.kind in ("lease", "reservation")
         else others.get(row.kind, Text("." if row.kind == "free" else " ", "dim"))
         for n, row in enumerate(rows)
     ]
@@ -83,7 +108,7 @@ def _bar(rows: list[Row], marks: list[Text], capacity_bytes: int, width: int) ->
     def fill(size_bytes: int, letter: str, style: str) -> None:
         nonlocal filled_bytes
         filled_bytes += size_bytes
-        cells = min(width, round(filled_bytes * width / capacity_bytes)) - len(bar)
+        cells = max(0, min(width, round(filled_bytes * width / capacity_bytes)) - len(bar))
         bar.append(letter * cells, style)
 
     for row, mark in zip(rows[:-1], marks, strict=False):
@@ -91,7 +116,7 @@ def _bar(rows: list[Row], marks: list[Text], capacity_bytes: int, width: int) ->
         unused = min(spare_bytes, max(0, (row.claimed_bytes or 0) - used))
         spare_bytes -= unused
         fill(used, mark.plain, f"reverse {mark.style}")
-        fill(unused, mark.plain.lower(), str(mark.style))
+        fill(unused, "+" if row.kind == "unleased" else mark.plain.lower(), str(mark.style))
     fill(capacity_bytes, ".", "dim")
     return Text.assemble("[", bar, "]")
 
@@ -100,15 +125,14 @@ def _table(rows: list[Row], marks: list[Text], earlier: Sample | None) -> Table:
     table = Table(box=None, header_style="dim", padding=(0, 1, 0, 0), expand=True)
     span = f"in {format_duration(time.time() - earlier['at'])}" if earlier else ""
     table.add_column(width=2, justify="right")
-    table.add_column("GiB", ratio=1, no_wrap=True, overflow="crop")
+    table.add_column("GiB", ratio=1, no_wrap=True, overflow="ellipsis")
     table.add_column(width=8)
-    for heading in ("claimed", "used", span):
-        table.add_column(heading, justify="right", width=9)
-    table.add_column(ratio=1, no_wrap=True, overflow="crop")
-    for row, mark, used in zip(rows, marks, tables.figures(rows), strict=True):
+    for heading, width in ("claimed", 7), ("used", 7), (span, 9):
+        table.add_column(heading, justify="right", width=width)
+    table.add_column(ratio=1, no_wrap=True, overflow="ellipsis")
+    for row, mark, used in zip(rows, marks, figures(rows), strict=True):
         change = _change(row, rows, earlier) if earlier else ""
-        note = row.note.partition(" ")[2] if row.kind == "lease" else row.note
-        cells = row.name, row.state, tables.gib(row.claimed_bytes), used, change, f" {note}"
+        cells = row.name, row.state, tables.gib(row.claimed_bytes), used, change, f" {row.note}"
         table.add_row(mark, *(Text(plain(cell)) for cell in cells))
     return table
 
@@ -116,7 +140,7 @@ def _table(rows: list[Row], marks: list[Text], earlier: Sample | None) -> Table:
 def _key(rows: list[Row], marks: list[Text]) -> Text:
     """Draw the table as one line, with each tenant's use and claim."""
     key = Text(no_wrap=True, overflow="ellipsis")
-    for row, mark, used in zip(rows, marks, tables.figures(rows), strict=True):
+    for row, mark, used in zip(rows, marks, figures(rows), strict=True):
         claim = "" if row.claimed_bytes is None else f"/{tables.gib(row.claimed_bytes)}"
         key += Text.assemble(" ", mark, f" {tables.clip(row.name, 16)} {used}{claim} ")
     return key

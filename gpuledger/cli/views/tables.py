@@ -1,28 +1,18 @@
-"""What the reports share: error handling, printing, and a GPU's rows."""
+"""What the reports share: error handling, printing, and words for GPUs, waiters and findings."""
 
 import json
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
-from gpuledger.api.documents import GpuState, LeaseState, Status
+from gpuledger.api.documents import Finding, GpuState, Status
 from gpuledger.client import ApiError, Client
 from gpuledger.errors import Failure
 from gpuledger.text import hang, plain
 from gpuledger.units import GIB, format_duration
 
-
-class Row(NamedTuple):
-    """One part of a GPU's memory. A GPU's rows add up to its capacity."""
-
-    kind: str  # lease, unleased, unattributed, overlap or free
-    name: str
-    state: str = ""
-    used_bytes: int | None = None
-    claimed_bytes: int | None = None
-    estimated: bool = False
-    note: str = ""
+LEAST_SENTENCE_WIDTH = 22  # enough for a lease's id and its verdict
 
 
 @contextmanager
@@ -34,18 +24,29 @@ def connected(socket: str | None) -> Iterator[Client]:
         raise Failure(2 if error.code == "invalid_request" else 1, str(error)) from None
 
 
+def watches_tenants(status: Status) -> bool:
+    """Whether the daemon names tenants, and records starts and exits. 0.1.0 does neither."""
+    return "node" in status["daemon"]
+
+
 def show(lines: Iterable[str]) -> None:
-    print("\n".join(plain(line).rstrip() for line in lines))
+    print("\n".join(plain(line).rstrip() for line in lines), flush=True)
 
 
 def show_json(document: object) -> None:
     print(json.dumps(document, indent=2))
 
 
+def terminal_width() -> int:
+    return max(60, shutil.get_terminal_size().columns)
+
+
 def wrapped(head: str, sentence: str, indent: int | None = None) -> list[str]:
-    """Wrap a heading and its sentence to the terminal's width."""
-    width = max(60, min(shutil.get_terminal_size().columns, 120))
-    return hang(head, plain(sentence), width, indent)
+    """Wrap a heading and its sentence to the terminal's width. A long heading gets its own line."""
+    head, sentence, width = plain(head), plain(sentence), terminal_width()
+    if len(head) + LEAST_SENTENCE_WIDTH > width:
+        return [head, *hang("    ", sentence, width)]
+    return hang(head, sentence, width, indent)
 
 
 def clip(text: str, width: int) -> str:
@@ -53,50 +54,22 @@ def clip(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
-def rows(gpu: GpuState, leases: Sequence[LeaseState]) -> Iterator[Row]:
-    uuid = gpu["uuid"]
-    for lease in leases:
-        if uuid not in lease["gpus"]:
-            continue
-        estimated = uuid in lease["estimated_bytes"]
-        used = lease["estimated_bytes"][uuid] if estimated else lease["used_bytes"][uuid]
-        if lease["turn"] or used:
-            note = f"{lease['id']} {lease['verdict'] or ''}"
-            claimed = lease["claimed_bytes"][uuid]
-            yield Row("lease", lease["name"], lease["state"], used, claimed, estimated, note)
-    if gpu["stale"]:
-        return
-    for process in sorted(gpu["processes"], key=lambda p: -(p["used_bytes"] or 0)):
-        if process["lease"] is None:
-            note = " ".join(filter(None, [f"pid {process['pid']}", process["container"]]))
-            yield Row("unleased", process["name"], "no lease", process["used_bytes"], note=note)
-    if hidden := gpu["unattributed_bytes"]:
-        yield Row("unattributed", "unattributed", "", hidden, note="no visible process")
-    if overlap := gpu["overlap_bytes"]:
-        yield Row("overlap", "listed twice", "", -overlap, note="shared by processes")
-    yield Row("free", "free", "", gpu["free_bytes"])
-
-
-def figures(parts: Sequence[Row]) -> list[str]:
-    """Format each row's use in GiB, rounded so that the column adds up to the rounded total.
-
-    Rows of 1.004, 1.003 and 1.003 would print as 1.00 each, under a total of 3.01. The row that
-    was nearest to rounding up takes the difference, and prints as 1.01.
-    """
-    exact = [(part.used_bytes or 0) * 100 / GIB for part in parts]
-    hundredths = [round(value) for value in exact]
-    while error := round(sum(exact)) - sum(hundredths):
-        sign = 1 if error > 0 else -1
-        nearest = max(range(len(parts)), key=lambda n: sign * (exact[n] - hundredths[n]))
-        hundredths[nearest] += sign
-    return [
-        "?" if part.used_bytes is None else f"{'~' * part.estimated}{value / 100:.2f}"
-        for part, value in zip(parts, hundredths, strict=True)
-    ]
-
-
 def gib(size_bytes: int | None) -> str:
     return "" if size_bytes is None else f"{size_bytes / GIB:.2f}"
+
+
+def stamp(at: float) -> str:
+    return time.strftime("%b %d %H:%M:%S", time.localtime(at))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def labels(status: Status, uuids: Sequence[str]) -> str:
+    """Name these GPUs. One that has been removed is named by its UUID."""
+    known = {gpu["uuid"]: gpu["label"] for gpu in status["gpus"]}
+    return ", ".join(known.get(uuid, uuid) for uuid in uuids)
 
 
 def headline(gpu: GpuState) -> str:
@@ -106,15 +79,24 @@ def headline(gpu: GpuState) -> str:
     return f"{gpu['label']}  {gpu['name']}  {gib(gpu['available_bytes'])} GiB available{reserve}"
 
 
-def queue(status: Status) -> list[tuple[str, str]]:
-    """Return each waiter's place in the queue, and what it waits for."""
-    labels = {gpu["uuid"]: gpu["label"] for gpu in status["gpus"]}
+def queue(status: Status, shown: Status) -> list[tuple[str, str]]:
+    """Return the place in the whole queue of each waiter that is shown, and what it waits for."""
+    wanted = {lease["id"] for lease in shown["leases"]}
     waiters = [lease for lease in status["leases"] if lease["state"] == "queued"]
-    return [
-        (
-            f"{place}.",
-            f"{lease['name']} ({lease['id']}, {', '.join(labels[uuid] for uuid in lease['gpus'])},"
-            f" {format_duration(lease['state_seconds'])}): {lease['reason']}",
-        )
-        for place, lease in enumerate(waiters, 1)
-    ]
+    found = []
+    for place, lease in enumerate(waiters, 1):
+        if lease["id"] not in wanted:
+            continue
+        where = labels(status, lease["gpus"])
+        if isinstance(count := lease.get("gpu_count"), int) and count < len(lease["gpus"]):
+            where = f"any {count} of {where}"
+        facts = [lease["id"], where, format_duration(lease["state_seconds"])]
+        if priority := lease.get("priority"):
+            facts.append(f"priority {priority}")
+        found.append((f"{place}.", f"{lease['name']} ({', '.join(facts)}): {lease['reason']}"))
+    return found
+
+
+def finding_sentence(finding: Finding) -> str:
+    gone = "" if finding.get("holds", True) else " (no longer so)"
+    return f"{finding['code']}{gone}: {finding['message']}"
