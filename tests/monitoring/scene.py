@@ -1,11 +1,14 @@
 """Contention on a shared node, played by real wrappers and model engines on simulated cards."""
 
 import contextlib
+import os
+import re
+import signal
 import sys
 import tempfile
 
 from gpuledger.units import GIB
-from tests.harness import GPULEDGER, Host, Outsider, until
+from tests.harness import GPULEDGER, Host, Outsider, free_port, until
 
 CAPACITY_BYTES = 80 * GIB
 
@@ -27,11 +30,32 @@ def node(library, *flags, gpus=1):
             yield host
 
 
+def _vllm(name, share, *flags):
+    return ["vllm", "serve", name, "--gpu-memory-utilization", share, "--port", free_port(), *flags]
+
+
 def engine(host, name, share, *flags, gpu=0, wait="0s"):
     """Start a model engine under `gpuledger run`."""
     wrapper = [GPULEDGER, "run", "--name", name, "--gpus", gpu, "--wait", wait, "--retries", 0]
-    command = ["vllm", "serve", name, "--gpu-memory-utilization", share, "--port", 0, *flags]
-    return host.spawn(*wrapper, "--", *command)
+    return host.spawn(*wrapper, "--", *_vllm(name, share, *flags))
+
+
+def crash(engine):
+    """Kill a model engine's worker, and wait for its wrapper to exit."""
+    os.kill(int(re.search(r"EngineCore\S* pid=(\d+)", engine.output)[1]), signal.SIGKILL)
+    engine.wait()
+
+
+def raced_start(host, name, share, outsider, size, *flags, gpu=0):
+    """Start an engine with no wrapper, and have the outsider change to that size meanwhile."""
+    gate = host.folder / "unwrapped.gate"
+    gate.unlink(missing_ok=True)
+    command = _vllm(name, share, "--sim-gate", gate, *flags)
+    started = host.spawn(*command, env={"CUDA_VISIBLE_DEVICES": str(gpu)}).says("Snapshot taken")
+    until(lambda: any(tenant["starting"] for tenant in host.gpu(gpu)["tenants"]))
+    outsider.hold(size)
+    gate.touch()
+    return started
 
 
 def named_outsider(host, name, size, gpu=0):

@@ -23,24 +23,28 @@ def loading(weights, seconds):
 
 
 def play(host):
-    """Three engines take turns, a notebook disturbs the last, and a fourth finds no room."""
+    """Two engines take turns, one with no lease is raced, one crashes, and one finds no room."""
     notebook = scene.named_outsider(host, "jupyter", "3GiB")
-    scene.engine(host, "chat", 0.4, *loading("16GiB", 10))
+    scene.engine(host, "chat", 0.4, *loading("16GiB", 8))
     host.lease("chat", state="starting")
-    scene.engine(host, "asr", 0.15, *loading("4GiB", 6))
+    asr = scene.engine(host, "asr", 0.15, *loading("4GiB", 5))
     host.lease("asr", state="running")
-    time.sleep(8)  # these pauses only give the chart some width
-    scene.disturbed_start(host, "embed", 0.2, notebook, "8GiB", *loading("5GiB", 8))
-    host.lease("embed", state="running")
-    scene.engine(host, "coder", 0.3, wait="1h")
+    time.sleep(4)  # these pauses only give the chart some width
+    scene.raced_start(host, "embed", 0.2, notebook, "8GiB", *loading("5GiB", 7))
+    scene.finding(host, "start_raced")
+    time.sleep(3)
+    scene.engine(host, "coder", 0.5).wait()
+    time.sleep(3)
+    scene.crash(asr)
+    scene.engine(host, "coder", 0.5, wait="1h")
     host.lease("coder", reason_code="waiting_for_room")
-    time.sleep(12)
+    time.sleep(10)
 
 
 def shoot(browser, url, path, scheme, viewport):
     page = browser.new_page(viewport=viewport, color_scheme=scheme, device_scale_factor=1.25)
     page.goto(url)
-    page.wait_for_selector(".turn")
+    page.wait_for_selector(".event")
     page.screenshot(path=path, full_page=True)
     page.close()
 

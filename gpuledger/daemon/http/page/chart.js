@@ -1,50 +1,55 @@
-// Draws one GPU's memory by tenant over time, with a lane of its turns above.
+// Draws one GPU's memory by tenant over time, under lanes of its events, with a cursor's readout.
 
 import { html, svg } from "./dom.js";
-import { DAY, GIB, day, duration, minute, moment, percent, second, size } from "./format.js";
-import { GAP } from "./feed.js";
+import { gravity } from "./events.js";
+import { DAY, GIB, counted, day, minute, moment, percent, second, size, zone } from "./format.js";
+import { label, lanes, span } from "./lanes.js";
+import { describe } from "./log.js";
 import { key } from "./marks.js";
+import { title } from "./tenants.js";
 
 const UNITS = 1000; // the plot's size in SVG units, stretched to fit the page
-const [LANE, TOP, HEIGHT] = [18, 26, 168]; // pixels
+const HEIGHT = 168; // pixels
+const NEAR = 8; // pixels from the cursor, within which an event is read out
+const MAX_NEAR_EVENTS = 3;
 const TICK_SECONDS = [10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, DAY, 2 * DAY];
-const MIN_TURN = 0.008; // a turn's least share of the width, so that short turns stay visible
 
-/**
- * Draw the chart. `view` is {gpu, samples, layers, turns, from, to, pointer}.
- * `pointer` is the pointer's position, as a share of the width.
- */
-export function chart(view) {
-  const { gpu, from, to, pointer } = view;
+/** Draw the chart, about `width` pixels wide. `cursor` is the time to read out, or null. */
+export function chart(view, width, cursor) {
+  const { gpu, marks, from, to } = view;
   const x = (at) => Math.min(1, Math.max(0, (at - from) / (to - from)));
-  const stretches = [{ at: from, ...GAP }, ...view.samples]
+  const stretches = view.samples
     .map((sample, i, all) => ({ ...sample, left: x(sample.at), right: x(all[i + 1]?.at ?? to) }))
     .filter(({ left, right }) => right > left);
-  const plot = { y: TOP, height: HEIGHT, viewBox: `0 0 ${UNITS} ${UNITS}` };
-  const label = `Memory by tenant on ${gpu.label} over the last ${duration(to - from)}`;
+  const above = lanes(marks, x, width, HEIGHT);
+  const plot = { height: HEIGHT, viewBox: `0 0 ${UNITS} ${UNITS}`, preserveAspectRatio: "none" };
+  const below = (...parts) => svg("g", { transform: `translate(0 ${above.height})` }, parts);
   const drawing = svg(
     "svg",
-    {
-      class: "chart",
-      "data-gpu": gpu.uuid,
-      height: TOP + HEIGHT + 22,
-      role: "img",
-      "aria-label": label,
-    },
-    svg("g", "", sizeAxis(gpu.capacity_bytes), timeAxis(from, to, x)),
-    svg(
-      "g",
-      "",
-      view.turns.map((turn) => turnMark(turn, x)),
-    ),
-    svg("svg", { ...plot, preserveAspectRatio: "none" }, areas(stretches, view)),
-    svg("g", "", gaps(stretches)),
-    pointer != null && verticalLine("pointer", pointer, 0),
+    { height: above.height + HEIGHT + 22, "aria-hidden": "true" },
+    below(sizeAxis(gpu.capacity_bytes), timeAxis(from, to, x)),
+    svg("g", "", above.drawing),
+    below(svg("svg", plot, areas(stretches, view)), gaps(stretches)),
+    cursor != null && verticalLine("cursor", x(cursor), above.height + HEIGHT),
   );
-  const sample = stretches.find(({ left, right }) => left <= pointer && pointer <= right);
-  const caption =
-    pointer == null ? legend(view) : readout(view, sample, from + pointer * (to - from));
-  return html("figure", "", drawing, html("figcaption", "", caption));
+  const reading = cursor != null && readout(view, cursor, (NEAR / width) * (to - from));
+  const slider = {
+    class: "chart",
+    tabindex: 0,
+    role: "slider",
+    "aria-label": `Memory and events on ${gpu.label} over time`,
+    "aria-valuenow": Math.round(100 * x(cursor ?? to)),
+    "aria-valuetext": reading ? spoken(reading) : "now",
+  };
+  const legend = view.layers.all.map((layer) => key(layer.colour, layer.name));
+  const keys = "← → move · Page Up and Page Down jump between events · Esc closes";
+  return html(
+    "figure",
+    "",
+    html("div", slider, drawing),
+    html("figcaption", "", legend, html("span", "keys hint", keys)),
+    reading && html("div", `readout ${x(cursor) < 0.5 ? "right" : "left"}`, reading),
+  );
 }
 
 function areas(stretches, { gpu, layers }) {
@@ -70,78 +75,66 @@ function gaps(stretches) {
     else joined.push({ left, right });
   }
   return joined.map(({ left, right }) => [
-    svg("rect", { class: "gap", ...span(left, right), y: TOP, height: HEIGHT }),
-    right - left > 0.15 &&
-      text("middle", percent((left + right) / 2), TOP + HEIGHT / 2, "not read"),
+    svg("rect", { class: "gap", ...span(left, right), height: HEIGHT }),
+    right - left > 0.2 && label("middle", percent((left + right) / 2), HEIGHT / 2, "not read"),
   ]);
-}
-
-function turnMark({ lease, verdict, started_at, ended_at }, x) {
-  const left = Math.min(x(started_at), 1 - MIN_TURN);
-  const right = Math.max(x(ended_at), left + MIN_TURN);
-  const fits = right - left > 0.012 * (lease.length + 1);
-  return svg(
-    "g",
-    `turn is-${verdict}`,
-    svg("title", "", `${lease}: ${verdict}, ${duration(ended_at - started_at)}`),
-    svg("rect", { class: "shade", ...span(left, right), y: LANE, height: TOP + HEIGHT - LANE }),
-    svg("rect", { class: "mark", ...span(left, right), height: LANE, rx: 3 }),
-    fits && text("middle", percent((left + right) / 2), LANE / 2, lease),
-  );
 }
 
 function sizeAxis(capacityBytes) {
   const step = 2 ** Math.ceil(Math.log2(capacityBytes / 5));
   const levels = [capacityBytes];
   for (let bytes = 0; bytes < capacityBytes - step / 2; bytes += step) levels.push(bytes);
-  const lines = levels.map((bytes) => {
-    const y = Math.round(TOP + HEIGHT * (1 - bytes / capacityBytes)) + 0.5;
+  return levels.map((bytes) => {
+    const y = Math.round(HEIGHT * (1 - bytes / capacityBytes)) + 0.5;
     const full = bytes === capacityBytes;
     return [
       svg("line", { class: full ? "grid full" : "grid", x2: "100%", y1: y, y2: y }),
-      text("end", -8, y, bytes ? size(bytes, full || step < GIB ? 1 : 0) : "0"),
+      label("end", -8, y, bytes ? size(bytes, full || step < GIB ? 1 : 0) : "0"),
     ];
   });
-  return [text("end", -8, LANE / 2, "turns"), lines];
 }
 
 function timeAxis(from, to, x) {
   const step = TICK_SECONDS.find((seconds) => (to - from) / seconds <= 6) ?? 7 * DAY;
   const write = step < 60 ? second : step < DAY ? minute : day;
-  const zone = new Date(to * 1000).getTimezoneOffset() * 60;
+  const offset = new Date(to * 1000).getTimezoneOffset() * 60;
   const ticks = [];
-  for (let at = Math.ceil((from - zone) / step) * step + zone; at < to; at += step) {
+  for (let at = Math.ceil((from - offset) / step) * step + offset; at < to; at += step) {
     const kind = Math.round(at / step) % 2 ? "tick minor" : "tick";
-    const label = x(at) < 0.96 && text("middle", percent(x(at)), TOP + HEIGHT + 14, write(at));
-    ticks.push(svg("g", kind, verticalLine("grid", x(at), TOP), label));
+    const fits = 0.08 < x(at) && x(at) < 0.94;
+    const words = fits && label("middle", percent(x(at)), HEIGHT + 14, write(at));
+    ticks.push(svg("g", kind, verticalLine("grid", x(at), HEIGHT), words));
   }
-  return ticks;
+  return [label("end", -8, HEIGHT + 14, zone(to)), ticks];
 }
 
-function legend({ layers, turns }) {
-  const verdicts = [...new Set(turns.map((turn) => turn.verdict))].sort();
-  return [
-    layers.all.map((layer) => key(layer.colour, layer.name)),
-    html(
-      "span",
-      "keys",
-      verdicts.map((verdict) => key(`is-${verdict} flat`, verdict)),
-    ),
-  ];
-}
-
-function readout({ layers, to }, sample, at) {
+/** The tenants at a time, and the events within `nearSeconds` of it: the nearest and gravest. */
+function readout({ samples, layers, marks, to }, at, nearSeconds) {
+  const sample = samples.findLast((x) => x.at <= at);
   const figures = (sample?.tenants ?? []).map((tenant) => {
     const figure = html("b", "", tenant.estimated && "about ", size(tenant.bytes));
-    return key(layers.of(tenant).colour, tenant.name, " ", figure);
+    return html("div", "figure", key(layers.of(tenant).colour, title(tenant)), figure);
   });
-  const nothing = sample?.used_bytes == null ? "not read" : "empty";
-  return [html("b", "", moment(at, to)), figures.length ? figures : html("span", "", nothing)];
+  let nothing = sample?.used_bytes == null ? "not read" : "empty";
+  if (!sample) nothing = "before the history begins";
+  const isNear = (x) => x.started_at - nearSeconds <= at && at <= x.ended_at + nearSeconds;
+  const rank = (x) => (x.at === at ? 8 : 0) + (x.kind === "finding" ? 0 : 4) + gravity(x.states[0]);
+  const near = marks.filter(isNear).sort((a, b) => rank(b) - rank(a));
+  const more = near.length - MAX_NEAR_EVENTS;
+  return [
+    html("time", "", moment(at, to)),
+    figures.length ? figures : html("p", "quiet", nothing),
+    near.slice(0, MAX_NEAR_EVENTS).map((event) => html("div", "near", describe(event, to))),
+    more > 0 && html("p", "near quiet", `And ${counted(more, "more event")} in the list.`),
+  ].flat();
 }
 
-const span = (left, right) => ({ x: percent(left), width: percent(right - left) });
+/** The readout's text, with a space between its elements, for a screen reader. */
+const spoken = (nodes) =>
+  [...nodes]
+    .filter(Boolean)
+    .map((node) => (node.matches?.(":not(.name)") ? spoken(node.childNodes) : node.textContent))
+    .join(" ");
 
-const text = (anchor, x, y, words) => svg("text", { "text-anchor": anchor, x, y }, words);
-
-const verticalLine = (kind, share, top) =>
-  svg("line", { class: kind, x1: percent(share), x2: percent(share), y1: top, y2: TOP + HEIGHT });
+const verticalLine = (kind, share, bottom) =>
+  svg("line", { class: kind, x1: percent(share), x2: percent(share), y2: bottom });

@@ -27,7 +27,15 @@ export const minute = formatter({ hour: "2-digit", minute: "2-digit" });
 export const second = formatter({ hour: "2-digit", minute: "2-digit", second: "2-digit" });
 export const day = formatter({ month: "short", day: "numeric" });
 
-/** A time of day, with its date unless that is the date of `now`. */
-export const moment = (at, now) => (day(at) === day(now) ? "" : `${day(at)} `) + second(at);
+const zoned = new Intl.DateTimeFormat(undefined, { timeZoneName: "short" });
+export const zone = (at) =>
+  zoned.formatToParts(at * 1000).find((part) => part.type === "timeZoneName").value;
+
+/** A time of day and its zone, with its date unless that is the date of `now`. */
+export const moment = (at, now) =>
+  `${day(at) === day(now) ? "" : `${day(at)} `}${second(at)} ${zone(at)}`;
 
 export const percent = (share) => `${(100 * share).toFixed(3)}%`;
+
+export const counted = (count, noun) =>
+  `${count.toLocaleString()} ${noun}${count === 1 ? "" : "s"}`;

@@ -1,47 +1,61 @@
-// One GPU's panel.
+// One GPU's panel, and the facts that it and the summary are drawn from.
 
 import { chart } from "./chart.js";
 import { html } from "./dom.js";
+import { event, inProgress } from "./events.js";
 import { size } from "./format.js";
-import { bar, table } from "./holdings.js";
-import { findings, queue, recent } from "./lists.js";
+import { holdings } from "./holdings.js";
+import { findings, queue } from "./lists.js";
+import { log } from "./log.js";
 import { chip, notice } from "./marks.js";
 import { Layers } from "./tenants.js";
 
-/** Draw the panel. `view` is {from, pointer}: the chart's start time, and the pointer's position. */
-export function panel(gpu, feed, view) {
+/** Gather what is known of a GPU from the time `from` until now. */
+export function gpuView(gpu, feed, from) {
   const leases = feed.status.leases.filter((lease) => lease.gpus.includes(gpu.uuid));
-  const entries = feed.history.entries.filter((entry) => entry.gpus.includes(gpu.uuid));
-  const samples = feed.samples(gpu.uuid).filter((_, i, all) => !(all[i + 1]?.at <= view.from));
-  const layers = new Layers(gpu.uuid, samples);
-  const shown = turns(entries, leases, feed.at).filter((turn) => turn.ended_at > view.from);
-  return html(
-    "article",
-    gpu.stale ? "gpu stale" : "gpu",
-    heading(gpu),
-    html(
-      "div",
-      "memory",
-      caveat(gpu),
-      chart({ ...view, gpu, samples, layers, turns: shown, to: feed.at }),
-      !gpu.stale && bar(gpu, leases, layers),
-      table(gpu, leases, layers),
-    ),
-    html(
-      "div",
-      "news",
-      findings(feed.status.findings.filter((finding) => finding.gpu === gpu.uuid)),
-      queue(leases.filter((lease) => lease.state === "queued")),
-      recent(entries, feed.at, !(feed.historyProblem || feed.history.truncated || feed.rolledUp)),
-    ),
-  );
+  const samples = feed.samples(gpu.uuid).filter((_, i, all) => !(all[i + 1]?.at <= from));
+  const where = (test, uuid) => feed.entries.all.filter(test).map((x) => event(x, uuid, feed));
+  const events = where((entry) => entry.gpus.includes(gpu.uuid), gpu.uuid);
+  const ofNode = where((entry) => entry.kind === "finding" && !entry.gpus.length);
+  return {
+    gpu,
+    feed,
+    from,
+    to: feed.at,
+    samples,
+    layers: new Layers(gpu.uuid, samples),
+    events,
+    marks: [...events, ...ofNode, ...inProgress(leases, feed.at)],
+    findings: feed.status.findings.filter((finding) => finding.gpu === gpu.uuid),
+    waiting: leases.filter((lease) => lease.state === "queued"),
+  };
+}
+
+/** Draw the panel's parts. Each keeps its place when another is empty, so that focus stays put. */
+export function panel(view, { choices, chartWidth, cursor }) {
+  const { gpu, feed, events, marks, samples } = view;
+  const isUnused = !marks.length && samples.every((x) => x.used_bytes != null && !x.tenants.length);
+  const attention = [
+    caveat(gpu),
+    findings(view.findings, choices),
+    queue(view.waiting, feed.status.leases, choices),
+  ];
+  const body = isUnused
+    ? html("p", "quiet", "Nothing is on this GPU, and none of its memory was used in this range.")
+    : [
+        chart(view, chartWidth, cursor),
+        holdings(view, choices),
+        log("What happened", events, feed, choices),
+      ];
+  return [heading(gpu), html("div", "attention", attention), html("div", "memory", body)];
 }
 
 function heading(gpu) {
-  const figures = ["available", "claimed", "used", "capacity"].map((name) =>
-    html("div", name, html("dt", "", name), html("dd", "", size(gpu[`${name}_bytes`]))),
-  );
-  const model = html("span", "", gpu.name, gpu.unified && " (unified memory)");
+  const names = ["available", "claimed", gpu.reserved_bytes && "reserved", "used", "capacity"];
+  const figures = names
+    .filter(Boolean)
+    .map((x) => html("div", x, html("dt", "", x), html("dd", "", size(gpu[`${x}_bytes`]))));
+  const model = html("span", "model", gpu.name, gpu.unified && " (unified memory)");
   const title = html("h2", "", gpu.label, " ", model, " ", gpu.stale && chip("stale"));
   return html(
     "header",
@@ -58,16 +72,4 @@ function caveat(gpu) {
   }
   const words = "Each lease's use is an estimate, and verdicts are unknown.";
   return !gpu.per_process && notice("info", "The daemon cannot see this GPU's processes.", words);
-}
-
-function turns(entries, leases, now) {
-  const current = leases
-    .filter((lease) => lease.state === "starting")
-    .map((x) => ({
-      lease: x.name,
-      verdict: "starting",
-      started_at: now - x.turn_seconds,
-      ended_at: now,
-    }));
-  return [...entries.filter((entry) => entry.kind === "turn").reverse(), ...current];
 }

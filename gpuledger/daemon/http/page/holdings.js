@@ -2,93 +2,114 @@
 
 import { html, svg } from "./dom.js";
 import { percent, size } from "./format.js";
-import { chip, key } from "./marks.js";
-import { holders, tenantsNow, usedBy } from "./tenants.js";
+import { firstOf } from "./lists.js";
+import { chip, dotted, key, name } from "./marks.js";
+import { isUnnamed, tenantsNow, title, whichLease } from "./tenants.js";
 
-const MAX_PROCESSES = 6;
+const FIRST_ROWS = 12;
+const MAX_PIDS = 3;
 
 /** Draw the capacity as a bar. The empty part is what a new lease could claim. */
-export function bar(gpu, leases, layers) {
+export function bar({ gpu, layers }) {
   let filled = 0;
   const part = (colour, bytes, words) => {
     const [x, width] = [filled, bytes].map((n) => percent(n / gpu.capacity_bytes));
     filled += bytes;
-    const title = svg("title", "", `${words}: ${size(bytes)}`);
-    return bytes > 0 && svg("rect", { class: colour, x, width, height: "100%" }, title);
+    return (
+      bytes > 0 && svg("rect", { class: colour, x, width, height: "100%" }, svg("title", "", words))
+    );
   };
-  const parts = tenantsNow(gpu, leases).map((tenant) => {
-    const { colour } = layers.of(tenant);
-    const unused = Math.max(0, (tenant.claimed_bytes ?? 0) - tenant.bytes);
+  const tenants = tenantsNow(gpu);
+  const unused = (tenant) => Math.max(0, (tenant.claimed_bytes ?? 0) - tenant.bytes);
+  // Unused claims may overlap, or exceed what is free. They are squeezed into what they withhold.
+  const withheld = Math.max(0, gpu.free_bytes - gpu.available_bytes);
+  const wanted = tenants.reduce((sum, tenant) => sum + unused(tenant), gpu.reserve_bytes);
+  const scale = Math.min(1, withheld / wanted || 0);
+  const parts = tenants.map((tenant) => {
+    const [{ colour }, rest] = [layers.of(tenant), unused(tenant)];
     return [
-      part(colour, tenant.bytes, tenant.name),
-      part(`${colour} unused`, unused, `${tenant.name}, claimed and not used`),
+      part(colour, tenant.bytes, `${title(tenant)}: ${size(tenant.bytes)}`),
+      part(
+        `${colour} unused`,
+        scale * rest,
+        `${title(tenant)}: ${size(rest)} claimed and not used`,
+      ),
     ];
   });
-  const reserve = part("tenant-unleased unused", gpu.reserve_bytes, "reserve");
+  const words = `reserve: ${size(gpu.reserve_bytes)}`;
+  const reserve = part("tenant-unleased unused", scale * gpu.reserve_bytes, words);
+  return svg("svg", { class: "bar", "aria-hidden": "true" }, parts, reserve);
+}
+
+export function holdings(view, choices) {
+  const { gpu, layers, feed } = view;
+  const rows = gpu.tenants.map((tenant) => {
+    const lease = feed.status.leases.find(({ id }) => id === tenant.lease_id);
+    // A lease that waits for its first turn, and uses nothing yet, is only in the queue.
+    if (lease?.turn === 0 && !tenant.used_bytes) return null;
+    const cells = [
+      (tenant.estimated ? "about " : "") + size(tenant.used_bytes),
+      (lease || tenant.claimed_bytes > 0) && size(tenant.claimed_bytes),
+      lease?.kv_cache_bytes != null && size(lease.kv_cache_bytes, 2),
+      lease && lastTurn(lease),
+    ];
+    const note = lease ? leaseNote(lease, view) : otherNote(tenant);
+    return row(layers.of(tenant), isUnnamed(tenant) ? "processes" : tenant.name, note, cells);
+  });
+  if (gpu.unattributed_bytes > 0) {
+    const [layer, used] = [layers.of({ kind: "unattributed" }), size(gpu.unattributed_bytes)];
+    rows.push(row(layer, layer.name, "no visible process", [used, "", "", ""]));
+  }
+  const [shown, button] = firstOf(rows.filter(Boolean), FIRST_ROWS, "tenants", choices);
   const keys = [html("span", "", "faint: claimed, not used"), key("available", "available")];
-  const head = html("div", "head", html("h3", "", "Now"), html("span", "keys", keys));
   return html(
-    "div",
-    "now",
-    head,
-    svg("svg", { class: "bar", "aria-hidden": "true" }, parts, reserve),
+    "section",
+    "holdings",
+    html("div", "head", html("h3", "", "Now"), !gpu.stale && html("span", "keys", keys)),
+    !gpu.stale && bar(view),
+    shown.length
+      ? table(shown)
+      : html("p", "quiet", gpu.stale ? "No leases." : "Nothing is on this GPU."),
+    button,
   );
 }
 
-export function table(gpu, leases, layers) {
-  const rows = [
-    ...holders(gpu, leases).map((lease) => leaseRow(lease, gpu, layers)),
-    ...outsiders(gpu).map(([kind, name, note, bytes]) =>
-      row(layers.of({ kind }), name, note, [size(bytes), "", "", ""]),
-    ),
-  ];
-  if (!rows.length) return html("p", "quiet", gpu.stale ? "No leases." : "Nothing is on this GPU.");
+function table(rows) {
   const titles = ["Tenant", "Used", "Claim", "KV cache", "Last turn"];
-  const head = html(
-    "tr",
-    "",
-    titles.map((title) => html("th", { scope: "col" }, title)),
+  const head = titles.map((words) => html("th", { scope: "col" }, words));
+  return html("table", "", html("thead", "", html("tr", "", head)), html("tbody", "", rows));
+}
+
+/** A lease that drains may have failed in a clean turn, so it gets no green chip. */
+function lastTurn({ state, reason_code, verdict }) {
+  if (verdict === "disturbed") return chip(verdict);
+  if (reason_code === "turn_overdue") return chip("overdue");
+  return verdict && state !== "draining" && chip(verdict);
+}
+
+function leaseNote(lease, { gpu, feed }) {
+  const state = lease.asleep && lease.state === "running" ? "asleep" : lease.state;
+  const full = lease.asleep && lease.full_bytes?.[gpu.uuid];
+  return dotted(
+    state === "running" ? state : chip(state),
+    full && `wakes to ${size(full)}`,
+    !lease.gpus.includes(gpu.uuid) && chip("warning", "outside its claim"),
+    whichLease(lease, feed.status.leases),
   );
-  return html("table", "", html("thead", "", head), html("tbody", "", rows));
 }
 
-function leaseRow(lease, gpu, layers) {
-  const pod = [lease.labels.namespace, lease.labels.pod].filter(Boolean).join("/");
-  const cells = [
-    (gpu.uuid in lease.estimated_bytes ? "about " : "") + size(usedBy(lease, gpu)),
-    size(lease.claimed_bytes[gpu.uuid]),
-    lease.kv_cache_bytes != null && size(lease.kv_cache_bytes, 2),
-    lease.verdict && chip(lease.verdict),
-  ];
-  const note = [lease.state === "running" ? "running" : chip(lease.state), pod && ` · ${pod}`];
-  return row(layers.of({ kind: "lease", name: lease.name }), lease.name, note, cells);
-}
-
-/** List memory with no lease as [kind, name, note, bytes]. A redacted status names no process. */
-function outsiders(gpu) {
-  const named = gpu.processes
-    .filter((process) => process.lease == null)
-    .sort((a, b) => b.used_bytes - a.used_bytes)
-    .slice(0, MAX_PROCESSES);
-  const rest = named.reduce((bytes, process) => bytes - process.used_bytes, gpu.unleased_bytes);
-  return [
-    ...named.map((p) => ["unleased", p.name, `no lease · pid ${p.pid}`, p.used_bytes]),
-    rest > 0 && ["unleased", named.length ? "other processes" : "processes", "no lease", rest],
-    gpu.unattributed_bytes > 0 && [
-      "unattributed",
-      "unattributed",
-      "no visible process",
-      gpu.unattributed_bytes,
-    ],
-  ].filter(Boolean);
-}
-
-function row(layer, name, note, cells) {
-  const tenant = [key(layer.colour, html("b", "", name)), " ", html("small", "", note)];
-  return html(
-    "tr",
-    "",
-    html("th", { scope: "row" }, tenant),
-    cells.map((x) => html("td", "", x)),
+function otherNote({ kind, engine, starting, pids }) {
+  const more = pids.length > MAX_PIDS ? ` and ${pids.length - MAX_PIDS} more` : "";
+  return dotted(
+    starting && chip("starting"),
+    kind === "unleased" ? "no lease" : kind,
+    engine,
+    pids.length > 0 && `pid ${pids.slice(0, MAX_PIDS).join(", ")}${more}`,
   );
+}
+
+function row(layer, words, note, cells) {
+  const tenant = key(layer.colour, name(words), " ", html("small", "", note));
+  const figures = cells.map((x) => html("td", "", x));
+  return html("tr", "", html("th", { scope: "row" }, tenant), figures);
 }

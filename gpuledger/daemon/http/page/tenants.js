@@ -1,52 +1,58 @@
 // Who holds a GPU's memory, and the coloured layer that each is drawn in.
 
 const COLOURS = 8;
-const SHARED_LAYERS = {
-  other: { name: "others", colour: "tenant-other" },
-  unleased: { name: "no lease", colour: "tenant-unleased" },
-  unattributed: { name: "unattributed", colour: "tenant-unattributed" },
-};
+const OTHERS = { name: "others", colour: "tenant-other" };
+const UNNAMED = { name: "no lease", colour: "tenant-unleased" }; // on a listener that hides processes
+const UNATTRIBUTED = { name: "unattributed", colour: "tenant-unattributed" };
+const SUFFIXES = { unleased: " (no lease)", reservation: " (reservation)" };
 
 const coloursByGpu = new Map();
 
-/** The leases that claim or use anything on a GPU. Some of them may be in its queue too. */
-export const holders = (gpu, leases) =>
-  leases.filter((x) => x.gpus.includes(gpu.uuid) && (x.turn > 0 || usedBy(x, gpu) > 0));
-
-/** A lease's use, measured or estimated, or null. */
-export const usedBy = (lease, gpu) =>
-  lease.used_bytes[gpu.uuid] ?? lease.estimated_bytes[gpu.uuid] ?? null;
-
 /** Convert the status's figures to the tenants of a history sample. */
-export function tenantsNow(gpu, leases) {
+export function tenantsNow(gpu) {
   if (gpu.stale) return [];
-  const leased = holders(gpu, leases).map((lease) => ({
-    kind: "lease",
-    name: lease.name,
-    bytes: usedBy(lease, gpu) ?? 0,
-    claimed_bytes: lease.claimed_bytes[gpu.uuid],
-    estimated: gpu.uuid in lease.estimated_bytes,
-  }));
-  const rest = ["unleased", "unattributed"].map((kind) => ({
-    kind,
-    name: SHARED_LAYERS[kind].name,
-    bytes: gpu[`${kind}_bytes`],
-  }));
-  return [...leased, ...rest.filter((tenant) => tenant.bytes)];
+  const rest = {
+    kind: "unattributed",
+    name: UNATTRIBUTED.name,
+    used_bytes: gpu.unattributed_bytes,
+  };
+  return [...gpu.tenants, rest]
+    .filter((tenant) => tenant.used_bytes || tenant.claimed_bytes)
+    .map((tenant) => ({ ...tenant, bytes: tenant.used_bytes ?? 0 }));
 }
 
-/** A GPU's layers, bottom first. Each recent lease name gets a layer with a stable colour. */
+/** What tells a lease from others: its pod, and its id if another lease has the same name. */
+export function whichLease(lease, leases) {
+  const pod = [lease.labels.namespace, lease.labels.pod].filter(Boolean).join("/");
+  const hasTwin = leases.some((other) => other !== lease && other.name === lease.name);
+  return [pod, hasTwin && `id ${lease.id}`].filter(Boolean).join(" · ");
+}
+
+export const isUnnamed = ({ kind, name }) => kind === "unleased" && name === UNNAMED.name;
+
+/** A tenant's name in a legend, where a lease and a process may have the same one. */
+export const title = (tenant) =>
+  sharedLayer(tenant)?.name ?? tenant.name + (SUFFIXES[tenant.kind] ?? "");
+
+function sharedLayer(tenant) {
+  if (tenant.kind === "unattributed") return UNATTRIBUTED;
+  if (tenant.kind === "other") return OTHERS;
+  return isUnnamed(tenant) ? UNNAMED : null;
+}
+
+/** A GPU's layers, bottom first. The present tenants, then the largest, get stable colours. */
 export class Layers {
-  #leases = new Map();
+  #own = new Map();
 
   constructor(uuid, samples) {
-    const names = (some) =>
-      new Set(some.flatMap((x) => x.tenants.filter((t) => t.kind === "lease").map((t) => t.name)));
-    const latest = new Set([...names([...samples].reverse())].slice(0, COLOURS));
-    const before = coloursByGpu.get(uuid) ?? [];
-    const colours = new Map([...before].filter(([name]) => latest.has(name)));
-    for (const name of names(samples)) {
-      if (!latest.has(name) || colours.has(name)) continue;
+    const tenants = samples.flatMap((sample) => sample.tenants);
+    const named = tenants.filter((tenant) => !sharedLayer(tenant));
+    const present = samples.at(-1).tenants.filter((tenant) => !sharedLayer(tenant));
+    const ranked = [...present, ...[...named].sort((a, b) => b.bytes - a.bytes)];
+    const chosen = new Set([...new Set(ranked.map(title))].slice(0, COLOURS));
+    const colours = new Map([...(coloursByGpu.get(uuid) ?? [])].filter(([x]) => chosen.has(x)));
+    for (const name of new Set(named.map(title))) {
+      if (!chosen.has(name) || colours.has(name)) continue;
       const taken = [...colours.values()];
       colours.set(
         name,
@@ -54,15 +60,12 @@ export class Layers {
       );
     }
     coloursByGpu.set(uuid, colours);
-    for (const [name, index] of colours)
-      this.#leases.set(name, { name, colour: `tenant-${index}` });
-    const used = new Set(samples.flatMap((sample) => sample.tenants.map((t) => this.of(t))));
-    this.all = [...this.#leases.values(), ...Object.values(SHARED_LAYERS)].filter((x) =>
-      used.has(x),
-    );
+    for (const [name, index] of colours) this.#own.set(name, { name, colour: `tenant-${index}` });
+    const used = new Set(tenants.map((tenant) => this.of(tenant)));
+    this.all = [...this.#own.values(), OTHERS, UNNAMED, UNATTRIBUTED].filter((x) => used.has(x));
   }
 
-  of({ kind, name }) {
-    return (kind === "lease" ? this.#leases.get(name) : SHARED_LAYERS[kind]) ?? SHARED_LAYERS.other;
+  of(tenant) {
+    return sharedLayer(tenant) ?? this.#own.get(title(tenant)) ?? OTHERS;
   }
 }
