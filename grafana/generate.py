@@ -26,6 +26,7 @@ _UP = 'up{job=~".*gpuledger.*"}'
 _DASHED = {"custom.lineStyle": {"fill": "dash", "dash": [8, 6]}}
 _ALONE = {"custom.stacking": {"mode": "none"}, "custom.fillOpacity": 0}
 _VERDICTS = {"clean": "green", "disturbed": "red", "corrected": "blue", "unknown": "#8e8e8e"}
+_OUTCOMES = {"stopped": "blue", "failed": "red", "unknown": "#8e8e8e"}
 _SEVERITIES = {"info": "blue", "warning": "orange", "critical": "red"}
 _NODE_URL = "/d/gpuledger-node?var-node=${__value.raw}&${datasource:queryparam}&${__url_time_range}"
 _NODE_LINK = style("Node", {"links": [{"title": "Open this node", "url": _NODE_URL}]})
@@ -69,7 +70,7 @@ def node() -> Json:
         *_headline(on_node),
         row("GPU ${gpu:text}", repeat="gpu"),
         *_memory(),
-        row("Turns"),
+        row("Turns and exits"),
         *_turns(on_node),
         *_timings(),
         row("Findings"),
@@ -90,10 +91,14 @@ def fleet() -> Json:
             "Down": on_fleet(f"1 - {_UP}"),
             "Unreadable GPUs": on_fleet("sum by (instance) (1 - gpuledger_gpu_readable)"),
             "Disturbed turns": on_fleet(_count('turns_total{verdict="disturbed"}', "instance")),
+            "Failed exits": on_fleet(_count('exits_total{outcome="failed"}', "instance")),
             "Refusals": on_fleet(_count("refusals_total", "instance")),
         },
         width=12,
-        styles=[_NODE_LINK, style("Down|Unreadable GPUs|Disturbed turns|Refusals", _red_if_any())],
+        styles=[
+            _NODE_LINK,
+            style("Down|Unreadable GPUs|.* turns|.* exits|Refusals", _red_if_any()),
+        ],
     )
     panels = [
         *_headline(on_fleet),
@@ -158,10 +163,15 @@ def _headline(scope: Scope) -> list[Json]:
 
 
 def _memory() -> list[Json]:
+    # A 0.1.0 daemon has no series for tenants, so its own stand in.
+    leases = 'label_join(gpuledger_lease_used_bytes, "tenant", "", "lease")'
+    processes = 'label_replace(gpuledger_gpu_unleased_bytes > 0, "kind", "unleased", "", "")'
+    unnamed = f'label_replace({processes}, "tenant", "no lease", "", "")'
+    named = "gpuledger_tenant_used_bytes"
     tenants = {
-        "{{lease}}": "gpuledger_lease_used_bytes",
+        "{{tenant}}": f'{named}{{kind="lease"}} or ({leases} unless on (uuid) {named})',
         "{{lease}} (estimated)": "gpuledger_lease_estimated_bytes",
-        "no lease": "gpuledger_gpu_unleased_bytes",
+        "{{tenant}} ({{kind}})": f'{named}{{kind!="lease"}} or ({unnamed} unless on (uuid) {named})',
         "no visible process": "gpuledger_gpu_unattributed_bytes",
         "GPU capacity": "gpuledger_gpu_capacity_bytes",
     }
@@ -180,7 +190,7 @@ def _memory() -> list[Json]:
             stacked=True,
             styles=[
                 style("GPU capacity", _ALONE | _DASHED | colour("text")),
-                style("no lease", colour("#8e8e8e")),
+                style(r"(no lease|others) \(unleased\)", colour("#8e8e8e")),
                 style("no visible process", colour("#5a5a5a")),
             ],
         ),
@@ -209,14 +219,25 @@ def _turns(scope: Scope) -> list[Json]:
             "Turns that ended.",
             {"{{verdict}}": scope(_per_bar("turns_total", "verdict"))},
             "none",
+            width=8,
             bars=True,
             styles=[style(verdict, colour(name)) for verdict, name in _VERDICTS.items()],
+        ),
+        graph(
+            "Exits by outcome",
+            "Leases that ended after a turn. `gpuledger history --kind exit` says how each did.",
+            {"{{outcome}}": scope(_per_bar("exits_total", "outcome"))},
+            "none",
+            width=8,
+            bars=True,
+            styles=[style(outcome, colour(name)) for outcome, name in _OUTCOMES.items()],
         ),
         graph(
             "Refusals by reason",
             "`gpuledger history` on the node has the figures behind each.",
             {"{{reason}}": scope(_per_bar("refusals_total", "reason"))},
             "none",
+            width=8,
             bars=True,
         ),
     ]
@@ -282,6 +303,13 @@ def _room() -> list[Json]:
             {"{{instance}}": on_fleet("max by (instance) (gpuledger_gpu_available_bytes)")},
             "bytes",
             width=8,
+        ),
+        table(
+            "Tenants",
+            "Who holds the memory, with a lease or without. Estimated use is left out.",
+            {"instance": "Node", "gpu": "GPU", "tenant": "Tenant", "kind": "Kind", "uuid": ""},
+            {"Used": on_fleet("gpuledger_tenant_used_bytes")},
+            styles=[_NODE_LINK, style("Used", {"unit": "bytes"})],
         ),
     ]
 

@@ -2,9 +2,11 @@
 
 import contextlib
 
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 from tests.programs import program
+
+expect.set_options(timeout=60_000)
 
 _QUIET = [
     "--disable-background-networking",
@@ -26,3 +28,8 @@ def chromium():
         playwright.chromium.launch(executable_path=path, args=_QUIET) as browser,
     ):
         yield browser
+
+
+def row(page, name):
+    """The tenant's row in a GPU's table."""
+    return page.locator("tbody tr").filter(has=page.get_by_text(name, exact=True))

@@ -72,6 +72,13 @@ def disturbed_start(host, name, share, outsider, size, *flags):
     return started
 
 
+def running(host, name, size_bytes, *, gpu=0, kv_cache_bytes=None, **fields):
+    """A lease that has had its turn. It is the caller's, and so is all that the caller starts."""
+    lease = host.client.create(name, [host.gpus[gpu]], bytes=size_bytes, **fields)
+    assert host.client.get(lease["id"], wait_seconds=60)["state"] == "starting"
+    return host.client.ready(lease["id"], kv_cache_bytes=kv_cache_bytes)
+
+
 def finding(host, code):
     """Wait for a finding with that code."""
     return until(

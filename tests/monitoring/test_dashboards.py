@@ -66,7 +66,10 @@ class Prometheus:
 
 
 def contend(host):
-    """Two start at once, two are disturbed and one of those dies, one waits, one is refused."""
+    """Two start at once, two are disturbed and one of those dies, one waits, one is refused.
+
+    On the second GPU, an engine with no lease is raced.
+    """
     notebook = host.outsider("2GiB")
     for name in ("chat", "asr"):
         scene.engine(host, name, 0.2)
@@ -75,6 +78,8 @@ def contend(host):
     scene.disturbed_start(host, "embed", 0.1, notebook, "5GiB")
     host.lease("embed", state="running")
     scene.disturbed_start(host, "rerank", 0.1, notebook, "15GiB").wait()
+    scene.raced_start(host, "bare", 0.2, host.outsider("1GiB", "--gpu", 1), "3GiB", gpu=1)
+    scene.finding(host, "start_raced")
     host.client.create("coder", host.gpus[:1], fraction=0.9, wait_seconds=3600)
     for _ in range(3):
         with pytest.raises(Refused):
@@ -109,16 +114,33 @@ def test_a_dashboard_query_returns_data_with_the_labels_of_its_legend(prometheus
         assert all(label in x["metric"] for x in series)
 
 
-def test_the_stack_of_tenants_adds_up_to_what_is_used(prometheus):
+def layers():
     (panel,) = (x for x in DASHBOARDS["node"]["panels"] if x["title"] == "Memory by tenant")
-    layers = [x["expr"] for x in panel["targets"] if "capacity" not in x["expr"]]
+    return [x["expr"] for x in panel["targets"] if "capacity" not in x["expr"]]
 
+
+def test_the_stack_of_tenants_adds_up_to_what_is_used(prometheus):
     def total(queries, node):
         return sum(float(x["value"][1]) for q in queries for x in prometheus.query(q, node))
 
     used = [generate.on_node("gpuledger_gpu_used_bytes")]
     for node in prometheus.nodes:
-        assert total(layers, node) == total(used, node) > 0
+        assert total(layers(), node) == total(used, node) > 0
+
+
+def test_an_engine_with_no_lease_has_a_layer_of_its_own(prometheus):
+    series = [x for query in layers() for x in prometheus.query(query, prometheus.nodes[0])]
+    named = {(x["metric"].get("tenant"), x["metric"].get("kind")) for x in series}
+    assert {("bare", "unleased"), ("chat", "lease")} <= named
+
+
+def test_the_stack_adds_up_for_a_daemon_with_no_series_for_tenants(tmp_path):
+    series = {
+        'gpuledger_lease_used_bytes{instance="a", uuid="x", lease="chat"}': "20x300",
+        'gpuledger_gpu_unleased_bytes{instance="a", uuid="x"}': "3x300",
+    }
+    total = " + ".join(f"(sum({query}) or vector(0))" for query in layers())
+    assert comes_to(tmp_path, total.replace("$node", "a").replace("$gpu", "x"), series, 23)
 
 
 @pytest.mark.parametrize("name", DASHBOARDS)
@@ -150,6 +172,8 @@ def test_the_contention_raises_its_alerts_on_that_node_alone(prometheus):
     node = prometheus.nodes[0]
     expected = {
         "Memory moved while embed was sizing its KV cache",
+        "Memory moved while an engine with no lease was sizing its KV cache",
+        f"rerank has failed on {node}",
         f"An engine on {node} died during a disturbed start",
         f"gpuledger on {node} keeps refusing leases: never_fits",
     }
@@ -189,7 +213,7 @@ def bars_add_up(folder, query, values, events, step="2m"):
     bars = query.replace("$node", "a").replace("$__interval", step)
     series = {
         f'gpuledger_{name}_total{{instance="a", {label}="x"}}': values
-        for name, label in (("turns", "verdict"), ("refusals", "reason"))
+        for name, label in (("turns", "verdict"), ("exits", "outcome"), ("refusals", "reason"))
     }
     return comes_to(folder, f"sum(sum_over_time(({bars})[1h:{step}]))", series, events)
 
@@ -204,7 +228,7 @@ COUNTERS = {
 
 
 @pytest.mark.parametrize("name", DASHBOARDS)
-@pytest.mark.parametrize("title", ["Turns by verdict", "Refusals by reason"])
+@pytest.mark.parametrize("title", ["Turns by verdict", "Exits by outcome", "Refusals by reason"])
 @pytest.mark.parametrize("counter", COUNTERS)
 def test_each_event_is_in_exactly_one_bar(tmp_path, name, title, counter):
     (panel,) = (x for x in DASHBOARDS[name]["panels"] if x["title"] == title)

@@ -15,34 +15,9 @@ from gpuledger.units import GIB
 from tests import fake_nvml
 from tests.harness import free_port, until
 from tests.monitoring import scene
-from tests.monitoring.browser import chromium
+from tests.monitoring.browser import row
 
 TAG = "<img src=x>"  # the kernel keeps 15 bytes of a name
-LATER_GAP = '.gap:not([x="0.000%"])'  # a chart also has one before its first sample
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser):
-    """A page that fails its test if it logs an error that is not in `page.allowed`."""
-    page, errors = browser.new_page(), []
-    page.allowed = ()
-    page.on("pageerror", lambda error: errors.append(str(error)))
-    page.on("console", lambda x: x.type in ("error", "warning") and errors.append(x.text))
-    yield page
-    page.close()
-    assert [error for error in errors if not error.startswith(page.allowed)] == []
-
-
-def row(page, name):
-    return page.locator("tbody tr").filter(has=page.get_by_text(name, exact=True))
 
 
 def sampled(host, used_bytes):
@@ -75,7 +50,7 @@ def test_the_page_follows_a_contended_start_and_keeps_a_tag_as_text(page, nvml_l
         expect(row(page, "embed")).to_contain_text("8.5 GiB8.0 GiB6.50 GiBclean")
         expect(row(page, "chat")).to_contain_text("16.5 GiB20.0 GiB14.50 GiBdisturbed")
         expect(page.locator("dl .available")).to_contain_text("45.5 GiB")
-        expect(page.locator(".queue")).to_contain_text("Nobody is waiting")
+        expect(page.locator(".queue")).to_have_count(0)
         marks = [page.locator(f".turn.is-{verdict} .mark") for verdict in ("clean", "disturbed")]
         assert len({x.evaluate("mark => getComputedStyle(mark).fill") for x in marks}) == 2
 
@@ -83,6 +58,7 @@ def test_the_page_follows_a_contended_start_and_keeps_a_tag_as_text(page, nvml_l
         expect(page.locator(".findings")).to_contain_text(f"{TAG} took 4.0 GiB")
         expect(page.locator("main img")).to_have_count(0)
         assert all(url.startswith(host.url) for url in asked)
+        page.goto("about:blank")
 
 
 def test_the_chart_draws_a_still_card_to_scale_up_to_now(page, make_host):
@@ -98,24 +74,24 @@ def test_the_chart_draws_a_still_card_to_scale_up_to_now(page, make_host):
 
     chart = page.locator(".chart")
     chart.hover(position={"x": chart.bounding_box()["width"] - 1, "y": 100})
-    expect(page.locator("figcaption")).to_contain_text("20.0 GiB")
+    expect(page.locator(".readout")).to_contain_text("20.0 GiB")
 
 
 def test_an_unreadable_gpu_is_marked_and_its_figures_are_unknown(page, make_host):
     host = make_host(80 * GIB, 80 * GIB)
     host.outsider("3GiB")
     host.serve()
-    lease = host.client.create("chat", host.gpus[:1], bytes=8 * GIB)
-    host.lease("chat", state="starting")
-    host.client.ready(lease["id"])
+    scene.running(host, "chat", 8 * GIB)
     sampled(host, 3 * GIB + fake_nvml.DEFAULT.context_bytes)
     page.goto(host.url)
     expect(page.locator("#state")).to_have_text("live")
     fake_nvml.set_faults(host.node, 0, error=fake_nvml.UNKNOWN)
     expect(page.locator(".stale .notice")).to_contain_text("This GPU cannot be read")
     expect(page.locator("dl .used dd")).to_have_text(["unknown", "0.0 GiB"])
+    expect(page.locator("#summary")).to_contain_text("Trouble on GPU 0")
+    expect(page.locator("#summary .room")).to_have_text(["unknown", "80.0 GiB available"])
     expect(row(page, "chat")).to_contain_text("unknown8.0 GiB")
-    expect(page.locator(f".stale {LATER_GAP}")).to_have_count(1)
+    expect(page.locator(".stale .gap")).to_have_count(1)
     fake_nvml.set_faults(host.node)
     expect(page.locator(".stale")).to_have_count(0)
 
@@ -137,7 +113,7 @@ def test_the_page_says_when_the_daemon_is_gone_and_recovers(page, make_host, how
     host.serve("--listen", address)
     expect(page.locator("#state")).to_have_text("live")
     expect(page.locator("#notices")).to_be_empty()
-    expect(page.locator(LATER_GAP)).to_have_count(1)
+    expect(page.locator(".gap")).to_have_count(1)
 
 
 def test_it_works_behind_a_path_prefix_with_processes_left_out(page, host):
@@ -156,8 +132,30 @@ def test_it_works_behind_a_path_prefix_with_processes_left_out(page, host):
     page.goto(front)
     expect(row(page, "processes")).to_contain_text("no lease3.0 GiB")
     assert "jupyter" not in page.content()
-    page.unroute_all(behavior="ignoreErrors")
-    page.goto("about:blank")
+
+
+def test_an_unwrapped_engine_is_named_and_marked_unless_the_listener_hides_processes(
+    page, make_host
+):
+    for flags in (["--expose-processes"], []):
+        host = make_host(80 * GIB)
+        host.serve("--listen", "0.0.0.0:0", *flags)
+        notebook = scene.named_outsider(host, TAG, "2GiB")
+        scene.raced_start(host, "<b>private</b>", 0.25, notebook, "6GiB")
+        page.goto(host.url.replace("0.0.0.0", "127.0.0.1"))
+        expect(page.locator(".event.start.is-disturbed")).to_have_count(1)
+        expect(page.locator("#summary")).to_contain_text("start_raced")
+        expect(page.locator(".log")).to_contain_text("lost about 4.0 GiB of KV cache")
+        page.locator(".chart").press("PageUp")
+        expect(page.locator(".readout .near").first).to_be_visible()
+        if flags:
+            expect(page.locator("tbody th").first).to_contain_text(re.compile("private.*vllm"))
+            expect(page.locator("figcaption")).to_contain_text(f"{TAG} (no lease)")
+            expect(page.locator(".log")).to_contain_text(f"{TAG} took 4.0 GiB")
+            expect(page.locator("main img, main b b")).to_have_count(0)
+        else:
+            expect(row(page, "processes")).to_have_text("processes no lease22.5 GiB")
+            assert not re.search("private|src=x|pid ", page.locator("main").inner_html())
 
 
 def test_it_goes_on_without_history(page, host):
@@ -166,7 +164,7 @@ def test_it_goes_on_without_history(page, host):
     page.goto(host.url)
     host.outsider("3GiB")
     expect(page.locator("#notices")).to_contain_text("History is unavailable (no store)")
-    expect(page.locator(".area.tenant-unleased")).to_have_attribute("d", re.compile("M"))
+    expect(page.locator(".area.tenant-0")).to_have_attribute("d", re.compile("M"))
 
 
 def test_turns_that_were_rolled_up_are_not_said_to_be_none(page, host):
@@ -179,10 +177,11 @@ def test_turns_that_were_rolled_up_are_not_said_to_be_none(page, host):
         route.fulfill(json=history | {"entries": [msgspec.to_builtins(summary)]})
 
     page.route("**/v1/history*", add_summary)
+    host.outsider("3GiB")
     page.goto(host.url)
-    expect(page.locator(".recent")).to_contain_text("Not known.")
+    expect(page.locator(".gpu .log")).to_contain_text("Not known.")
+    expect(page.locator("#elsewhere")).to_contain_text("9 x turn")
     expect(page.locator("#notices")).to_contain_text("rolled up to save space")
-    page.unroute_all(behavior="ignoreErrors")
 
 
 def test_a_range_is_counted_by_the_daemons_clock_not_the_browsers(page, host):
@@ -198,18 +197,18 @@ def test_a_range_is_counted_by_the_daemons_clock_not_the_browsers(page, host):
 
 
 def test_long_names_and_many_leases_fit_a_phone_in_the_dark(page, host):
-    for number in range(12):
-        name = f"{number}".ljust(128, "x")
-        lease = host.client.create(name, host.gpus, bytes=GIB, labels={"pod": TAG})
-        host.lease(name, state="starting")
-        host.client.ready(lease["id"])
+    for number in range(13):
+        scene.running(host, f"{number}".ljust(128, "x"), GIB, labels={"pod": TAG})
     page.set_viewport_size({"width": 360, "height": 700})
     page.emulate_media(color_scheme="dark")
     page.goto(host.url)
     expect(page.locator("tbody tr")).to_have_count(12)
+    page.get_by_role("button", name="Show all 13").click()
+    expect(page.locator("tbody tr")).to_have_count(13)
+    page.locator(".chart").focus()
     expect(page.locator("body")).to_have_css("background-color", "rgb(13, 16, 22)")
     edges = "all => all.map(element => element.getBoundingClientRect().right)"
-    assert max(page.locator("header *, table, figcaption *, .news *").evaluate_all(edges)) <= 360
+    assert max(page.locator("body *:not(svg *)").evaluate_all(edges)) <= 360
     expect(page.locator("figcaption")).to_contain_text("others")
 
 

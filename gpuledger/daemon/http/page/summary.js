@@ -62,7 +62,7 @@ function row(view, range) {
     "button",
     { "data-go": gpu.uuid },
     html("b", "", gpu.label),
-    bar(view),
+    gpu.stale ? html("span", "quiet", "not read") : bar(view),
     html("span", "room", html("b", "", size(gpu.available_bytes)), !gpu.stale && " available"),
     html("span", "trouble", marks),
   );
