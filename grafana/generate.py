@@ -163,15 +163,15 @@ def _headline(scope: Scope) -> list[Json]:
 
 
 def _memory() -> list[Json]:
-    # A 0.1.0 daemon has no series for tenants, so its own stand in.
+    # A 0.1.0 daemon has no series for tenants, so those of its leases and GPUs stand in.
     leases = 'label_join(gpuledger_lease_used_bytes, "tenant", "", "lease")'
-    processes = 'label_replace(gpuledger_gpu_unleased_bytes > 0, "kind", "unleased", "", "")'
-    unnamed = f'label_replace({processes}, "tenant", "no lease", "", "")'
+    rest = 'label_replace(gpuledger_gpu_unleased_bytes > 0, "kind", "unleased", "", "")'
+    rest = f'label_replace({rest}, "tenant", "no lease", "", "")'
     named = "gpuledger_tenant_used_bytes"
     tenants = {
         "{{tenant}}": f'{named}{{kind="lease"}} or ({leases} unless on (uuid) {named})',
         "{{lease}} (estimated)": "gpuledger_lease_estimated_bytes",
-        "{{tenant}} ({{kind}})": f'{named}{{kind!="lease"}} or ({unnamed} unless on (uuid) {named})',
+        "{{tenant}} ({{kind}})": f'{named}{{kind!="lease"}} or ({rest} unless on (uuid) {named})',
         "no visible process": "gpuledger_gpu_unattributed_bytes",
         "GPU capacity": "gpuledger_gpu_capacity_bytes",
     }
