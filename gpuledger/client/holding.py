@@ -29,6 +29,7 @@ log = logging.getLogger("gpuledger")
 _RANK_VARIABLES = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
 # With no daemon, nothing says whether the lock's holder is waiting for this program.
 _LOCK_SECONDS = 5 * 60
+_ADVICE = "Call ready() on the lease as soon as the program has allocated its memory"
 _QUIET_SECONDS = 25  # a longer wait is logged as a warning, which shows with no logging set up
 
 
@@ -39,7 +40,7 @@ class HeldLease:
         self.terms = terms
         self.driver = Driver(terms.socket, terms.connect_seconds)
         lock = SocketLock(self.driver.client, only_shared=_may_be_a_rank())
-        self.session = Session(self, self.waiter(is_cancelled), lock, _LOCK_SECONDS)
+        self.session = Session(self, self.waiter(is_cancelled), lock, _LOCK_SECONDS, _ADVICE)
         self.lease: LeaseState | None = None
         self.gpus: tuple[str, ...] = ()
         self.budget = terms.sizing.size

@@ -32,7 +32,7 @@ from gpuledger.api.errors import ApiError, CannotServe, DaemonUnavailable, Ledge
 from gpuledger.client.http import RETRY_SECONDS, new_key
 from gpuledger.client.ticket import ExitFields, LeaseFields, Ticket, size_covering
 from gpuledger.client.waiting import LONG_POLL_SECONDS, OVER, Flow, Waiter, call, turned_away
-from gpuledger.units import format_size
+from gpuledger.units import format_duration, format_size
 
 TURN_SECONDS = 30 * 60  # the daemon's default too: a cold compile takes 13 minutes
 REGISTER_SECONDS = 15  # a client that is not stuck registers within a second
@@ -40,6 +40,8 @@ REGISTER_SECONDS = 15  # a client that is not stuck registers within a second
 _STARTING_POLL_SECONDS = 0.25  # a new daemon must hear of this start before it grants another
 _RUNNING_POLL_SECONDS = 2
 _REFUSED_POLL_SECONDS = 30
+_LONG_TURN_SECONDS = 30
+_QUEUE_POLL_SECONDS = 5
 _SHUTDOWN_SECONDS = 10  # an engine that has freed its memory may take this long to exit
 
 
@@ -81,8 +83,14 @@ class Session:
     """Other threads may read `ticket`, `lease` and `outer`, and update `claims`."""
 
     def __init__(
-        self, owner: Owner, waiter: Waiter, lock: StartLock, lock_seconds: float = TURN_SECONDS
+        self,
+        owner: Owner,
+        waiter: Waiter,
+        lock: StartLock,
+        lock_seconds: float = TURN_SECONDS,
+        advice: str = "",
     ) -> None:
+        self._advice = advice  # how to end a turn, for a holder that keeps others waiting
         self._lock_seconds = lock_seconds  # the longest wait for the lock with no daemon
         self._owner, self._waiter, self._lock, self._clock = owner, waiter, lock, waiter.clock
         self._abandoned: list[Ticket] = []  # to be released before anything new is asked for
@@ -99,6 +107,7 @@ class Session:
         self._reported: Ticket | None = None  # the ticket for which `ready` was acknowledged
         self.claims: dict[str, int] = {}  # by GPU, to register with: see `note_claim`
         self._is_stopping = self._was_far_over = False
+        self._reminder = 0, 0.0  # a turn's number, and its age at the next look at the queue
         self._drained_at: float | None = None
         self._refusal_code: str | None = None  # why the daemon last refused to register it
 
@@ -337,10 +346,29 @@ class Session:
         elif self._phase is _Phase.TURN_OVER and is_starting:  # an adoption gave it a second turn
             yield from call(lambda api: api.release_turn(lease["id"], ticket.token))
         yield from self._report_ready()
+        yield from self._remind()
         if self._is_stopping and self._phase is not _Phase.LOADING:
             ticket.exit = {"outcome": "stopped"}
             yield from ticket.release(freed=False)
             self._drained_at = self._clock()
+
+    def _remind(self) -> Flow[None]:
+        """Tell the holder of a long turn who waits for it. Each reminder doubles the interval."""
+        lease = self.lease
+        if not lease or lease["state"] != "starting" or not (seconds := lease["turn_seconds"]):
+            return
+        turn, due_seconds = self._reminder
+        if turn != lease["turn"]:
+            due_seconds = max(_LONG_TURN_SECONDS, 1.5 * (lease["usual_seconds"] or 0))
+        if seconds < due_seconds:
+            return
+        leases = (yield from call(lambda api: api.status()))["leases"]
+        names = [x["name"] for x in leases if (by := x["blocked_by"]) and by["id"] == lease["id"]]
+        self._reminder = lease["turn"], 2 * seconds if names else seconds + _QUEUE_POLL_SECONDS
+        if names:
+            who = f"{names[0]} and {len(names) - 1} more wait" if names[1:] else f"{names[0]} waits"
+            held = f"it has held the turn for {format_duration(seconds)}, and {who} for it"
+            self._owner.warn(f"{held}. {self._advice}" if lease["turn"] == 1 else held)
 
     def _warn_if_far_over(self, lease: LeaseState) -> None:
         for uuid, claimed_bytes in lease["claimed_bytes"].items():

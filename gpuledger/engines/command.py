@@ -2,15 +2,20 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Mapping, Sequence
 from itertools import dropwhile
 
+from gpuledger.engines.aphrodite import Aphrodite
+from gpuledger.engines.infinity import Infinity
 from gpuledger.engines.interface import Engine, Setting
 from gpuledger.engines.llama import LlamaServer
+from gpuledger.engines.lmdeploy import LmDeploy
 from gpuledger.engines.ollama import Ollama
 from gpuledger.engines.parsing.prefixes import Invocation, unwrap
 from gpuledger.engines.parsing.shell import is_assignment
 from gpuledger.engines.sglang import Sglang
+from gpuledger.engines.tei import Tei
 from gpuledger.engines.tensorrt import TensorRt
 from gpuledger.engines.tgi import Tgi
 from gpuledger.engines.unknown import Unknown
@@ -21,6 +26,9 @@ from gpuledger.gpus.selection import ORDER, VISIBLE
 # These tools ask a service to start the engine, so the engine is not the wrapper's descendant.
 _RUNTIMES = ("docker", "podman", "nerdctl", "ctr", "kubectl", "docker-compose", "podman-compose")
 _STARTS = ("run", "exec", "start", "restart", "up", "create", "apply")
+_TEI = re.compile(r"text-embeddings-router(-[0-9]+)?")  # one image has a build for each GPU family
+# CUDA shows no GPU for any value that names none. These are the ones that people mean.
+_NO_GPUS = ("", "-1", "none", "void", "nodevfiles")
 
 
 class Command:
@@ -34,6 +42,11 @@ class Command:
         self.sets = frozenset({*leading, *found.sets, *cleared})
         described = ascii((self.engine.kind, self.engine.configuration()))
         self.config_key = hashlib.sha256(described.encode()).hexdigest()[:32]
+
+    @property
+    def hides_gpus(self) -> bool:
+        """Whether the engine is shown no GPU, on purpose."""
+        return self.environ.get(VISIBLE, "all").strip().lower() in _NO_GPUS
 
     def accepts(self, setting: Setting) -> bool:
         """Whether this setting is certain to reach the engine, with nothing overriding it."""
@@ -94,9 +107,20 @@ def _engine(found: Invocation) -> Engine:
             return Sglang(args, found)
         case ["trtllm-serve", *args] if not "".join(args[:1]).startswith("disaggregated"):
             return TensorRt(args[1:] if args[:1] == ["serve"] else args, found)
-        case ["text-generation-launcher", *args]:
+        case ["text-generation-launcher" | "tgi-entrypoint.sh", *args]:
             return Tgi(args, found)
-        case ["llama-server", *args]:
+        case [program, *args] if _TEI.fullmatch(program):
+            return Tei(args, found)
+        case ["infinity_emb", "v1" | "v2", *args]:
+            return Infinity(args, found)
+        case ["lmdeploy", "serve", "api_server", *args]:
+            return LmDeploy(args, found)
+        case ["aphrodite", "run" | "serve", *args] | [
+            "aphrodite.endpoints.openai.api_server",
+            *args,
+        ]:
+            return Aphrodite(args, found)
+        case ["llama-server", *args] | ["llama", "serve" | "server", *args]:
             return LlamaServer(args, found)
         case ["ollama", "serve" | "start"]:
             return Ollama(found)

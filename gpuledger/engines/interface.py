@@ -51,6 +51,7 @@ class Engine:
     kind = "command"
     program = ""  # how people usually begin its command
     measures_card = False  # it sizes its cache by the whole card, so a neighbour can distort that
+    logs_readiness = False  # `read` can tell that it has finished allocating
     needs_size = False  # it loads models on demand, so the user must give a size
     takes_share = False  # its setting is a plain share of the card's capacity
     _probe: Probe | None = None
@@ -79,6 +80,10 @@ class Engine:
     def setting(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> Setting | None:
         """Return what limits the engine to this budget on each GPU, or None if nothing can."""
         return None
+
+    def unlimited_because(self) -> str | None:
+        """Return why there is no `setting` for this command, and what would give it one."""
+        return "no flag limits all of its memory"
 
     def suggest(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> str | None:
         """Return a rounded-down flag for a person to type: "--gpu-memory-utilization 0.30"."""

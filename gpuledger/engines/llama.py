@@ -30,6 +30,7 @@ class LlamaServer(Server):
             "--fit -fit",
             f"{_TARGET} -fitt",
             "--n-gpu-layers --gpu-layers -ngl",
+            "--ctx-size -c",
             "--tensor-split -ts",
             "--override-tensor -ot",
             "--n-cpu-moe -ncmoe",
@@ -73,20 +74,23 @@ class LlamaServer(Server):
             ordinals = [ordinals[self.flags.integer("--main-gpu", 0, len(ordinals) - 1) or 0]]
         return at_ordinals(visible, ordinals, self._environ, "change --device")
 
-    def _fits_itself(self) -> bool:
-        """Whether `--fit-target` will limit its memory.
-
-        It does not move layers that were placed by hand. A router loads models later, when a margin
-        worked out now would be out of date.
-        """
-        by_hand = any(name in self.flags for name in _PLACEMENTS)
-        by_hand |= self.flags.text("--split-mode") in ("row", "tensor")
-        by_hand |= self.flags.text("--n-gpu-layers") not in (None, "auto", "-1")
-        off = self.flags.text("--fit") in ("off", "false", "disabled", "0")
-        return not (by_hand or off or self.needs_size)
+    def unlimited_because(self) -> str | None:
+        """`--fit` shrinks an unset context, and then moves the layers that were not placed."""
+        flags = self.flags
+        if self.needs_size:
+            return "it loads models later, when a margin that is set now would be wrong"
+        if flags.text("--fit") in ("off", "false", "disabled", "0"):
+            return "--fit is off: leave that flag out"
+        by_hand = [name for name in _PLACEMENTS if name in flags]
+        by_hand += ["--split-mode"] * (flags.text("--split-mode") in ("row", "tensor"))
+        if by_hand:
+            return f"--fit does not move layers that {by_hand[0]} has placed"
+        if flags.text("--n-gpu-layers") not in (None, "auto", "-1") and "--ctx-size" in flags:
+            return "-ngl and -c leave --fit nothing to shrink: leave one of them out"
+        return None
 
     def setting(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> Setting | None:
-        if not self._fits_itself():
+        if self.unlimited_because():
             return None
         margins = ",".join(str(max(0, -((budget_bytes - r.free_bytes) // MIB))) for r in rooms)
         if self._has_flag:
@@ -96,7 +100,7 @@ class LlamaServer(Server):
 
 
 def _probe(flags: Flags, found: Invocation) -> Probe | None:
-    prefix, host = flags.text("--api-prefix") or "", flags.text("--host") or ""
+    prefix, host = flags.text("--api-prefix") or "", (flags.text("--host") or "").split(",")[0]
     keyed = "--api-key" in flags or "--api-key-file" in flags or "LLAMA_API_KEY" in found.environ
     if prefix and keyed:
         return None  # only the bare /health is exempt from the key

@@ -37,5 +37,8 @@ class Ollama(Engine):
     def pick(self, visible: Sequence[Device]) -> Sequence[Device] | None:
         return visible
 
+    def unlimited_because(self) -> str | None:
+        return "it loads models later, when a margin that is set now would be wrong"
+
     def configuration(self) -> object:
         return variables(self._environ, "OLLAMA_")

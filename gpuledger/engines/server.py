@@ -48,6 +48,9 @@ class SizedByFraction(Server):
         fraction = round_down(*self.ratio(budget_bytes, rooms))
         return Setting((self.flag, fraction)) if fraction else None
 
+    def unlimited_because(self) -> str | None:
+        return None
+
     def suggest(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> str | None:
         ratio = self.ratio(budget_bytes, rooms)
         fraction = round_down(*ratio, decimals=2) or round_down(*ratio, decimals=3)

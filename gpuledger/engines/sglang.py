@@ -25,7 +25,7 @@ class Sglang(SizedByFraction):
     kind = "sglang"
     program = "sglang serve"
     measures_card = True
-    known = True
+    known = logs_readiness = True
     flag = _FRACTION
     title = "SGLang"
     oldest_with_plugin = (1, 0, 1)

@@ -1,10 +1,9 @@
 """Text Generation Inference. Its fraction is a ceiling on the whole card, neighbours included."""
 
-import re
 from collections.abc import Sequence
 
 from gpuledger.engines.interface import Demand, Setting
-from gpuledger.engines.parsing.flags import Syntax, model_name
+from gpuledger.engines.parsing.flags import Syntax, ip_address, model_name
 from gpuledger.engines.parsing.prefixes import Invocation
 from gpuledger.engines.parsing.shares import round_down, spell
 from gpuledger.engines.server import Server
@@ -12,7 +11,6 @@ from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.gpus.selection import VISIBLE, at_ordinals
 
 _FRACTION = "--cuda-memory-fraction"
-_ADDRESS = re.compile(r"[0-9]+(\.[0-9]+){3}|[0-9a-fA-F]*:[0-9a-fA-F:.]+")
 
 
 class Tgi(Server):
@@ -30,9 +28,7 @@ class Tgi(Server):
         self._has_flag = _FRACTION in flags
         flags.fill_from(found.environ)
         self._fraction = flags.fraction(_FRACTION)
-        # In a container HOSTNAME holds a name, and the router then listens on every address.
-        host = flags.text("--hostname") or ""
-        self._probe = flags.probe("/health", host if _ADDRESS.fullmatch(host) else None, 3000)
+        self._probe = flags.probe("/health", ip_address(flags.text("--hostname")), 3000)
 
     def name(self) -> str | None:
         return model_name(self.flags.text("--model-id"))
@@ -46,9 +42,13 @@ class Tgi(Server):
         count = self.flags.integer("--num-shard") or (max(len(visible), 1) if spreads else 1)
         return at_ordinals(visible, range(count), self._environ, "lower --num-shard")
 
+    def unlimited_because(self) -> str | None:
+        # The launcher refuses a flag that is given twice, and a flag beats the variable.
+        return f"its own {_FRACTION} stands: leave that out" if self._has_flag else None
+
     def setting(self, budget_bytes: int, rooms: Sequence[GpuMemory]) -> Setting | None:
         if self._has_flag:
-            return None  # the launcher refuses a flag given twice, and a flag beats the variable
+            return None
         ceilings = [(capacity - free + budget_bytes, capacity) for capacity, free, _ in rooms]
         fraction = round_down(*min(ceilings, key=lambda ceiling: ceiling[0] / ceiling[1]))
         return Setting(environ={"CUDA_MEMORY_FRACTION": fraction}) if fraction else None

@@ -70,6 +70,9 @@ class Unknown(Engine):
     def configuration(self) -> object:
         return Flags(self._found.words, Syntax()).configuration()
 
+    def unlimited_because(self) -> str | None:
+        return "no known engine can be read from it"
+
     def uncorrectable(self) -> str | None:
         return None  # it may be a script that starts vLLM
 

@@ -34,8 +34,9 @@ class Vllm(SizedByFraction):
     kind = "vllm"
     program = "vllm serve"
     flag = _FRACTION
-    takes_share = True
+    takes_share = logs_readiness = True
     title = "vLLM"
+    default_port = 8000
     oldest_with_plugin = (0, 11, 1)
     variable_prefixes = ("VLLM_", "PYTORCH_")
     syntax = Syntax(
@@ -68,6 +69,7 @@ class Vllm(SizedByFraction):
         switches=(
             "--headless",
             "--grpc",
+            "--omni",
             "--data-parallel-external-lb -dpe",
             "--data-parallel-multi-port-external-lb -dpm",
         ),
@@ -86,8 +88,9 @@ class Vllm(SizedByFraction):
         self.max_tokens = None if automatic else _quantity(flags, "--max-model-len")
         backends = ("--distributed-executor-backend", "--data-parallel-backend")
         self._placed_elsewhere = bool({"ray", "external_launcher"} & {*map(flags.text, backends)})
+        self._has_stages = "--omni" in flags  # each is an engine, with its own GPUs and fraction
         self._engine_count, self.gpu_count = _local_counts(flags)
-        self._probe = _probe(flags, found)
+        self._probe = _probe(flags, found, self.default_port)
         spans_nodes = self.gpu_count < _ranks_per_engine(flags)
         self._only_lends_workers = spans_nodes and flags.integer("--node-rank", 0)
         self._engines_ready: set[object] = set()
@@ -110,9 +113,11 @@ class Vllm(SizedByFraction):
         return Demand(fraction=self._fraction, source=f"{_FRACTION} {spell(self._fraction)}")
 
     def default_fraction(self) -> float | None:
-        return 0.9 if self.measures_card else None
+        return 0.9 if self.measures_card and not self._has_stages else None
 
     def pick(self, visible: Sequence[Device]) -> Sequence[Device] | None:
+        if self._has_stages:
+            return None
         if self._placed_elsewhere:
             return visible if self.gpu_count >= len(visible) else None
         ids = self.flags.text("--device-ids")
@@ -144,7 +149,8 @@ class Vllm(SizedByFraction):
     def warnings(self, *, shared: bool, sized: bool) -> list[str]:
         found = [*self._about_size(shared, sized), *self._about_blocks()]
         found += super().warnings(shared=shared, sized=sized)
-        if self._version and self._version < (0, 9, 1) and self._environ.get("VLLM_USE_V1") != "0":
+        is_old = self.kind == Vllm.kind and self._version and self._version < (0, 9, 1)
+        if is_old and self._environ.get("VLLM_USE_V1") != "0":
             found.append(
                 f"{self._release} counts everything on the card against its fraction, so neighbours"
                 " shrink its cache even when it starts in turn: upgrade to 0.9.1 or later"
@@ -155,8 +161,8 @@ class Vllm(SizedByFraction):
         has_fraction = sized or self._fraction is not None
         if self.kv_bytes and not has_fraction:
             yield (
-                f"{_KV_BYTES} fixes the cache, but vLLM still wants its default fraction of the"
-                f" card (0.9 or more) free at the start: add --memory or {_FRACTION}"
+                f"{_KV_BYTES} fixes the cache, but {self.title} still wants its default fraction of"
+                f" the card (0.9 or more) free at the start: add --memory or {_FRACTION}"
             )
         elif self.kv_bytes and sized:
             yield (
@@ -165,8 +171,8 @@ class Vllm(SizedByFraction):
             )
         elif shared and not has_fraction:
             yield (
-                f"no {_FRACTION} on a shared card: the newest vLLM takes all that is free, and"
-                " older ones fail unless 0.9 of the card is: add --memory"
+                f"no {_FRACTION} on a shared card: the newest {self.title} takes all that is free,"
+                " and older ones fail unless 0.9 of the card is: add --memory"
             )
 
     def _about_blocks(self) -> Iterator[str]:
@@ -183,7 +189,7 @@ class Vllm(SizedByFraction):
         return None if self._placed_elsewhere else self.gpu_count
 
     def read(self, line: str) -> Progress:
-        if "KV " in line or "init engine" in line:
+        if not self._has_stages and ("KV " in line or "init engine" in line):
             self._note(uncoloured(line))
         return Progress(len(self._engines_ready) >= self._engine_count, self._kv_cache_bytes())
 
@@ -227,14 +233,14 @@ def _local_counts(flags: Flags) -> tuple[int, int]:
     return local, local * ranks
 
 
-def _probe(flags: Flags, found: Invocation) -> Probe | None:
+def _probe(flags: Flags, found: Invocation, port: int) -> Probe | None:
     # The last mode has a port for each engine, and one port says nothing about the other engines.
     if any(f in flags for f in ("--headless", "--grpc", "--data-parallel-multi-port-external-lb")):
         return None
     tls = bool(flags.text("--ssl-keyfile") and flags.text("--ssl-certfile"))
     if path := flags.text("--uds"):
         return Probe("/health", unix_path=found.path(path), tls=tls)
-    return flags.probe("/health", flags.text("--host"), 8000, tls=tls)
+    return flags.probe("/health", flags.text("--host"), port, tls=tls)
 
 
 def _quantity(flags: Flags, name: str) -> int | None:

@@ -23,6 +23,8 @@ from gpuledger.launch.console import Console
 from gpuledger.launch.demand import StartRequest
 from gpuledger.launch.options import Options
 
+_ADVICE = "If it is ready already, give --ready-url, --ready-port or --ready-log"
+
 
 class MakeRequest(Protocol):
     def __call__(self, status: Status | None, *, is_running: bool = False) -> StartRequest: ...
@@ -38,7 +40,7 @@ class Admission:
         self._console, self._make_request = console, make_request
         self.is_cancelled = False
         self._waiter = driver.waiter(lambda: self.is_cancelled, self._tell)
-        self.session = Session(self, self._waiter, SocketLock(driver.client))
+        self.session = Session(self, self._waiter, SocketLock(driver.client), advice=_ADVICE)
         self._sibling_locks: nested.Locks | None = None
         self._reset()
 
@@ -62,6 +64,12 @@ class Admission:
         self._asked, self._budget_bytes = asked, permit.budget_bytes
         self.session.begin()
         return asked, permit
+
+    def skip(self) -> Flow[tuple[StartRequest, Permit]]:
+        """In place of `wait`, for a command that is shown no GPU."""
+        self._reset()
+        yield 0
+        return self._announce(None), Permit(self._client.socket, None, ())
 
     def ready(
         self, kv_cache_bytes: int | None, corrections: Mapping[str, int]

@@ -31,7 +31,8 @@ class Launch(NamedTuple):
 
 
 def prepare(asked: StartRequest, permit: Permit) -> Launch:
-    setting, note = _setting(asked, permit) if asked.resizes else (None, None)
+    is_sized = asked.resizes and not asked.placement.needs_no_gpu
+    setting, note = _setting(asked, permit) if is_sized else (None, None)
     argv, variables = asked.placement.command.launch(setting)
     merged = asked.placement.environ | variables | _exports(asked, permit)
     environ = {name: str(value) for name, value in merged.items() if value is not None}
@@ -57,7 +58,8 @@ def _exports(asked: StartRequest, permit: Permit) -> dict[str, object]:
         "GPULEDGER_GPUS": ",".join(device.uuid for device in asked.placement.devices) or None,
         "GPULEDGER_BYTES": budget_bytes,
         "GPULEDGER_FRACTION": fraction,
-        "GPULEDGER_UNLEASED": None if permit.lease_id else 1,  # so that nothing inside asks for one
+        # So that nothing inside asks for a lease, and waits for this start's lock.
+        "GPULEDGER_UNLEASED": None if permit.lease_id or asked.placement.needs_no_gpu else 1,
     }
 
 
@@ -81,7 +83,8 @@ def _setting(asked: StartRequest, permit: Permit) -> tuple[Setting | None, str]:
             f"{format_size(budget_bytes or 0)} is too little for {engine.kind} to start"
             " in: give it more, with --memory or --min-memory",
         )
+    why = engine.unlimited_because() or f"{setting} would not reach the engine"
     return None, (
-        "claim only: the command is left as it is. It can read its size from GPULEDGER_BYTES"
-        " or GPULEDGER_FRACTION"
+        f"claim only: the command is left as it is, as {why}. It can read its size from"
+        " GPULEDGER_BYTES or GPULEDGER_FRACTION"
     )

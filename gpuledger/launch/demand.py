@@ -40,7 +40,7 @@ class StartRequest:
         self.resizes = options.memory is not None or bool(options.min_memory and given is None)
         self.wanted_bytes = self.sizing.wanted_bytes(placement.rooms)
         self.floor_bytes = self.sizing.floor_bytes(placement.rooms)
-        if self.engine.needs_size and self.sizing.is_rest:
+        if self.engine.needs_size and self.sizing.is_rest and not placement.needs_no_gpu:
             raise Failure(
                 MISCONFIGURED,
                 f"{self.name} loads models on demand, so its start does not show its size: give"

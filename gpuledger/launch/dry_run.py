@@ -11,6 +11,7 @@ from gpuledger.launch import report
 from gpuledger.launch.command import Permit, prepare
 from gpuledger.launch.console import Console
 from gpuledger.launch.demand import StartRequest
+from gpuledger.launch.readiness import signs
 from gpuledger.units import format_size
 
 
@@ -43,6 +44,8 @@ def preview(asked: StartRequest, status: Status | None, socket: str, console: Co
     if asked.is_exact:
         shares = ", and it may share its turn" if fields["overlap"] else ""
         notes.append(f"its measurement is to be corrected{shares}")
+    readiness = signs.describe(asked.options, asked.engine)
+    notes.append(f"it counts as ready {readiness}")
     notes.append(_outcome(asked, code, min(available) if is_checked else None))
     if asked.options.json:
         document = {
@@ -54,7 +57,8 @@ def preview(asked: StartRequest, status: Status | None, socket: str, console: Co
             "budget_bytes": budget_bytes,
             "source": asked.source,
             "config_key": fields["config_key"],
-            "fits": not code if is_checked or code else None,
+            "fits": not code if is_checked or code or asked.placement.needs_no_gpu else None,
+            "readiness": readiness,
             "notes": [*report.warnings(asked, status), *notes],
         }
         print(json.dumps(document, indent=2))
@@ -87,6 +91,8 @@ def _forecast(asked: StartRequest, uuid: str, room: GpuMemory, status: Status | 
 def _outcome(asked: StartRequest, code: int, available_bytes: int | None) -> str:
     if code == MISCONFIGURED:
         return "dry run: it can never fit: lower its size"
+    if asked.placement.needs_no_gpu:
+        return "dry run: it needs no room"
     if available_bytes is None:
         why = asked.placement.unreadable or "no daemon has a reading of its GPUs"
         return f"dry run: whether it fits is not known ({why})"

@@ -24,6 +24,11 @@ def describe(result: StartResult, *, failed: bool) -> ExitFields:
     return ExitFields(outcome="failed", status=result.status, signal=number, failure=failure)
 
 
+def is_about_memory(result: StartResult) -> bool:
+    """Whether the output shows a failure that a neighbour's memory could have caused."""
+    return bool(transcript(result).report().failures)
+
+
 def transcript(result: StartResult) -> "Transcript":
     from gpuledger.explain import Transcript  # slow to import, and only a failure needs it
 

@@ -22,6 +22,7 @@ class Placement(NamedTuple):
     rooms: Sequence[GpuMemory] = ()  # the memory of those devices, when they were read
     guess: str | None = None  # a warning for the user, if the command does not say which GPUs
     unreadable: str | None = None  # why there are no devices
+    needs_no_gpu: bool = False  # it is shown none, on purpose
 
     @property
     def is_certain(self) -> bool:
@@ -35,6 +36,8 @@ def place(
     """Choose among the GPUs that this container's NVML lists or, failing that, the daemon's."""
     environ = with_simulation(environ, status)
     command = read_command(options.command, environ)
+    if command.hides_gpus and not options.gpus:
+        return Placement(environ, command, needs_no_gpu=True)
     choice = options.gpus or command.environ.get(VISIBLE, "")
     by_uuid = all(map(selection.is_uuid, choice.split(",")))
     simulated = status and status["daemon"]["simulated"]

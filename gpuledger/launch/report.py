@@ -22,6 +22,8 @@ _TENANTS = {
 
 def introduction(asked: StartRequest, status: Status | None) -> list[str]:
     """What the user should hear before the wait: the claim, and any warnings."""
+    if asked.placement.needs_no_gpu:
+        return [f"no GPU is visible to {asked.name}, so it runs with no lease"]
     claim = [_claim(asked, asked.placement.devices)] if asked.placement.devices else []
     return [*claim, *warnings(asked, status)]
 

@@ -53,7 +53,7 @@ class Start:
         self._readiness = Readiness(asked.options, asked.engine, keeper.descendants)
         self.relay = Relay(console.stderr, self._readiness.hear)
         self._began = time.monotonic()
-        self._correction = correction
+        self._correction, self._needs_no_gpu = correction, asked.placement.needs_no_gpu
         self._is_shared = bool((lease := self._session.lease) and lease["overlapped"])
         self._restart: Restart | None = None
         self._reported = threading.Event()
@@ -87,7 +87,8 @@ class Start:
 
     def _watch(self, restart_if_shrunk: bool) -> None:
         allocated = self._correction.all_allocated if self._correction else lambda: False
-        if not self._readiness.wait(self._console, self._used_bytes, allocated, self.relay.settle):
+        say = (lambda _: None) if self._needs_no_gpu else self._console.say
+        if not self._readiness.wait(say, self._used_bytes, allocated, self.relay.settle):
             return
         if self._session.outer:
             self._runner.submit(self._admission.ready(None, {}))
@@ -110,7 +111,8 @@ class Start:
             self._tell_systemd()  # which need not wait for the daemon
         verdict = self._runner.submit(self._admission.ready(kv_cache_bytes, corrections))
         lease = result_within(verdict, _VERDICT_SECONDS if self._session.lease else 0)
-        console.say(*report.ready(seconds, kv_cache_bytes, lease))
+        if not self._needs_no_gpu:
+            console.say(*report.ready(seconds, kv_cache_bytes, lease))
         if problem:
             console.say(f"its measurement was not corrected: {problem}")
         self._reported.set()

@@ -93,7 +93,7 @@ class Wrapper:
             disturbed = not outcome.was_ready and lease and lease["verdict"] == "disturbed"
             if outcome.restart:
                 restart_if_shrunk &= outcome.restart is not Restart.SHRUNK
-            elif failed and disturbed and retries:
+            elif failed and disturbed and retries and exits.is_about_memory(outcome):
                 retries -= 1
                 self._console.say(
                     f"the start failed (status {outcome.status}) in a disturbed turn, so it is"
@@ -117,6 +117,9 @@ class Wrapper:
         if argv[0] != "vllm":  # a daemon with simulated cards brings its own
             execution.require(argv[0], self._inherited.environ | variables)
 
+    def _needs_no_gpu(self) -> bool:
+        return place(self._options, self._inherited.environ, "", None).needs_no_gpu
+
     def _make_request(self, status: Status | None, *, is_running: bool = False) -> StartRequest:
         """Work out what to ask for. Once the command runs, only a failed NVML is asked again."""
         if not is_running or isinstance(self._local, str):
@@ -128,7 +131,8 @@ class Wrapper:
         return StartRequest(self._options, placement)
 
     def _attempt(self, restart_if_shrunk: bool) -> StartResult:
-        asked, permit = self._runner.submit(self._admission.wait()).result()
+        flow = self._admission.skip() if self._needs_no_gpu() else self._admission.wait()
+        asked, permit = self._runner.submit(flow).result()
         launch = command.prepare(asked, permit)
         self._setting = launch.setting
         self._console.say(*filter(None, [launch.note]))

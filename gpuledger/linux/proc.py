@@ -16,6 +16,7 @@ from gpuledger.linux.identity import ProcessId
 
 # The kernel gives the first PID namespace this fixed inode (PROC_PID_INIT_INO).
 _HOST_PID_NAMESPACE = "pid:[4026531836]"
+_PF_FORKNOEXEC = 0x40
 _MAX_ANCESTORS = 256
 
 
@@ -26,6 +27,8 @@ class Stat(NamedTuple):
     name: str
     parent_pid: int
     exited: bool
+    is_stopped: bool = False
+    is_fork: bool = False  # it still runs its parent's program
 
 
 def read_file(pid: int, name: str) -> bytes:
@@ -51,6 +54,8 @@ def stat(pid: int) -> Stat | None:
         int(parent_pid),
         # The state is the main thread's. Other threads can outlive it, and still hold the GPU.
         exited=state in (b"Z", b"X") and int(threads) <= 1,
+        is_stopped=state == b"T",
+        is_fork=bool(int(fields[6]) & _PF_FORKNOEXEC),
     )
 
 
@@ -140,6 +145,12 @@ def pid_in_namespace(pid: int) -> tuple[int, ...] | None:
 def written_bytes(pid: int) -> int:
     """How much the process has written so far, to files, pipes and terminals."""
     return sum(_numbers(pid, "io", b"wchar:"))
+
+
+def cpu_seconds(pid: int) -> float:
+    """The processor time of the process, and of the children that it has reaped."""
+    ticks = read_file(pid, "stat").rpartition(b")")[2].split()[11:15]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
 def anonymous_bytes(pid: int) -> int:

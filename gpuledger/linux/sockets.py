@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterable
 
+FIRST_INTERNAL_PORT = 29500  # torch.distributed listens here, or above, before a model loads
 _LISTEN = "0A"  # the state, in /proc/net/tcp
 
 
@@ -24,9 +25,13 @@ def listening(pid: int | str) -> dict[str, int]:
 
 
 def shares_hosts_network(pid: int) -> bool:
-    """Whether a process is in the network namespace of PID 1. True if that cannot be told."""
+    return shares_network(pid, 1)
+
+
+def shares_network(pid: int, other: int | str) -> bool:
+    """Whether two processes are in one network namespace. True if that cannot be told."""
     try:  # each namespace's table has an inode of its own, and any user may see it
-        return os.stat(f"/proc/{pid}/net/tcp").st_ino == os.stat("/proc/1/net/tcp").st_ino
+        return os.stat(f"/proc/{pid}/net/tcp").st_ino == os.stat(f"/proc/{other}/net/tcp").st_ino
     except OSError:
         return True
 

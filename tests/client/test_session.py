@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import gpuledger
 from gpuledger.api.errors import DaemonUnavailable
 from gpuledger.client import Client, session
 from gpuledger.client.runner import Driver
@@ -33,3 +34,13 @@ def test_an_engine_that_survives_its_drain_registers_again_after_a_lost_reply(no
     driver.run(chat.poll())
     assert not warnings
     until(has_another_lease)
+
+
+def test_a_program_that_forgets_to_say_ready_is_told_who_waits(node, monkeypatch, caplog):
+    monkeypatch.setattr(session, "_LONG_TURN_SECONDS", 0)
+    monkeypatch.setattr(session, "_QUEUE_POLL_SECONDS", 0)
+    with gpuledger.lease(name="forgetful", memory="1GiB"):
+        until(lambda: node.lease("forgetful")["turn_seconds"] > 0.6)
+        assert not caplog.text, "the control: nobody waits"
+        node.client.create("patient", node.gpus, bytes=GIB)
+        until(lambda: "and patient waits for it. Call ready()" in caplog.text)

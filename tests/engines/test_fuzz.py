@@ -19,7 +19,10 @@ PREFIXES = ["env", "env -i", "env -u", "A=1", "nice -n", "nice -n 1", "uv run", 
 PREFIXES += [f"HF_TOKEN={SECRET}", "taskset", "python -m", "CUDA_VISIBLE_DEVICES=1,0", "sh -c"]
 PROGRAMS = ["vllm serve", "vllm serve M", "sglang serve", "trtllm-serve M", "llama-server", ""]
 PROGRAMS += ["text-generation-launcher", "ollama serve", "docker run", "./serve.sh"]
+PROGRAMS += ["text-embeddings-router", "infinity_emb v2", "lmdeploy serve api_server M"]
+PROGRAMS += ["aphrodite run M", "llama serve", "mpirun -np 2", "docker run --gpus all image"]
 FLAGS = """
+    --tp --server-port --device-id --model-id -gmu -c -ngl
     --gpu-memory-utilization --gpu --mem-fraction-static --cuda-memory-fraction --config -tp -dp -n
     -dpl -r --tp-size --pp-size --dp-size --tp_size --num-shard --device-ids --device -sm -mg -m
     --kv-cache-memory --max-model-len --num-gpu-blocks-override --block-size --port --host --uds

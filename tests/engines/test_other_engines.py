@@ -1,4 +1,4 @@
-"""TensorRT-LLM, TGI, llama-server and Ollama."""
+"""Every engine but vLLM and SGLang."""
 
 import pytest
 
@@ -9,6 +9,7 @@ from tests.engines.cards import CAPACITY_BYTES, EMPTY, picked, read, warned
 
 HALF_FULL = [GpuMemory(CAPACITY_BYTES, 40 * GIB)]
 TGI = "text-generation-launcher --model-id M"
+LMDEPLOY = "lmdeploy serve api_server M"
 LLAMA = "llama-server -m f.gguf"
 
 
@@ -21,6 +22,12 @@ LLAMA = "llama-server -m f.gguf"
         (f"CUDA_MEMORY_FRACTION=0.4 {TGI}", "M", "0.40 bounds the whole card"),
         (LLAMA, "f", "no fraction"),
         ("ollama serve", "ollama", "on demand"),
+        ("llama serve -hf a/b", "a/b", "no fraction"),
+        ("/tgi-entrypoint.sh --model-id M", "M", "bounds the whole card"),
+        ("MODEL_ID=M text-embeddings-router-80", "M", "no fraction"),
+        ("infinity_emb v2 --model-id A --model-id B", "A", "no fraction"),
+        ("INFINITY_MODEL_ID='A;B' infinity_emb v2", "A", "no fraction"),
+        (f"{LMDEPLOY} --cache-max-entry-count 0.5", "M", "bounds only the cache"),
     ],
 )
 def test_a_fraction_of_something_else_is_never_a_claim(line, name, source):
@@ -42,6 +49,11 @@ def test_a_fraction_of_something_else_is_never_a_claim(line, name, source):
         (f"LLAMA_ARG_PORT=81 {LLAMA} --api-prefix /a", Probe("/a/health", 81)),
         (f"{LLAMA} --api-prefix /a --api-key k", None),
         (f"{LLAMA} --host /run/l.sock", Probe("/health", unix_path="/run/l.sock")),
+        (f"{LLAMA} --host 10.0.0.7,::1", Probe("/health", 8080, "10.0.0.7")),
+        ("PORT=80 HOSTNAME=3f2a9c text-embeddings-router", Probe("/health", 80)),
+        ("infinity_emb v2", Probe("/health", 7997)),
+        (f"{LMDEPLOY} --server-port 81 --ssl", Probe("/health", 81, tls=True)),
+        ("aphrodite run M", Probe("/health", 2242)),
         ("ollama serve", Probe("/api/version", 11434)),
         ("OLLAMA_HOST=0.0.0.0 ollama serve", Probe("/api/version", 11434)),
         ("OLLAMA_HOST=:81 ollama serve", Probe("/api/version", 81)),
@@ -59,6 +71,15 @@ def test_each_is_asked_where_it_listens_and_is_guessed_at_otherwise(line, probe)
     [
         ("trtllm-serve M", [0]),
         ("trtllm-serve M --tp_size 2 --pp_size 2", [0, 1, 2, 3]),
+        ("mpirun -np 2 --mca a b trtllm-llmapi-launch trtllm-serve M --tp_size 2", [0, 1]),
+        ("mpirun -n 1 -x CUDA_VISIBLE_DEVICES=3 trtllm-serve M", [3]),
+        ("mpirun --hostfile hosts trtllm-serve M", None),
+        ("text-embeddings-router", [0]),
+        ("infinity_emb v2 --device-id 1,2 --device-id 3", [1, 2, 3]),
+        (f"{LMDEPLOY} --tp 2", [0, 1]),
+        (f"{LMDEPLOY} --tp 2 --dp 2", None),
+        ("aphrodite run M -tp 2", [0, 1]),
+        ("vllm serve M --omni", None),
         (TGI, [0]),
         (f"CUDA_VISIBLE_DEVICES=1,2 {TGI}", [1, 2]),
         (f"CUDA_VISIBLE_DEVICES=1,2 {TGI} --sharded false", [1]),
@@ -100,7 +121,8 @@ def test_llama_server_is_told_how_much_to_leave_on_each_card():
     [
         "trtllm-serve M",
         f"{TGI} --cuda-memory-fraction 0.5",
-        f"{LLAMA} -ngl 99",
+        f"{LLAMA} -ngl 99 -c 8192",
+        LMDEPLOY,
         f"{LLAMA} --fit off",
         f"{LLAMA} -cmoe",
         "llama-server --models-dir models",
@@ -109,6 +131,19 @@ def test_llama_server_is_told_how_much_to_leave_on_each_card():
 )
 def test_there_is_no_setting_where_none_would_hold(line):
     assert read(line).engine.setting(12 * GIB, HALF_FULL) is None
+    assert read(line).engine.unlimited_because()
+
+
+def test_the_fit_target_still_bounds_a_context_that_is_not_given():
+    setting = read(f"{LLAMA} -ngl 99").engine.setting(12 * GIB, HALF_FULL)
+    assert str(setting) == "LLAMA_ARG_FIT_TARGET=28672"
+
+
+def test_aphrodite_is_sized_like_vllm():
+    engine = read("aphrodite run M -gmu 0.5").engine
+    assert (engine.kind, engine.demand().fraction) == ("aphrodite", 0.5)
+    assert str(engine.setting(20 * GIB, EMPTY)) == "--gpu-memory-utilization 0.25"
+    assert engine.uncorrectable()
 
 
 def test_only_servers_that_load_on_demand_need_a_size():

@@ -58,3 +58,13 @@ def test_a_pods_labels_give_way_to_the_users(bench, count, kept):
     pod = {"POD_NAME": "chat-0", "POD_NAMESPACE": "serving"}
     bench.gated("job", *(f"--label={key}=v" for key in keys), env=pod).sees("started")
     assert set(bench.lease("job")["labels"]) == keys | kept
+
+
+def test_a_command_that_is_shown_no_gpu_runs_with_no_lease_and_waits_for_nobody(bench):
+    bench.serve()
+    bench.gated("slow").sees("started")
+    job = bench.run(
+        "--", "env", "CUDA_VISIBLE_DEVICES=", "sh", "-c", "echo ${GPULEDGER_LEASE-none}"
+    )
+    assert (job.wait(), job.out) == (0, "none\n")
+    assert job.err == "gpuledger: no GPU is visible to command, so it runs with no lease\n"

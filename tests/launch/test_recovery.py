@@ -77,3 +77,14 @@ def test_a_start_that_fails_in_a_clean_turn_is_explained_and_not_retried(bench, 
     assert job.out.count("Available KV cache memory") == 1
     assert "failed: no_kv_memory" in job.err
     assert "disturbed turn" not in job.err
+
+
+def test_a_job_that_fails_for_its_own_reasons_in_a_disturbed_turn_is_run_once(bench, outsider):
+    script = f"echo begun; until [ -e {bench.gate('job')} ]; do sleep 0.02; done; exit 3"
+    job = bench.run("--claim", "1GiB", "--", "sh", "-c", script)
+    job.sees("begun")
+    outsider.hold("3GiB")
+    until(lambda: bench.gpu()["unleased_bytes"] == 3 << 30)
+    bench.open("job")
+    assert (job.wait(), job.out) == (3, "begun\n")
+    assert "the start failed in a disturbed turn" in job.err

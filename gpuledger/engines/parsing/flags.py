@@ -18,6 +18,7 @@ _INCIDENTAL = re.compile(
     r"|^--ssl|^--served.model.name$",
     re.IGNORECASE,
 )
+_ADDRESS = re.compile(r"[0-9]+(\.[0-9]+){3}|[0-9a-fA-F]*:[0-9a-fA-F:.]+")
 _MOST_RANKS = 1 << 16
 
 
@@ -27,6 +28,7 @@ class Syntax(NamedTuple):
     single: Sequence[str] = ()  # take one value
     several: Sequence[str] = ()
     switches: Sequence[str] = ()
+    repeated: Sequence[str] = ()  # main names of the flags that keep every value, not the last
     abbreviates: bool = False
     underscores: bool = False  # an underscore in a flag counts as a dash
 
@@ -51,7 +53,8 @@ class Flags:
         for word in words:
             if _is_flag(word):
                 name, value = self._split(word)
-                if name in self._names or name not in self._values:
+                is_replaced = name in self._names and name not in self._syntax.repeated
+                if is_replaced or name not in self._values:
                     self._values[name] = []
                 if name.replace("--no-", "--", 1) in switches - {name}:
                     self._values.pop(name.replace("--no-", "--", 1), None)
@@ -102,6 +105,9 @@ class Flags:
         value = self._values[name][0]
         return None if value in ("", "None") else value
 
+    def texts(self, name: str) -> list[str]:
+        return self._values.get(name, [])
+
     def integer(self, name: str, least: int = 1, most: int = _MOST_RANKS) -> int | None:
         wanted = f"a whole number from {least} to {most}"
         return self._number(name, int, lambda value: least <= value <= most, wanted)
@@ -150,6 +156,11 @@ def address_to_dial(host: str | None) -> str:
     """Return the address to connect to, for a server that listens on `host`."""
     host = (host or "").strip("[]")
     return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def ip_address(host: str | None) -> str | None:
+    """Return the host if it is an address. Given a name, TGI and TEI listen on every address."""
+    return host if _ADDRESS.fullmatch(host or "") else None
 
 
 def variables(environ: Mapping[str, str], *prefixes: str) -> list[tuple[str, str]]:

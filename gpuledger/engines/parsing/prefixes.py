@@ -59,6 +59,7 @@ class _Prefix(NamedTuple):
     valued: str = ""
     operands: int = 0
     on_path: bool = True
+    paired: str = ""  # options that take two words
 
 
 _Options = list[tuple[str, str]]
@@ -71,6 +72,12 @@ _UV = _Prefix(
     on_path=False,
 )
 _CONDA = _Prefix("--no-capture-output --live-stream", "-n -p --name --prefix --cwd", on_path=False)
+# The options that name other hosts are left out.
+_MPI = _Prefix(
+    "--allow-run-as-root --oversubscribe -oversubscribe --tag-output --use-hwthread-cpus",
+    "-n -np --np -c -x --bind-to -bind-to --map-by -map-by",
+    paired="--mca -mca",
+)
 _PREFIXES = {
     "chrt": _Prefix("-b -f -i -o -r --batch --fifo --idle --other --rr", operands=1),
     "conda run": _CONDA,
@@ -80,6 +87,8 @@ _PREFIXES = {
     "ionice": _Prefix("-t --ignore", "-c -n --class --classdata"),
     "mamba run": _CONDA,
     "micromamba run": _CONDA,
+    "mpiexec": _MPI,
+    "mpirun": _MPI,
     "nice": _Prefix(" ".join(f"-{n}" for n in range(20)), "-n --adjustment"),
     "nohup": _Prefix(),
     "numactl": _Prefix(
@@ -92,6 +101,7 @@ _PREFIXES = {
     "time": _Prefix("-p -v --verbose"),
     "timeout": _Prefix("--foreground --preserve-status", "-k -s --kill-after --signal", 1),
     "tini": _Prefix("-g -s -v -w", "-e -p"),
+    "trtllm-llmapi-launch": _Prefix(),
     "uv run": _UV,
     "uv tool run": _UV,
     "uvx": _UV,
@@ -121,6 +131,8 @@ def _skip_prefix(found: Invocation) -> bool:
     for name, value in options:
         if name in ("--chdir", "--cwd", "--directory") or (found.program, name) == ("env", "-C"):
             found.enter(value)
+        elif prefix is _MPI and name == "-x" and "=" in value:
+            found.assign(value)
     found.on_path &= prefix.on_path
     found.words = rest[prefix.operands :]
     return True
@@ -134,9 +146,12 @@ def _options(words: list[str], prefix: _Prefix) -> tuple[_Options, list[str]] | 
         word = rest.pop(0)
         if word == "--":
             break
-        name, _, value = word.partition("=") if word[:2] == "--" else (word[:2], "", word[2:])
+        is_whole = word[:2] == "--" or word in prefix.valued.split()
+        name, _, value = word.partition("=") if is_whole else (word[:2], "", word[2:])
         if word in prefix.switches.split():
             options.append((word, ""))
+        elif word in prefix.paired.split():
+            del rest[:2]
         elif name in prefix.valued.split() and rest and not (name == word and rest[0][:2] == "--"):
             options.append((name, rest.pop(0) if name == word else value))
         else:

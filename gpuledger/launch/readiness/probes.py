@@ -27,9 +27,10 @@ class Prober:
         self._was_down = False
         self._ours: set[str] = set()  # a cache of the sockets that the command has open
         self.is_foreign = False  # the latest connection reached a server that does not count
+        self.is_loading = False  # the command's own server has just answered 503
 
     def answers(self) -> bool:
-        self.is_foreign = False
+        self.is_foreign = self.is_loading = False
         try:
             with self._connect() as connection:
                 ours, others = self._owners(connection)
@@ -68,6 +69,7 @@ class Prober:
             exchange.sock = _encrypted(connection) if self._probe.tls else connection
             exchange.request("GET", self._probe.path, headers={"Connection": "close"})
             with exchange.getresponse() as response:
+                self.is_loading = response.status == http.HTTPStatus.SERVICE_UNAVAILABLE
                 return 200 <= response.status < 300
 
     def _owners(self, connection: socket.socket) -> tuple[bool, bool]:

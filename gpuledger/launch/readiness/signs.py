@@ -6,11 +6,10 @@ from collections.abc import Callable
 from urllib.parse import urlsplit
 
 from gpuledger.engines import Engine, Probe, Progress
-from gpuledger.launch.console import Console
 from gpuledger.launch.nested import Siblings
 from gpuledger.launch.options import Options
 from gpuledger.launch.process.log_tail import LogTail, split
-from gpuledger.launch.readiness.plateau import Plateau, written_bytes
+from gpuledger.launch.readiness.plateau import Plateau, Stage, serving_port, work_done
 from gpuledger.launch.readiness.probes import Prober
 from gpuledger.linux.proc import Stat
 from gpuledger.units import format_duration
@@ -25,7 +24,7 @@ class Readiness:
     """Waits for a sign that the command is ready.
 
     A `--ready-*` flag gives the sign if there is one. Otherwise the signs are a known engine's log
-    line and health check. For an unknown command, a plateau in its memory serves as a guess.
+    line and health check. A plateau in its memory is the last resort: see `plateau.py`.
     """
 
     def __init__(
@@ -42,6 +41,7 @@ class Readiness:
         self._matched = self._is_ready = self._is_over = False
         self._warn_at = time.monotonic() + _FOREIGN_GRACE_SECONDS
         self._changed = threading.Event()
+        self._sampled_at, self._listens = 0.0, ""
         self.excerpt = LogTail()
 
     @property
@@ -50,7 +50,7 @@ class Readiness:
 
     @property
     def _guesses(self) -> bool:
-        """Whether a plateau counts. It stops counting if the output reveals a known engine."""
+        """Whether a plateau is the only sign. That ends if the output reveals a known engine."""
         return self._automatic and not self._engine.known
 
     @property
@@ -73,7 +73,7 @@ class Readiness:
 
     def wait(
         self,
-        console: Console,
+        say: Callable[[str], None],
         used_bytes: Callable[[], int | None],
         allocated: Callable[[], bool],
         settle: Callable[[], None],
@@ -85,24 +85,24 @@ class Readiness:
         """
         plateau = Plateau(self._options.plateau_seconds, time.monotonic())
         if self._guesses:
-            console.say(
-                "guessing: it counts as ready once its memory has been still for"
-                f" {format_duration(self._options.plateau_seconds)}. --ready-url, --ready-port or"
-                " --ready-log would make that certain"
+            say(
+                f"guessing: it counts as ready {describe(self._options, self._engine)}."
+                " --ready-url, --ready-port or --ready-log would make that certain"
             )
         siblings = Siblings(self._descendants) if self._is_script else None
         guessed = self._guesses
         while not self._is_over:
             if guessed and not self._guesses:
                 guessed = False
-                console.say("its output shows a known engine, so its log says when it is ready")
-            has_sign = self._logged or (self._automatic and allocated()) or self._answers(console)
-            is_still = self._guesses and plateau.reached(
-                time.monotonic(), used_bytes(), written_bytes(self._descendants())
-            )
+                say("its output shows a known engine, so its log says when it is ready")
+            has_sign = self._logged or (self._automatic and allocated()) or self._answers(say)
+            is_still = self._automatic and not has_sign and self._is_still(plateau, used_bytes())
             if siblings and siblings.are_starting():
                 time.sleep(_POLL_SECONDS)
-            elif has_sign or (is_still and self._guesses):
+            elif has_sign or is_still:
+                if not (has_sign or self._guesses):
+                    say("its own sign has not come, but its memory is still" + self._listens)
+                    self._prober = None
                 break
             elif self._changed.wait(_POLL_SECONDS * (2 if self._guesses else 1)):
                 self._changed.clear()
@@ -111,13 +111,31 @@ class Readiness:
             self._is_ready = self._is_ready or not self._is_over
         return self._is_ready
 
-    def _answers(self, console: Console) -> bool:
+    def _is_still(self, plateau: Plateau, used_bytes: int | None) -> bool:
+        """Sample the plateau. It reads all of /proc, so it skips some of the polls."""
+        now = time.monotonic()
+        if now - self._sampled_at < min(1, self._options.plateau_seconds / 4):
+            return False
+        self._sampled_at, processes = now, self._descendants()
+        port = serving_port(processes, self._engine)
+        self._listens = f" and it listens on port {port}" if port else ""
+        if self._prober and self._prober.is_loading:
+            stage = Stage.LOADING
+        elif port:
+            stage = Stage.LISTENING
+        elif self._guesses:
+            stage = Stage.UNKNOWN
+        else:
+            stage = Stage.LOADING if self._probe else Stage.UNREACHABLE
+        return plateau.reached(now, used_bytes, work_done(processes, self._engine), stage)
+
+    def _answers(self, say: Callable[[str], None]) -> bool:
         if self._prober and self._prober.answers():
             self._prober = None
             return True
         if self._prober and self._prober.is_foreign and time.monotonic() >= self._warn_at:
             self._warn_at = float("inf")  # warn only once
-            console.say("warning: another process answers on its port, which does not count")
+            say("warning: another process answers on its port, which does not count")
         return False
 
     def wait_until_serving(self) -> None:
@@ -134,6 +152,21 @@ class Readiness:
             self._is_over, self._is_ready = True, self._is_ready or self._logged
         self._changed.set()
         return self._is_ready
+
+
+def describe(options: Options, engine: Engine) -> str:
+    """Say how readiness is judged, in words that follow "it counts as ready"."""
+    if options.ready_log:
+        return "once its output matches --ready-log"
+    if given := _given_probe(options):
+        return "once --ready-url answers" if given.path else f"once it listens on port {given.port}"
+    still = f"its memory has been still for {format_duration(options.plateau_seconds)}"
+    if not engine.known:
+        return f"once {still}"
+    signs = ["its log says that it has allocated"] if engine.logs_readiness else []
+    if probe := engine.probe():
+        signs.append(f"{probe.path} answers on {probe.unix_path or f'port {probe.port}'}")
+    return f"once {' or '.join(signs)}; failing that, once it listens on a port and {still}"
 
 
 def _given_probe(options: Options) -> Probe | None:

@@ -9,7 +9,7 @@ import urllib.request
 import pytest
 
 from gpuledger.engines import Probe
-from gpuledger.launch.readiness.plateau import Plateau
+from gpuledger.launch.readiness.plateau import Plateau, Stage, Work
 from gpuledger.launch.readiness.probes import Prober
 from gpuledger.linux.proc import stat
 from gpuledger.units import GIB, MIB
@@ -147,9 +147,17 @@ def test_an_unknown_command_is_ready_on_a_plateau_and_the_wrapper_says_it_guesse
     assert bench.lease("job", state="running")["claimed_bytes"] == {bench.gpus[0]: 6 * GIB}
 
 
-def first_plateau(used_bytes, written_bytes=lambda second: 0):
+def first_plateau(
+    used_bytes,
+    written_bytes=lambda second: 0,
+    stage=lambda second: Stage.UNKNOWN,
+    cpu_seconds=lambda second: 0,
+):
     plateau = Plateau(10, now=0)
-    return next(s for s in range(1000) if plateau.reached(s, used_bytes(s), written_bytes(s)))
+    samples = (
+        (s, used_bytes(s), Work(written_bytes(s), cpu_seconds(s)), stage(s)) for s in range(1000)
+    )
+    return next((sample[0] for sample in samples if plateau.reached(*sample)), None)
 
 
 def test_a_plateau_starts_when_memory_stops_growing():
@@ -163,6 +171,51 @@ def test_slow_growth_is_no_plateau():
 def test_flat_memory_during_a_download_is_no_plateau():
     assert first_plateau(lambda _: 2 * GIB) == 10
     assert first_plateau(lambda _: 2 * GIB, lambda second: min(second, 300) * 9 * MIB) == 310
+
+
+def test_a_loaded_job_may_keep_writing_and_no_writer_puts_the_guess_off_for_ever():
+    assert first_plateau(lambda _: 2 * GIB, lambda second: second * MIB) == 10
+    assert first_plateau(lambda _: 0, lambda second: second * MIB) == 600
+    assert first_plateau(lambda _: 2 * GIB, lambda second: second * 50 * MIB) == 600
+
+
+def test_a_known_engine_needs_a_port_and_is_still_only_from_then_on():
+    def stage(second):
+        return Stage.LISTENING if second >= 800 else Stage.LOADING
+
+    assert first_plateau(lambda _: 0, stage=stage) == 810
+    assert first_plateau(lambda _: 0, stage=stage, cpu_seconds=lambda s: min(s, 899)) == 909
+    assert first_plateau(lambda _: 2 * GIB, stage=lambda _: Stage.UNREACHABLE) == 600
+
+
+def test_a_known_engine_on_another_port_is_ready_once_it_listens_and_is_still(bench, port):
+    gate, program = bench.folder / "gate", bench.folder / "llama-server"
+    # Its worker listens from the start, as torch.distributed does.
+    worker = (
+        "import socket\nif not os.fork():\n w = socket.create_server(('127.0.0.1', 0))\n w.accept()"
+    )
+    program.write_text(f"#!{python('')[0]} -S\nimport os, sys, time\n{worker}\n{SERVER}")
+    program.chmod(0o755)
+    command = program, "-m", "m", "--port", free_port(), port, gate
+    job = bench.alone("--ready-plateau", "0.2s", "--", *command)
+    job.sees("started")
+    control = "--socket", bench.folder / "other/socket", "--ready-plateau", "0.2s"
+    bench.alone(*control, "--", "sleep", "600").sees("ready after")
+    assert "ready after" not in job.err
+    gate.touch()
+    job.sees(f"its own sign has not come, but .* port {port}\n.*ready after")
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("-- vllm serve m --port 81", "once its log .* /health answers on port 81; failing that"),
+        ("--ready-port 82 -- vllm serve m", "once it listens on port 82$"),
+        ("-- true", "once its memory has been still for 10 s"),
+    ],
+)
+def test_a_dry_run_says_how_readiness_will_be_judged(bench, words, said):
+    bench.run("--dry-run", *words.split()).sees(f"it counts as ready {said}")
 
 
 @pytest.mark.parametrize("used_bytes", [None, 0, GIB // 2])
