@@ -30,9 +30,14 @@ FAILURE = (
     f"{TAG}ValueError: No available memory for the cache blocks.\n"
     "chat-1  | RuntimeError: Engine core initialization failed. See root cause above.\n"
 )
+OLLAMA = (
+    '[GIN] 2025/03/02 - 09:15:00 | 200 |  1.204s |  10.0.0.7 | POST     "/api/chat"\n' * 9
+    + 'time=2025-03-02T09:15:00.101Z level=WARN source=runner.go:9 msg="truncating input prompt"\n'
+)
 # What each log repeats, and its two sizes in megabytes.
 LOGS = {
     "serving": (TRAFFIC, (100, 1000)),
+    "Ollama serving": (OLLAMA, (100, 1000)),
     "no newlines": (TRAFFIC.replace("\n", " "), (100, 1000)),
     "restart loop": (FAILURE, (10, 100)),  # no block can be skipped
 }

@@ -223,6 +223,7 @@ FAILURES = {
         "oom_serving",
         ["--max-running-requests 32", "Raise --mem-fraction-static"],
     ),
+    "only a process tag": (vllm(oom()), "oom_serving", ["1. Lower --gpu-memory-utilization"]),
     "one huge tensor": (
         vllm(READY, oom().replace("512.00 MiB", "96.00 GiB")),
         "oom_serving",

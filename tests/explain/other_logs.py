@@ -135,6 +135,19 @@ FAILURES = {
         "oom_loading",
         ["int8_float16"],
     ),
+    "whisper on windows": (
+        lines(
+            r'  File "faster_whisper\transcribe.py", line 9, in __init__',
+            "RuntimeError: CUDA failed with error out of memory",
+        ),
+        "oom_loading",
+        ["while loading weights"],
+    ),
+    "llama, huge cache": (
+        lines(MALLOC.replace("900.00", "90000.00"), "failed to allocate buffer for kv cache"),
+        "no_kv_memory",
+        ["1. Set a lower --ctx-size"],
+    ),
     "whisper, serving": (
         lines(frame("generate_segments"), "RuntimeError: CUDA failed with error out of memory"),
         "oom_serving",

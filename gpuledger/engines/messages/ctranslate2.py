@@ -7,7 +7,13 @@ MESSAGES = (
         Stage.UNKNOWN,
         "CUDA failed with error out of memory|cuBLAS failed with status CUBLAS_STATUS_ALLOC_FAILED",
     ),
-    place(Stage.LOADING, "faster_whisper/transcribe.py", only_if=r".{1,45}, in __init__"),
+    # A reader of logs may have taken the `\t` of a Windows path for a tab.
+    place(
+        Stage.LOADING,
+        "ranscribe.py",
+        only_if=r".{1,30}, in __init__",
+        only_after=r"faster_whisper.{0,3}",
+    ),
     place(Stage.LOADING, "ctranslate2.models.|ctranslate2.Translator(|ctranslate2.Generator("),
     place(Stage.SERVING, ", in generate_segment|, in generate_with_fallback|.translate_batch("),
 )

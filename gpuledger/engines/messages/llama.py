@@ -32,7 +32,8 @@ MESSAGES = (
     progress(
         Stage.SERVING,
         "main: model loaded|main: server is listening on|llama_server: model loaded"
-        "|llama_server: server is listening on|llama_server: listening on",
+        "|llama_server: server is listening on|llama_server: listening on"
+        "|load_model: initializing",
     ),
     traffic("all slots are idle|launch_slot_"),
     oom(

@@ -28,6 +28,8 @@ _SETTINGS = (
 _FREE = r"^Free memory on device (?:\w{1,8}:<<gpu>>)? \(<<free_bytes>>/<<total_bytes>>\) on startup"
 _ASKED = r"GPU memory utilization (?:is)? \(<<fraction>>, <<budget_bytes>>\)"
 
+PROCESSES = ("EngineCore", "Worker_", "VllmWorker")  # how the tags of its own processes begin
+
 VERSION = sign("vLLM API server version")
 ARGUMENTS = opens(
     Stage.CONFIGURED, "non-default args:|args: Namespace(", *_SETTINGS, "^(?P<arguments>.)"
@@ -150,7 +152,7 @@ MESSAGES = (
     failure(
         "To serve at least one request|The model's max seq len",
         r"max seq len \(<<max_model_len>>\)",
-        r"\(<<needed_bytes>> KV cache is needed",
+        r"[(,]<<needed_bytes>> KV cache is needed",
         r"available KV cache memory \(<<kv_cache_bytes>>\)",
         r"estimated maximum model length is <<longest_tokens>>\.",
         r"stored in KV cache \(<<longest_tokens>>\)",
@@ -187,7 +189,8 @@ MESSAGES = (
     WORKER_VANISHED,
     died(
         Stage.SERVING,
-        "EngineCore encountered a fatal error|EngineDeadError|Engine background task failed",
+        "EngineCore encountered a fatal error|EngineDeadError|Engine background task failed"
+        "|Engine loop is not running",
     ),
     GAVE_UP,
 )

@@ -11,6 +11,7 @@ from gpuledger.units import GIB, format_size
 
 # A process holds a context and its libraries' buffers beyond what PyTorch accounts for.
 _MOST_OVERHEAD_BYTES = 4 * GIB
+_HUGE_BYTES = 16 * GIB  # one allocation of this size points to a setting, more than to a neighbour
 _TOO_LARGE = "weights, which exceed the budget"
 
 
@@ -61,7 +62,9 @@ def out_of_memory(case: Evidence) -> Diagnosis:
         advice.insert(0, f"{levers.find_neighbours(case)}, and stop, shrink or move the neighbour.")
     elif holders.others_bytes is None:
         # Ollama has already allowed for what its neighbours held when it began.
-        at = 2 if case.start.engine == OLLAMA or memory == _TOO_LARGE else 0
+        is_own = memory == _TOO_LARGE or figures.get("tried_bytes", 0) > _HUGE_BYTES
+        advice = list(filter(None, advice))
+        at = 1 if is_own or case.start.engine == OLLAMA else 0
         advice.insert(at, f"{levers.find_neighbours(case)}: this log does not say.")
     elif (taken or held > GIB) and (still := short - max(taken, held)) > 0:
         cause.insert(-1, f"That is secondary: alone on the card it would be {gib(still)} short.")
@@ -161,6 +164,7 @@ def _after_sizing(case: Evidence) -> _Situation:
             levers.shorter_context(case, None),
             fewer,
             levers.fewer_layers(case),
+            "" if stage is Stage.UNKNOWN else levers.more_gpus(case),
         ]
     if stage is Stage.UNKNOWN:
         remark = (

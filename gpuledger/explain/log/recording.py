@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from gpuledger.engines.messages import LLAMA, OLLAMA, VLLM, Role, Stage, libraries, unknown
+from gpuledger.engines.messages import LLAMA, OLLAMA, VLLM, Role, Stage, libraries, unknown, vllm
 from gpuledger.explain.log.scanner import Sighting
 from gpuledger.explain.log.starts import LoggedStart, Mark
 
@@ -60,6 +60,8 @@ def _name_engine(start: LoggedStart, seen: Sighting) -> None:
     elif seen.engine and (not start.engine or (start.is_engine_guessed and not is_guess)):
         is_ollama = seen.engine == LLAMA and "ollama" in seen.source
         start.engine, start.is_engine_guessed = OLLAMA if is_ollama else seen.engine, is_guess
+    elif not start.engine and seen.process.startswith(vllm.PROCESSES):
+        start.engine = VLLM
 
 
 def _record_death(start: LoggedStart, seen: Sighting) -> None:
