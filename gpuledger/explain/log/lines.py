@@ -57,7 +57,7 @@ def parse(raw: str) -> Line:
         if not prefix:
             break
         position = prefix.end()
-        outermost = outermost or prefix.lastgroup or ""
+        outermost = outermost or ("journal" if prefix["unit"] else prefix.lastgroup or "")
         source = prefix["compose"] or prefix["pod"] or prefix["unit"] or source
         host = prefix["host"] or host
         time = time or prefix["time"] or ""

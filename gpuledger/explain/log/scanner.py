@@ -108,13 +108,12 @@ class Scanner:
             self._held = None
 
     def _append(self, line: lines.Line) -> None:
-        if _is_ours(line):
+        text = squeezed(line.text)
+        if not text or _is_ours(line):
             return
         if line.source and line.source != self._source:
             self._search(keep=0)
             self._source = line.source
-        if not (text := squeezed(line.text)):
-            return
         if not line.time and self._lines:  # a wrapped line's later parts have no prefixes
             line = line._replace(time=self._lines[-1].time, host=self._lines[-1].host)
         self._offsets.append(len(self._buffer))
