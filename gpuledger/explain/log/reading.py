@@ -24,7 +24,7 @@ _PHRASES = [
 ]
 _LONGEST = max(map(len, _PHRASES))
 # Most phrases contain one of these stems, so a search for a stem rules out many phrases at once.
-_STEMS = (b"emory", b"oad", b"nit", b"odel", b"tart", b"msg=", b"lloc", b"ail", b"lama", b"rror")
+_STEMS = b"emory oad nit odel tart msg= lloc ail lama rror could _OF_ launcher fit_ args".split()
 _BY_STEM = {
     stem: [phrase for phrase in _PHRASES if stem in phrase]
     for stem in {next((stem for stem in _STEMS if stem in phrase), phrase) for phrase in _PHRASES}
