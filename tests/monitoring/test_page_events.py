@@ -205,6 +205,7 @@ def test_a_finding_whose_cause_has_gone_is_in_the_past_tense(page, make_host):
 
 
 def store(host, entries):
+    until(lambda: host.client.history(points=1)["memory"])  # the daemon has made its store
     with contextlib.closing(sqlite3.connect(host.state_dir / "ledger.db", timeout=30)) as db, db:
         for entry in entries:
             insert_entry(db, entry, f"{entry.lease}", "", None)

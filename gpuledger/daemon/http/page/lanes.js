@@ -55,7 +55,7 @@ function pack(events) {
 
 /** Drop marks that would be drawn on the same pixels, and put the gravest last, so on top. */
 function distinct(row, x, width) {
-  const pixel = (at) => Math.round((x(at) * width) / 2);
+  const pixel = (at) => Math.round((x(at) * width) / MIN_WIDTH);
   const look = (event) => [event.states[0], ...[event.first_at, event.ended_at].map(pixel)].join();
   const kept = new Map(row.map((event) => [look(event), event]));
   return [...kept.values()].sort((a, b) => gravity(a.states[0]) - gravity(b.states[0]));
@@ -83,9 +83,10 @@ function stretch({ kind, name, states, started_at, ended_at }, place) {
   const fits = (words) => (right - left) * width > LETTER_WIDTH * words.length + 6;
   const words = [gravity(states[0]) && kind !== "finding" && `${name}: ${states[0]}`, name];
   const fitting = !isCrowded && words.filter(Boolean).find(fits);
+  const isShaded = kind !== "finding" && (gravity(states[0]) > 0 || fits("x"));
   const box = { ...span(left, right), y: top };
   return [
-    kind !== "finding" && svg("rect", { class: "shade", ...box, height: bottom - top }),
+    isShaded && svg("rect", { class: "shade", ...box, height: bottom - top }),
     svg("rect", { class: "mark", ...box, height: MARK, rx: 3 }),
     fitting && label("middle", percent((left + right) / 2), top + MARK / 2, fitting),
   ];

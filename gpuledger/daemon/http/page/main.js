@@ -10,7 +10,7 @@ import { log } from "./log.js";
 import { notice } from "./marks.js";
 import { headline, summary } from "./summary.js";
 
-const POLL_MS = 1500;
+const [POLL_MS, MAX_POLL_MS] = [1500, 8000];
 const RANGES = new Map([
   ["5m", 300],
   ["1h", 3600],
@@ -163,16 +163,20 @@ document.addEventListener("visibilitychange", () => wake());
 
 draw();
 for (;;) {
+  let drawMs = 0;
   if (!document.hidden) {
     await feed.refresh(RANGES.get(range()));
     try {
+      const began = performance.now();
       draw();
+      drawMs = performance.now() - began;
     } catch (error) {
       reportError(error); // keep polling: the next status may draw without an error
     }
   }
   await new Promise((resolve) => {
     wake = resolve;
-    setTimeout(resolve, POLL_MS);
+    // A range with thousands of events is slow to draw, and is polled less often.
+    setTimeout(resolve, Math.min(MAX_POLL_MS, Math.max(POLL_MS, 10 * drawMs)));
   });
 }

@@ -76,6 +76,6 @@ function setbacks(events, range) {
     const noun = { refusal: kind, finding: "past finding" }[kind] ?? `${states[0]} ${kind}`;
     counts.set(noun, (counts.get(noun) ?? 0) + count);
   }
-  const parts = [...counts].map(([noun, count]) => counted(count, noun));
+  const parts = [...counts].sort().map(([noun, count]) => counted(count, noun));
   return parts.length > 0 && `Last ${range}: ${parts.join(", ")}`;
 }
