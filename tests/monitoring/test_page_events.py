@@ -251,3 +251,23 @@ def test_a_finding_that_grew_worse_is_not_said_to_have_cleared(page, host):
     store(host, [finding(host, "info", at, at + 10), finding(host, "warning", at + 10, at + 30)])
     page.goto(host.url)
     expect(page.locator(".log .chip")).to_have_text(["warning", "cleared", "info", "worsened"])
+
+
+def test_a_sleeping_lease_and_a_waiter_that_takes_any_gpu_say_so(page, make_host):
+    def edit(route):
+        status = route.fetch().json()
+        asleep, waiter = status["leases"]
+        asleep |= {"asleep": True, "full_bytes": {host.gpus[0]: 30 * GIB}}
+        waiter |= {"gpu_count": 1, "priority": 5}
+        route.fulfill(json=status)
+
+    host = make_host(80 * GIB, 80 * GIB)
+    host.serve()
+    scene.running(host, "chat", 8 * GIB)
+    host.client.create("coder", host.gpus, bytes=76 * GIB, wait_seconds=600)
+    page.route("**/v1/status", edit)
+    page.goto(host.url)
+    expect(row(page, "chat")).to_contain_text("asleep · wakes to 30.0 GiB")
+    expect(page.locator(".queue")).to_contain_text(["any 1 of 2 GPUs · priority 5"] * 2)
+    expect(page.locator("#summary header")).to_contain_text("1 lease · 1 waiting")
+    expect(row(page, "coder")).to_have_count(0)
