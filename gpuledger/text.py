@@ -1,7 +1,9 @@
-"""Prepares text for a terminal, other programs' text included. Any package may import this."""
+"""Reads people's text files, and prepares text for a terminal. Any package may import this."""
 
 import re
 import textwrap
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
 # The escape character, and how `cat -v`, JSON, syslog, pagers and lossy copies spell it.
 _ESCAPES = "\x1b \u241b \ufffd " + r"^[ \u001b \u001B \\u001b \x1b \033 \e #033 ESC"
@@ -11,6 +13,21 @@ _COLOUR = re.compile(
     "".join(rf"{re.escape(escape)}\[[0-9;?]{{0,24}}[A-Za-z]|" for escape in _ESCAPES.split())
     + r"\[[0-9]{1,2}(?:;[0-9]{1,3}){0,4}m"
 )
+
+
+def read_text(path: str, most_bytes: int) -> str:
+    """Read a file that a person wrote. The ValueError says how to fix one that cannot be read."""
+    import charset_normalizer  # slow to import, and most commands read no file
+
+    try:
+        with open(path, "rb") as file:
+            content = file.read(most_bytes + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read it ({error.strerror}): check its path") from None
+    found = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS, threshold=1).best()
+    if len(content) > most_bytes or found is None:
+        raise ValueError(f"it is not text of up to {most_bytes:,} bytes: check its path")
+    return str(found)
 
 
 def uncoloured(line: str) -> str:

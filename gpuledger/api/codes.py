@@ -4,6 +4,7 @@ import re
 from enum import Enum
 
 MAX_LABELS = 16
+MAX_PRIORITY = 1000
 
 
 class State(str, Enum):
@@ -38,6 +39,13 @@ class Code(str, Enum):
 REFUSALS = (Code.NO_ROOM, Code.NEVER_FITS, Code.GPU_UNREADABLE)
 
 
+class PlacementPolicy(str, Enum):
+    """Which GPUs the daemon prefers, where it chooses them."""
+
+    SPREAD = "spread"
+    PACK = "pack"
+
+
 class Verdict(str, Enum):
     CLEAN = "clean"
     DISTURBED = "disturbed"
@@ -69,6 +77,7 @@ class FindingCode(str, Enum):
     ENGINE_FAILED = "engine_failed"
     OUTSIDE_CLAIM = "outside_claim"
     OVER_CLAIM = "over_claim"
+    OVER_RESERVATION = "over_reservation"
     CLAIM_SQUEEZED = "claim_squeezed"
     UNLEASED_USE = "unleased_use"
     ORPHANED_MEMORY = "orphaned_memory"

@@ -116,6 +116,7 @@ class GpuState(TypedDict):
     capacity_bytes: Public[int]
     claimed_bytes: Public[int]
     reserve_bytes: Public[int]
+    reserved_bytes: Public[int]  # new
     used_bytes: Public[int | None]
     free_bytes: Public[int | None]
     available_bytes: Public[int | None]
@@ -164,6 +165,12 @@ class LeaseState(TypedDict):
     claimed_bytes: Public[dict[str, int]]
     used_bytes: Public[dict[str, int | None]]
     estimated_bytes: Public[dict[str, int]]
+    full_bytes: Public[dict[str, int]]  # new
+    asleep: Public[bool]  # new
+    priority: Public[int]  # new
+    gpu_count: Public[int | None]  # new
+    keep_room_seconds: Public[float]  # new
+    fits_on: Public[list[str]]  # new
     outside_bytes: Public[dict[str, int]]  # new
     attribution: Public[str]
     liveness: Public[str]
@@ -192,6 +199,23 @@ class NewLease(LeaseState):
     token: str
 
 
+class Reservation(TypedDict):
+    """Memory that is set aside under a name."""
+
+    id: Public[str]
+    name: Public[str]
+    origin: Public[str]
+    uid: Public[int]
+    selectors: Private[list[str]]
+    reserved_bytes: Public[dict[str, int]]
+    used_bytes: Public[dict[str, int | None]]
+    left_seconds: Public[float | None]
+
+
+class Reservations(TypedDict):
+    reservations: list[Reservation]
+
+
 class Neighbours(TypedDict):
     """The memory in use on a GPU that is not the lease's own, or null if that is not known."""
 
@@ -212,6 +236,7 @@ class Status(TypedDict):
 
     gpus: Public[list[GpuState]]
     leases: Public[list[LeaseState]]
+    reservations: Public[list[Reservation]]  # new
     findings: Public[list[Finding]]
     daemon: Public[Daemon]
 

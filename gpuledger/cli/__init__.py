@@ -26,7 +26,8 @@ _COMMANDS = {
     "events": "print the ledger's changes as they happen",
     "explain": "say why an engine failed, from its log",
     "doctor": "say what this node supports, and how to fix what it does not",
-    "release": "end a lease or its turn, as the operator",
+    "reserve": "set memory aside for a tenant that takes no lease",
+    "release": "end a lease, its turn or a reservation",
     "demo": "show the start-up race, without and with gpuledger",
 }
 

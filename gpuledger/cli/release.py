@@ -1,18 +1,22 @@
-"""`gpuledger release`: the operator's override, which ends a lease or only its turn."""
+"""`gpuledger release`: the operator's override, which ends a lease, a turn or a reservation."""
 
 import argparse
 import json
 from collections.abc import Sequence
 
-from gpuledger.api.documents import LeaseState
+from gpuledger.api.documents import LeaseState, Reservation
 from gpuledger.cli.arguments import Parser
-from gpuledger.cli.target import add_target, find, token_for
+from gpuledger.cli.target import add_target, find, find_reservation, token_for
 from gpuledger.client import Client
 from gpuledger.text import plain
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = Parser("release", "End a lease, or only its turn. No process is stopped.")
+    parser = Parser(
+        "release",
+        "End a lease, only its turn, or a reservation. No process is stopped.",
+        example="chat --turn",
+    )
     add_target(parser)
     parser.add_argument(
         "--turn",
@@ -21,15 +25,22 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_json()
     args = parser.parse_args(argv)
-    lease, outcome = _release(args)
-    print(json.dumps(lease) if args.json else plain(f"{lease['name']} ({lease['id']}) {outcome}"))
+    client = Client(args.socket, patience_seconds=args.connect_seconds)
+    status = client.status()
+    reservations = [] if args.turn else status.get("reservations", [])
+    if found := find_reservation(status["leases"], reservations, args.lease):
+        ended: LeaseState | Reservation = client.release_reservation(found["id"])
+        outcome = "is no longer reserved"
+    else:
+        ended, outcome = _release(client, find(status["leases"], args.lease), args)
+    print(json.dumps(ended) if args.json else plain(f"{ended['name']} ({ended['id']}) {outcome}"))
     return 0
 
 
-def _release(args: argparse.Namespace) -> tuple[LeaseState, str]:
+def _release(
+    client: Client, before: LeaseState, args: argparse.Namespace
+) -> tuple[LeaseState, str]:
     """Release the lease or its turn. Return the lease, and words for what happened to it."""
-    client = Client(args.socket, patience_seconds=args.connect_seconds)
-    before = find(client.status()["leases"], args.lease)
     if args.turn:
         lease = client.release_turn(before["id"], token_for(before))
         did = {"starting": "has passed its turn on", "queued": "has left the queue"}

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from gpuledger.api.address import socket_path
 from gpuledger.api.environment import ON_WORDS
 from gpuledger.cli.arguments import Parser
+from gpuledger.cli.config import Config, read_config
 from gpuledger.core.rules import Rules
 from gpuledger.daemon import logs
 from gpuledger.daemon.listeners import NotInGroup, SetupFailed
@@ -52,7 +53,8 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser(
         "serve",
         "Run the daemon. Every flag has a variable: --state-dir is GPULEDGER_STATE_DIR, and a"
-        " switch takes 1 or 0.",
+        " switch takes 1 or 0. A flag beats its variable, and both beat the config file.",
+        example="--socket-group video --config /etc/gpuledger.yaml",
     )
     readers: dict[str, tuple[Callable[[str], Any], str | None]] = {}
 
@@ -95,13 +97,24 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     option("--sim-gpus", _sizes, None, "SIZES", "their capacities (default: two RTX 5090s)")
     option("--sim-dir", Path, None, "DIR", "their folder (default: in the state folder)")
 
+    parser.add_argument("--config", metavar="FILE", help="YAML with these flags, and reservations")
+
     args = parser.parse_args(argv)
+    path = args.config or os.environ.get("GPULEDGER_CONFIG")
+    try:
+        config = read_config(path, readers) if path else Config({}, [])
+    except ValueError as error:
+        parser.error(f"{path}: {error}")
+    args.reservations = config.reservations
     for flag, (read, default) in readers.items():
         name = flag[2:].replace("-", "_")
-        variable, text = f"GPULEDGER_{name.upper()}", getattr(args, name)
-        source = flag if text is not None else variable
-        if text is None:
-            text = os.environ.get(variable) or default
+        variable = f"GPULEDGER_{name.upper()}"
+        sources = (
+            (flag, getattr(args, name)),
+            (variable, os.environ.get(variable) or None),
+            (f"{path}: {flag[2:]}", config.flags.get(flag) or None),
+        )
+        source, text = next((pair for pair in sources if pair[1] is not None), (flag, default))
         try:
             setattr(args, name, None if text is None else read(text))
         except ValueError as error:
@@ -138,6 +151,7 @@ def _settings(args: argparse.Namespace) -> Settings:
         reader_argv=reader_argv,
         simulated=simulated,
         webhook=args.webhook,
+        reservations=args.reservations,
     )
 
 

@@ -1,7 +1,7 @@
 """Finds the lease that `turn` and `release` act on, and the token for changing it."""
 
 from gpuledger.api import environment
-from gpuledger.api.documents import LeaseState
+from gpuledger.api.documents import LeaseState, Reservation
 from gpuledger.cli.arguments import Parser
 from gpuledger.errors import MISCONFIGURED, Failure
 
@@ -26,6 +26,21 @@ def find(leases: list[LeaseState], name: str) -> LeaseState:
     listed = ", ".join(names[:_MOST_NAMES]) + ", ..." * (len(names) > _MOST_NAMES)
     fix = f"choose from {listed}" if names else "start one with `gpuledger run`"
     raise Failure(MISCONFIGURED, f"no live lease is called {name!r}: {fix}")
+
+
+def find_reservation(
+    leases: list[LeaseState], reservations: list[Reservation], name: str
+) -> Reservation | None:
+    """Return the reservation with this id or name. A lease with that name comes first."""
+    found = [x for x in reservations if name in (x["id"], x["name"])]
+    if any(name in (lease["id"], lease["name"]) for lease in leases) or not found:
+        return None
+    if found[1:]:
+        ids = ", ".join(f"{x['id']} ({x['origin']})" for x in found)
+        raise Failure(
+            MISCONFIGURED, f"{len(found)} reservations are called {name}: give one of {ids}"
+        )
+    return found[0]
 
 
 def token_for(lease: LeaseState) -> str | None:

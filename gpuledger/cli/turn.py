@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 from gpuledger import launch
 from gpuledger.api import environment
+from gpuledger.api.codes import read_name
 from gpuledger.api.documents import LeaseState
 from gpuledger.api.errors import DaemonUnavailable, LeaseGone, LedgerError, Refused
 from gpuledger.cli import as_failure, complain
@@ -45,6 +46,7 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         "Run a command, such as a curl to /sleep or /wake_up, inside another turn of a running"
         " lease. SIZE is 12GiB, 0.35 or 35%, on each GPU.",
         "gpuledger turn NAME|ID [OPTIONS] -- COMMAND",
+        example="chat --wake -- curl -fsS -X POST localhost:8001/wake_up",
     )
     add_target(parser)
     add = parser.add_argument
@@ -54,10 +56,22 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
         metavar="SIZE",
         help="the new claim: a higher one from the grant, a lower one if the command succeeds",
     )
+    add("--wake", action="store_true", help="claim again all that the lease had before it slept")
+    add(
+        "--hand-to",
+        type=checked(read_name),
+        metavar="NAME",
+        help="keep what a lower --claim frees for this lease's wake or start, for a minute",
+    )
     parser.add_duration("--wait", "wait", 10, "how long to wait for room")
     add("--require-daemon", action="store_true", help="exit with 69 rather than run with no turn")
     flags, command = split_command(argv)
-    return parser.parse_flags(flags, command, "chat -- curl -fX POST URL"), command
+    args = parser.parse_flags(flags, command, "chat -- curl -fX POST URL")
+    if args.wake and args.claim:
+        parser.error("--wake already has a size: drop --claim")
+    if args.hand_to and not args.claim:
+        parser.error("--hand-to hands over what a lower claim frees: add --claim")
+    return args, command
 
 
 def _claim(text: str) -> Size:
@@ -114,7 +128,13 @@ class _Turn:
         own = [lease for lease in live if lease["name"] == args.lease and token_for(lease)]
         lease = find(own or live, args.lease)
         self._request = LaterTurn(
-            waiter, lease["id"], token_for(lease), args.claim, args.wait_seconds
+            waiter,
+            lease["id"],
+            token_for(lease),
+            args.claim,
+            args.wait_seconds,
+            wake=args.wake,
+            hand_to=args.hand_to,
         )
         self._driver.run(self._request.take())
         waiter.check()

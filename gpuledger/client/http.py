@@ -11,7 +11,15 @@ from typing import Any, TypeVar, cast
 from urllib.parse import quote, urlencode
 
 from gpuledger.api.address import denial, socket_path
-from gpuledger.api.documents import History, LeaseState, Neighbours, NewLease, Problem, Status
+from gpuledger.api.documents import (
+    History,
+    LeaseState,
+    Neighbours,
+    NewLease,
+    Problem,
+    Reservation,
+    Status,
+)
 from gpuledger.api.errors import ApiError, DaemonUnavailable, Refused
 
 Document = dict[str, Any]  # public since 0.1.0; replies have the types of api/documents.py
@@ -86,8 +94,9 @@ class Client:
         turn: int | None = None,
         kv_cache_bytes: int | None = None,
         bytes: int | None = None,  # noqa: A002
+        hand_to: str | None = None,
     ) -> LeaseState:
-        body = {"turn": turn, "kv_cache_bytes": kv_cache_bytes, "bytes": bytes}
+        body = {"turn": turn, "kv_cache_bytes": kv_cache_bytes, "bytes": bytes, "hand_to": hand_to}
         return self._call(LeaseState, "POST", _path(lease_id, "/ready"), token, body)
 
     def turn(
@@ -98,9 +107,10 @@ class Client:
         bytes: int | None = None,  # noqa: A002
         wait_seconds: float = 0,
         bound: bool = False,
+        wake: bool = False,
         key: str | None = None,
     ) -> LeaseState:
-        body = {"bytes": bytes, "wait_seconds": wait_seconds, "bound": bound}
+        body = {"bytes": bytes, "wait_seconds": wait_seconds, "bound": bound, "wake": wake or None}
         return self._call(
             LeaseState, "POST", _path(lease_id, "/turn"), token, body, key or new_key()
         )
@@ -135,6 +145,15 @@ class Client:
     ) -> LeaseState:
         body = {"gpu": gpu, "corrected_bytes": corrected_bytes}
         return self._call(LeaseState, "POST", _path(lease_id, "/allocated"), token, body)
+
+    def reserve(self, name: str, gpus: Sequence[str], **fields: Any) -> Reservation:
+        body = {"name": name, "gpus": list(gpus), **fields}
+        return self._call(Reservation, "POST", "/v1/reservations", body=body)
+
+    def release_reservation(self, reservation_id: str) -> Reservation:
+        return self._call(
+            Reservation, "DELETE", f"/v1/reservations/{quote(reservation_id, safe='')}"
+        )
 
     def _call(
         self,

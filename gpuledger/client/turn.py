@@ -6,7 +6,7 @@ claim applies only once the work has succeeded. After a failure, the higher of t
 
 from gpuledger import sizing
 from gpuledger.api.documents import LeaseState
-from gpuledger.api.errors import ApiError, CannotServe, LeaseGone, Refused
+from gpuledger.api.errors import ApiError, CannotServe, LeaseGone, LedgerError, Refused
 from gpuledger.client.http import new_key
 from gpuledger.client.waiting import LONG_POLL_SECONDS, OVER, Flow, Waiter, call, turned_away
 from gpuledger.units import Size
@@ -16,8 +16,17 @@ class LaterTurn:
     """Run `take`; then `end` if the work was begun, or else `withdraw`. Both may be repeated."""
 
     def __init__(
-        self, waiter: Waiter, lease_id: str, token: str | None, size: Size | None, wait: float
+        self,
+        waiter: Waiter,
+        lease_id: str,
+        token: str | None,
+        size: Size | None,
+        wait: float,
+        *,
+        wake: bool = False,
+        hand_to: str | None = None,
     ) -> None:
+        self._wake, self._hand_to = wake, hand_to
         self._waiter, self._id, self._token = waiter, lease_id, token
         self._size, self._wait_seconds = size, wait
         self._key = new_key()
@@ -57,7 +66,7 @@ class LaterTurn:
             yield from self._waiter.retry(self.withdraw)  # the turn was passed on, so ask again
 
     def end(self, *, succeeded: bool) -> Flow[LeaseState]:
-        return self._ready(self._claim_bytes) if succeeded else self._pass_on()
+        return self._ready(self._claim_bytes, self._hand_to) if succeeded else self._pass_on()
 
     def withdraw(self) -> Flow[LeaseState | None]:
         """Take the request back, and the raise of the claim if it has been granted meanwhile."""
@@ -66,7 +75,7 @@ class LaterTurn:
         if self._number is None:
             yield from self._ask()  # the request may have arrived, and its key finds it
         lease = yield from self._pass_on()
-        if self._raise_to_bytes is None or lease["turn"] != self._number:
+        if (self._raise_to_bytes is None and not self._wake) or lease["turn"] != self._number:
             return lease
         largest_claims = (max(x["claimed_bytes"].values()) for x in (before, lease))
         return (yield from self._ready(min(largest_claims)))
@@ -83,6 +92,8 @@ class LaterTurn:
         return lease
 
     def _plan(self, before: LeaseState) -> Flow[None]:
+        if (self._wake or self._hand_to) and "asleep" not in before:
+            raise LedgerError("this daemon is too old to wake or hand over: upgrade it")
         claim_bytes = self._size.bytes if self._size else None
         if self._size and self._size.fraction:
             capacities = [gpu.capacity_bytes for gpu in sizing.gpus_of(before)]
@@ -104,6 +115,7 @@ class LaterTurn:
                 bytes=self._raise_to_bytes,
                 wait_seconds=self._wait_seconds,
                 bound=True,
+                wake=self._wake,
                 key=self._key,
             )
         )
@@ -118,9 +130,11 @@ class LaterTurn:
         except ApiError as error:
             raise LeaseGone(str(error)) if error.code == "unknown_lease" else error from None
 
-    def _ready(self, claim_bytes: int | None) -> Flow[LeaseState]:
-        number = self._number
-        return call(lambda api: api.ready(self._id, self._token, turn=number, bytes=claim_bytes))
+    def _ready(self, claim_bytes: int | None, hand_to: str | None = None) -> Flow[LeaseState]:
+        lease_id, token, number = self._id, self._token, self._number
+        return call(
+            lambda api: api.ready(lease_id, token, turn=number, bytes=claim_bytes, hand_to=hand_to)
+        )
 
     def _pass_on(self) -> Flow[LeaseState]:
         """Give up this turn and no other: it may have run out, and a later one be under way."""

@@ -2,6 +2,8 @@
 
     available = capacity - other leases' max(claim, used) - unleased - unattributed - reserve
 
+A reservation counts like a lease: as its size, or as what is inside it if that is more.
+
 That is computed as what is free, plus the lease's own use, less what others have claimed and not
 yet used. The two are equal, and this form stays right where NVML lists a shared buffer twice.
 """
@@ -13,6 +15,7 @@ from gpuledger import sizing
 from gpuledger.api.documents import Largest, Refusal, Room, Tenant
 from gpuledger.core.lease import LeaseEntry
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
+from gpuledger.core.memory.usage import Usage
 from gpuledger.units import format_size
 
 
@@ -30,9 +33,18 @@ def available_bytes(card: TrackedGpu, reserve_bytes: int, lease: LeaseEntry | No
     """What `lease`, or a new one, could claim. Negative on an overcommitted card."""
     usage = card.usage
     available = usage.free_bytes - reserve_bytes - usage.unused_bytes
-    if lease and (own := usage.shares.get(lease.id)):
-        available += own.used_bytes + own.unused_bytes
-    return available
+    if lease is None:
+        return available
+    if card.gpu.uuid in lease.asked.room_held_by:
+        available = min(0, available)
+    own = usage.share(lease)
+    return available + own.used_bytes + own.unused_bytes + reserved_bytes(card, lease)
+
+
+def reserved_bytes(card: TrackedGpu, lease: LeaseEntry) -> int:
+    """The unused room that is reserved for this lease."""
+    usage = card.usage
+    return sum(usage.reserved[entry.id].unused_bytes for entry in usage.rooms_for(lease))
 
 
 def fit(card: TrackedGpu, lease: LeaseEntry, reserve_bytes: int) -> Fit:
@@ -44,7 +56,7 @@ def fit(card: TrackedGpu, lease: LeaseEntry, reserve_bytes: int) -> Fit:
             available += card.usage.unattributed_bytes
         return Fit(card, 0, max(held, available if size is None else min(size, available)), False)
     if lease.phase.has_claim:
-        if size is None or size >= min(lease.claim.by_gpu.values()):
+        if want.wake or size is None or size >= min(lease.claim.by_gpu.values()):
             size = max(held, size or 0)  # only a size below every claim is a request to lower them
         return Fit(card, size, size if size <= max(held, available) else None, size > held)
     return Fit(card, *sizing.first_claim(size, want.min_bytes, available), True)
@@ -82,27 +94,55 @@ def tight_fit(fits: Sequence[Fit], rooms: Mapping[str, Room]) -> str | None:
 
 
 def refusal(short: Fit, lease: LeaseEntry, reserve_bytes: int) -> Refusal:
-    usage = short.card.usage
-    tenants = [
+    card = short.card
+    found = tenants(card.usage, lease, reserve_bytes)
+    holder = lease.asked.room_held_by.get(card.gpu.uuid)
+    if holder and (held_bytes := available_bytes(card, reserve_bytes)) > 0:
+        found.append(_tenant("waiter", holder, held_bytes))
+    return Refusal(gpu=card.gpu.uuid, needed_bytes=short.least_bytes, tenants=found)
+
+
+def elsewhere(
+    cards: Mapping[str, TrackedGpu], lease: LeaseEntry, reserve_bytes: int, now: float
+) -> list[str]:
+    """The other GPUs on which a new lease that has been refused for its size would fit."""
+    if lease.phase.has_claim or not (figures := lease.answer.refusal):
+        return []
+    return [
+        uuid
+        for uuid, card in cards.items()
+        if uuid not in lease.gpus
+        and not card.stale(now)
+        and available_bytes(card, reserve_bytes) >= figures["needed_bytes"]
+    ]
+
+
+def tenants(usage: Usage, lease: LeaseEntry | None, reserve_bytes: int) -> list[Tenant]:
+    """Everything on a GPU that is not available to the lease, each byte once."""
+    own_rooms = usage.rooms_for(lease) if lease else []
+    found = [
         _tenant("lease", share.lease.name, share.used_bytes + share.unused_bytes)
         for share in (*usage.shares.values(), *usage.strays.values())
         if share.lease is not lease
     ]
-    tenants.sort(key=lambda tenant: -tenant["bytes"])
-    if usage.unleased_bytes:
-        count = len(usage.unleased)
-        top = max(usage.unleased, key=lambda holding: holding.listed_bytes)
+    for room in usage.reserved.values():
+        unused_bytes = 0 if room.entry in own_rooms else room.unused_bytes
+        used_bytes = sum(holding.listed_bytes for holding in room.members)
+        found.append(_tenant("reservation", room.entry.name, used_bytes + unused_bytes))
+    found.sort(key=lambda tenant: -tenant["bytes"])
+    if unreserved_bytes := sum(holding.listed_bytes for holding in usage.unreserved):
+        count = len(usage.unreserved)
+        top = max(usage.unreserved, key=lambda holding: holding.listed_bytes)
         largest = Largest(pid=top.process.id.pid, name=top.process.name, bytes=top.listed_bytes)
         name = "1 process" if count == 1 else f"{count} processes"
-        tenants.append(_tenant("unleased", name, usage.unleased_bytes, count, largest))
-    tenants.append(
-        _tenant("starting", "the rest of a starting engine's share", usage.awaited_bytes)
-    )
-    tenants.append(_tenant("unattributed", "no visible process", usage.unattributed_bytes))
-    tenants.append(_tenant("overlap", "listed twice", -usage.overlap_bytes))
-    tenants.append(_tenant("reserve", "--reserve", reserve_bytes))
-    tenants = [tenant for tenant in tenants if tenant["bytes"]]
-    return Refusal(gpu=short.card.gpu.uuid, needed_bytes=short.least_bytes, tenants=tenants)
+        found.append(_tenant("unleased", name, unreserved_bytes, count, largest))
+    found += [
+        _tenant("starting", "a starting engine's share", usage.awaited_bytes),
+        _tenant("unattributed", "no visible process", usage.unattributed_bytes),
+        _tenant("overlap", "listed twice", -usage.overlap_bytes),
+        _tenant("reserve", "--reserve", reserve_bytes),
+    ]
+    return [tenant for tenant in found if tenant["bytes"]]
 
 
 def _tenant(
@@ -113,6 +153,8 @@ def _tenant(
 
 def _size(card: TrackedGpu, lease: LeaseEntry) -> int | None:
     want = lease.asked.want
+    if want.wake:
+        return lease.full_claims[card.gpu.uuid]
     if want.fraction is not None:
         return int(want.fraction * card.gpu.capacity_bytes)
     if want.free_fraction is not None:

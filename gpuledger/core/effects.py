@@ -8,6 +8,7 @@ from gpuledger.core.findings.board import Condition
 from gpuledger.core.lease import ExitReport, LeaseEntry, Reason
 from gpuledger.core.memory.audit import Audit, Mover
 from gpuledger.core.readings import KnownEngine
+from gpuledger.core.reservation import ReservationEntry
 
 
 class Rejected(Exception):
@@ -94,6 +95,14 @@ class Measured(Effect):
     """A lease has reported its KV cache after its turn ended."""
 
     lease: LeaseEntry
+
+
+@dataclass(frozen=True)
+class Reserved(Effect):
+    """A reservation has been made or, with a reason, has ended. It must be stored."""
+
+    entry: ReservationEntry
+    ended_because: str | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from gpuledger.api.codes import Code, ExitOutcome, State
+from gpuledger.api.codes import Code, ExitOutcome, PlacementPolicy, State
 from gpuledger.api.documents import Refusal, Room
 from gpuledger.core.memory.audit import Audit, WatchedTurn
 from gpuledger.linux.identity import ProcessId
@@ -45,6 +45,10 @@ class Request:
     adopt: bool = False
     exact: bool = False
     overlap: bool = False
+    priority: int = 0
+    keep_room_seconds: float = 0
+    gpu_count: int | None = None  # until they are chosen: how many of `gpus` the daemon chooses
+    placement: PlacementPolicy = PlacementPolicy.SPREAD
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ class Want:
     free_fraction: float | None = None
     min_bytes: int | None = None
     wait_seconds: float = 0
+    wake: bool = False  # a further turn that asks for the lease's full claim
 
     @property
     def basis(self) -> Basis:
@@ -110,6 +115,8 @@ class QueueEntry:
     turn_key: str | None = None
     turn_caller: ProcessId | None = None  # the turn is given up if this process exits
     unquiet_since: float | None = None  # when it began to wait for memory to stop moving
+    # By GPU, as of the latest decision: the waiter of a higher priority that holds the room.
+    room_held_by: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -119,6 +126,7 @@ class Answer:
     rooms: dict[str, Room] = field(default_factory=dict)
     refusal: Refusal | None = None
     warning: str | None = None
+    fits_on: list[str] = field(default_factory=list)  # after a refusal: other GPUs with room
 
 
 @dataclass
@@ -160,6 +168,7 @@ class LeaseEntry:
     drain: Drain | None = None
     peak_bytes: dict[str, int] = field(default_factory=dict)  # by GPU, where it was measured
     exit: ExitReport | None = None
+    largest_claims: dict[str, int] = field(default_factory=dict)  # before any further turn
 
     @property
     def name(self) -> str:
@@ -181,6 +190,24 @@ class LeaseEntry:
     def adopting(self) -> bool:
         """Whether its engine is already running, and it has yet to get its first turn."""
         return self.request.adopt and self.state is State.QUEUED and not self.turns_granted
+
+    @property
+    def order(self) -> tuple[bool, int, int]:
+        """The queue's one ordering key: adoptions, then the highest priority, then arrival."""
+        return not self.adopting, -self.request.priority, self.asked.place
+
+    @property
+    def full_claims(self) -> dict[str, int]:
+        """The largest claim that it has had on each GPU since its start."""
+        claims = self.claim.by_gpu.items()
+        return {uuid: max(n, self.largest_claims.get(uuid, 0)) for uuid, n in claims}
+
+    @property
+    def asleep(self) -> bool:
+        """Whether a further turn has lowered its claim to less than half of the full one."""
+        return self.phase.has_claim and 2 * sum(self.claim.by_gpu.values()) < sum(
+            self.full_claims.values()
+        )
 
     @property
     def turn(self) -> WatchedTurn:

@@ -5,15 +5,17 @@ follows from them (grants, refusals, timeouts, the end of a drain, findings), an
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from gpuledger.api.codes import Code, ExitOutcome
-from gpuledger.core import exits, races, scheduler, transitions
+from gpuledger.core import exits, placement, races, reserving, scheduler, transitions
 from gpuledger.core.effects import Effect, Found, Rejected, TurnEnded
 from gpuledger.core.findings.board import Board
 from gpuledger.core.findings.conditions import current_conditions
 from gpuledger.core.lease import ByPidfd, ByTtl, Claim, LeaseEntry, Phase, Reason, Request, Want
 from gpuledger.core.memory import membership, watching
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
+from gpuledger.core.queueing import QueueServer
 from gpuledger.core.readings import Reading, Unreadable, UnseenGpu
 from gpuledger.core.rules import Rules
 from gpuledger.core.table import LeaseTable
@@ -24,7 +26,7 @@ class Ledger(LeaseTable):
     def __init__(self, rules: Rules) -> None:
         super().__init__(rules)
         self.findings = Board()
-        self._served_revisions: dict[str, int] = {}
+        self._queue_server = QueueServer(self)
 
     # What the node reports.
 
@@ -67,6 +69,7 @@ class Ledger(LeaseTable):
     def holder_gone(self, process: ProcessId, now: float) -> None:
         """Let go of the leases that an exited process held, and of the turns bound to it."""
         reason = Reason(Code.HOLDER_GONE, f"its holder, pid {process.pid}, has gone")
+        reserving.process_gone(self, process)
         rooted: dict[str, LeaseEntry] = {}
         for card in self.cards.values():
             rooted |= card.index.by_root.get(process, {})
@@ -84,13 +87,18 @@ class Ledger(LeaseTable):
         if repeat := self.repeat_of(request):
             if repeat.request.adopt or not request.adopt:
                 return repeat
-            if repeat.phase in transitions.TRANSITIONS[transitions.Event.ADOPT]:
+            may_adopt = repeat.phase in transitions.TRANSITIONS[transitions.Event.ADOPT]
+            if may_adopt and repeat.gpus == request.gpus:
+                self.narrow(repeat, request.gpus, now)
                 return transitions.adopt(self, repeat, want, now)
-        if unknown := [uuid for uuid in request.gpus if uuid not in self.cards]:
-            known = ", ".join(self.cards) or "none"
-            detail = f"no GPU here has the UUID {unknown[0]!r}; it has {known}"
-            raise Rejected("unknown_gpu", detail)
+        self.check_gpus(request.gpus)
+        cards, count = [self.cards[uuid] for uuid in request.gpus], request.gpu_count
+        if count and not placement.groups(cards, count):
+            detail = f"it needs {count} GPUs of one model, and those given have no such set"
+            raise Rejected("invalid_request", detail)
         self._check_count(request.uid)
+        if repeat:  # its engine started on other GPUs, so no room is kept on these
+            self.release(repeat, "its holder", now, freed=True, keeps_room=False)
         liveness = ByPidfd(request.holder, now) if request.holder else ByTtl(now)
         claim, asked = Claim(dict.fromkeys(request.gpus, 0)), self.queue_entry(want)
         lease = LeaseEntry(lease_id, request, liveness, claim, asked, scheduler.UNREAD, now)
@@ -104,8 +112,20 @@ class Ledger(LeaseTable):
     join = transitions.join
     renew = transitions.renew
     report_exit = transitions.report_exit
+    reserve = reserving.reserve
 
-    def release(self, lease: LeaseEntry, who: str, now: float, *, freed: bool = False) -> None:
+    def release(
+        self,
+        lease: LeaseEntry,
+        who: str,
+        now: float,
+        *,
+        freed: bool = False,
+        keeps_room: bool = True,
+    ) -> None:
+        if not keeps_room and lease.request.keep_room_seconds and not lease.finished:
+            lease.request = replace(lease.request, keep_room_seconds=0)
+            self.amend(lease)
         has_failed = lease.exit and lease.exit.outcome is ExitOutcome.FAILED
         sentence = f"it {exits.describe(lease)}" if has_failed else f"{who} released it"
         reason = Reason(Code.RELEASED, sentence)
@@ -126,8 +146,9 @@ class Ledger(LeaseTable):
         for card in self.cards.values():
             races.check(self, card, now)
         exits.forget_old(self, now)
+        reserving.expire(self, now)
         self.adoptions.open(self.cards, now)
-        self._serve_queue(now)
+        self._queue_server.serve(now)
         self._review(now)
         self.forget_finished(now)
         effects, self.effects = self.effects, []
@@ -138,32 +159,6 @@ class Ledger(LeaseTable):
         holdings = card.accounts.holdings.items()
         owners = self.index.owners(h for pid, h in holdings if pid not in card.usage.owners)
         card.index.note_strays({pid: x for pid, x in owners.items() if x.phase.has_claim})
-
-    def _serve_queue(self, now: float) -> None:
-        ahead: dict[str, LeaseEntry] = {}
-        served = self._served_revisions
-        self._served_revisions = {uuid: card.revision for uuid, card in self.cards.items()}
-        skip = scheduler.SkipUnchanged(self.cards, served, now)
-        for lease in list(self.queue.values()):
-            if reason := skip.known_wait(lease):
-                if reason != lease.reason:
-                    transitions.keep_waiting(self, lease, reason, now)
-                continue
-            pause = self.adoptions.pause(lease, now)
-            match scheduler.decide(lease, self.cards_of(lease), ahead, pause, self.rules, now):
-                case scheduler.Grant() as decision:
-                    before = lease.claim.by_gpu
-                    transitions.grant(self, lease, decision, now)
-                    if any(lease.claim.by_gpu[uuid] < n for uuid, n in before.items()):
-                        self._serve_queue(now)  # an earlier waiter may fit now
-                        return
-                    skip = scheduler.SkipUnchanged(self.cards, served, now)
-                case scheduler.Refuse() as decision:
-                    transitions.refuse(self, lease, decision, now)
-                case scheduler.Wait(reason, holds_place):
-                    transitions.keep_waiting(self, lease, reason, now)
-                    for uuid in lease.gpus if holds_place or lease.adopting else ():
-                        ahead.setdefault(uuid, lease)
 
     def _review(self, now: float) -> None:
         holding = current_conditions(self, self.findings, now)

@@ -33,6 +33,7 @@ class Process:
     ancestors: tuple[ProcessId, ...] = ()  # its parent first
     container: str | None = None  # for people: "docker 3f2a9c1b7d4e", "unit ollama.service"
     engine: KnownEngine | None = None
+    uid: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

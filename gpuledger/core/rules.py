@@ -16,6 +16,8 @@ STALE_SECONDS = 5.0
 KEEP_FINISHED_SECONDS = 600
 MAX_FINISHED = 1000
 MAX_JOINED = 256
+MAX_RESERVATIONS = 1024  # of operators, and as many that are kept or handed
+HANDED_SECONDS = 60
 
 
 @dataclass(frozen=True)

@@ -5,18 +5,22 @@ none, so there is no deadlock. A waiter that does not fit is passed by later one
 fits and cannot go yet *holds its place* on all of its GPUs, so that later requests cannot starve a
 request for several.
 
+Priority comes before all of that. A waiter is never passed by a lower priority on any of its GPUs.
+While it waits for room, none is available to lower priorities. They keep what is already theirs:
+their claims, and the room that is reserved for them. So a sleep still goes ahead.
+
 A place on an idle GPU wastes that GPU while another of the waiter's GPUs has a slow turn. So the
 waiter gives up its place once that turn has lasted `place_seconds`, and also longer than the waiter
 had waited when the turn began. The second condition prevents starvation: the waiter's patience at
 least doubles each time it is passed, until no turn can outlast it.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from gpuledger.api.codes import Code
 from gpuledger.api.documents import Refusal
-from gpuledger.core import admission
+from gpuledger.core import admission, placement
 from gpuledger.core.admission import Fit
 from gpuledger.core.lease import Basis, LeaseEntry, Phase, Reason
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
@@ -34,16 +38,51 @@ class Grant:
 class Refuse:
     reason: Reason
     refusal: Refusal | None = None
+    gpus: tuple[str, ...] = ()  # those that the decision was made for
 
 
 @dataclass(frozen=True)
 class Wait:
     reason: Reason
-    holds_place: bool
+    holds_place: bool = False
+    gpus: tuple[str, ...] = ()  # those that the decision was made for; with none, all
 
 
 UNREAD = Reason(Code.WAITING_FOR_READING, "waiting for a fresh reading")
 _BLOCKED = (Code.WAITING_FOR_TURN, Code.WAITING_FOR_DRAIN)
+
+
+class Ahead:
+    """The waiters that have been dealt with so far, in one pass through the queue."""
+
+    def __init__(self) -> None:
+        self.places: dict[str, LeaseEntry] = {}  # by GPU: the first that holds its place
+        self._first: dict[str, LeaseEntry] = {}
+        self._first_short: dict[str, LeaseEntry] = {}  # the first that waits for room
+
+    def add(self, lease: LeaseEntry, places: Iterable[str]) -> None:
+        for uuid in places:
+            self.places.setdefault(uuid, lease)
+        is_short = lease.reason.code is Code.WAITING_FOR_ROOM
+        for uuid in lease.gpus:
+            (self._first_short if is_short else self._first).setdefault(uuid, lease)
+
+    def outranking(self, lease: LeaseEntry, uuids: Iterable[str]) -> dict[str, LeaseEntry]:
+        """By GPU: the waiter of a higher priority that waits for anything but room."""
+        return _higher(self._first, lease, uuids)
+
+    def note_room_held_against(self, lease: LeaseEntry) -> None:
+        found = _higher(self._first_short, lease, lease.gpus)
+        lease.asked.room_held_by = {uuid: other.name for uuid, other in found.items()}
+
+
+def _higher(
+    waiters: Mapping[str, LeaseEntry], lease: LeaseEntry, uuids: Iterable[str]
+) -> dict[str, LeaseEntry]:
+    if lease.adopting:  # its engine is already loading
+        return {}
+    found = ((uuid, waiters.get(uuid)) for uuid in uuids)
+    return {uuid: x for uuid, x in found if x and x.request.priority > lease.request.priority}
 
 
 class SkipUnchanged:
@@ -78,38 +117,57 @@ class SkipUnchanged:
 
 def decide(
     lease: LeaseEntry,
-    cards: Sequence[TrackedGpu],
-    ahead: Mapping[str, LeaseEntry],
+    candidates: Sequence[TrackedGpu],
+    ahead: Ahead,
     pause: Reason | None,
     rules: Rules,
     now: float,
 ) -> Grant | Refuse | Wait:
-    """Decide for one waiter.
-
-    `ahead` has the first lease that holds its place on each GPU. A `pause` puts off a grant.
-    """
+    """Decide for one waiter, on all of its GPUs or those chosen. A `pause` puts off a grant."""
+    blockers = ahead.places | ahead.outranking(lease, lease.gpus)
+    cards = placement.choose(lease, candidates, blockers, rules, now)
+    uuids = tuple(card.gpu.uuid for card in cards)
     fits = [admission.fit(card, lease, rules.reserve_bytes) for card in cards]
-    if decision := _never_fits(lease, fits, rules) or _unreadable(cards, rules, now):
-        return decision
-    fresh = all(card.fresh(lease.changed_at, now) for card in cards)
-    unleased = _unleased_start(lease, cards, rules, now)
-    if short := next((fit for fit in fits if fit.claim_bytes is None), None):
-        busy = _busy(cards, shared=False) or unleased
-        if busy := busy or _unsettled(lease, short.card, rules, now):
-            return Wait(busy, holds_place=False)
-        return _no_room(lease, short, fresh, rules, now)
+    decision: Refuse | Wait | None = _never_fits(lease, fits, rules) or _unreadable(
+        cards, rules, now
+    )
+    if not decision and (reason := _behind(lease, cards, ahead.outranking(lease, uuids))):
+        decision = Wait(reason, holds_place=all(fit.claim_bytes is not None for fit in fits))
+    if not decision and (short := next((fit for fit in fits if fit.claim_bytes is None), None)):
+        readable = [card for card in candidates if not card.stale(now)]
+        decision = _without_room(lease, short, readable, rules, now)
+        if isinstance(decision, Wait):
+            return decision  # any of its GPUs may come to have room
+    decision = decision or _obstacle(lease, fits, ahead, pause, rules, now)
+    return (
+        replace(decision, gpus=uuids) if decision else Grant(fits, _is_shared(lease, fits, rules))
+    )
 
+
+def _is_shared(lease: LeaseEntry, fits: Sequence[Fit], rules: Rules) -> bool:
     # Only a start is corrected: a sleep or a wake measures the whole card.
     overlap = lease.request.overlap and lease.phase is Phase.NEW
-    shared = overlap and all(_can_share(fit, lease, rules) for fit in fits)
-    if busy := _busy(cards, shared=shared) or unleased:
+    return overlap and all(_can_share(fit, lease, rules) for fit in fits)
+
+
+def _obstacle(
+    lease: LeaseEntry,
+    fits: Sequence[Fit],
+    ahead: Ahead,
+    pause: Reason | None,
+    rules: Rules,
+    now: float,
+) -> Wait | None:
+    """What keeps a lease that fits from its turn."""
+    cards, shared = [fit.card for fit in fits], _is_shared(lease, fits, rules)
+    if busy := _busy(cards, shared=shared) or _unleased_start(lease, cards, rules, now):
         return Wait(busy, holds_place=len(cards) == 1 or not _is_held_up(lease, cards, rules, now))
-    obstacle = _behind(cards, ahead) or pause
+    obstacle = _behind(lease, cards, ahead.places) or pause
     if not obstacle and not shared:
         obstacle = _unquiet(lease, cards, rules, now)
-    if not obstacle and not fresh:
+    if not obstacle and not all(card.fresh(lease.changed_at, now) for card in cards):
         obstacle = UNREAD
-    return Wait(obstacle, holds_place=True) if obstacle else Grant(fits, shared)
+    return Wait(obstacle, holds_place=True) if obstacle else None
 
 
 def _never_fits(lease: LeaseEntry, fits: Sequence[Fit], rules: Rules) -> Refuse | None:
@@ -136,17 +194,24 @@ def _unreadable(cards: Sequence[TrackedGpu], rules: Rules, now: float) -> Refuse
         sentence = f"{label} has been unreadable for {format_duration(seconds)}: {why}"
         return Refuse(Reason(Code.GPU_UNREADABLE, sentence))
     reason = Reason(Code.WAITING_FOR_READING, f"waiting for a reading of {label}: {why}")
-    return Wait(reason, holds_place=False)
+    return Wait(reason)
 
 
-def _no_room(lease: LeaseEntry, short: Fit, fresh: bool, rules: Rules, now: float) -> Refuse | Wait:
+def _without_room(
+    lease: LeaseEntry, short: Fit, cards: Sequence[TrackedGpu], rules: Rules, now: float
+) -> Refuse | Wait:
+    busy = _busy(cards, shared=False) or _unleased_start(lease, cards, rules, now)
+    if busy := busy or _unsettled(lease, short.card, rules, now):
+        return Wait(busy)
     available = max(0, admission.available_bytes(short.card, rules.reserve_bytes, lease))
     figures = f"on {short.card.gpu.label}: it needs {_sizes(short, available)} is available"
+    if holder := lease.asked.room_held_by.get(short.card.gpu.uuid):
+        figures += f", as {holder} has a higher priority and waits for room too"
     outdated = short.card.freshness.behind and short.card.freshness.list_asked_at < lease.changed_at
     if not (outdated or _wait_is_over(lease, now)):
-        return Wait(Reason(Code.WAITING_FOR_ROOM, f"waiting for room {figures}"), holds_place=False)
-    if not fresh:
-        return Wait(UNREAD, holds_place=False)
+        return Wait(Reason(Code.WAITING_FOR_ROOM, f"waiting for room {figures}"))
+    if not all(card.fresh(lease.changed_at, now) for card in cards):
+        return Wait(UNREAD)
     refusal = admission.refusal(short, lease, rules.reserve_bytes)
     return Refuse(Reason(Code.NO_ROOM, f"no room for {lease.name} {figures}"), refusal)
 
@@ -199,12 +264,15 @@ def _is_held_up(lease: LeaseEntry, cards: Sequence[TrackedGpu], rules: Rules, no
     return any(now - at > max(rules.place_seconds, at - lease.changed_at) for at in began)
 
 
-def _behind(cards: Sequence[TrackedGpu], ahead: Mapping[str, LeaseEntry]) -> Reason | None:
+def _behind(
+    lease: LeaseEntry, cards: Sequence[TrackedGpu], ahead: Mapping[str, LeaseEntry]
+) -> Reason | None:
     """The wait behind another waiter. Its blocker is whoever holds up that waiter."""
     for card in cards:
         if other := ahead.get(card.gpu.uuid):
-            cause = other.reason
-            sentence = f"waiting behind {other.name}, which is next on {card.gpu.label} and is"
+            cause, priority = other.reason, other.request.priority
+            why = f" by its priority of {priority}" if priority > lease.request.priority else ""
+            sentence = f"waiting behind {other.name}, which is next on {card.gpu.label}{why} and is"
             blocker_id = cause.blocker_id or other.id
             return Reason(Code.WAITING_FOR_TURN, f"{sentence} {cause.sentence}", blocker_id)
     return None

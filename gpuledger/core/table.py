@@ -1,6 +1,6 @@
 """Holds the leases and GPUs, keeps their indexes up to date, and collects the effects."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
@@ -8,12 +8,13 @@ from typing import NamedTuple
 from gpuledger.api.codes import State
 from gpuledger.core.adoption import AdoptionWindow
 from gpuledger.core.baselines import MAX_CONFIGS, StartBaseline
-from gpuledger.core.effects import Amended, Effect, Forgotten, Learned, Moved, Rejected
+from gpuledger.core.effects import Amended, Effect, Forgotten, Learned, Moved, Rejected, Reserved
 from gpuledger.core.lease import LeaseEntry, Phase, QueueEntry, Reason, Request, Want
 from gpuledger.core.memory.accounts import MemoryAccounts
 from gpuledger.core.memory.membership import LeaseIndex
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.readings import UnseenGpu
+from gpuledger.core.reservation import ReservationEntry
 from gpuledger.core.rules import KEEP_FINISHED_SECONDS, MAX_FINISHED, Rules
 from gpuledger.gpus.model import Gpu
 from gpuledger.linux.identity import ProcessId
@@ -36,9 +37,10 @@ class LeaseTable:
         self.unseen: list[UnseenGpu] = []  # the cards that have never given a reading
         self.store_problem: str | None = None
         self.leases: dict[str, LeaseEntry] = {}
-        self.queue: dict[str, LeaseEntry] = {}  # adoptions first, then in arrival order
+        self.queue: dict[str, LeaseEntry] = {}  # sorted by LeaseEntry.order
         self.finished: dict[str, LeaseEntry] = {}  # oldest first
         self.usual: dict[str, StartBaseline] = {}  # by config key; least recently learned first
+        self.reservations: dict[str, ReservationEntry] = {}
         self.failures: dict[str, RecentFailure] = {}  # by lease name; oldest first
         self.index = LeaseIndex()  # of the whole node; each GPU has its own too
         self.adoptions = AdoptionWindow(rules.adoption_seconds)
@@ -86,8 +88,38 @@ class LeaseTable:
 
     def track(self, gpu: Gpu, now: float) -> TrackedGpu:
         if gpu.uuid not in self.cards:
-            self.cards[gpu.uuid] = TrackedGpu(MemoryAccounts(gpu), now)
+            card = self.cards[gpu.uuid] = TrackedGpu(MemoryAccounts(gpu), now)
+            for entry in self.reservations.values():
+                if gpu.uuid in entry.by_gpu:
+                    card.index.put_reservation(entry)
         return self.cards[gpu.uuid]
+
+    def check_gpus(self, uuids: Iterable[str]) -> None:
+        if unknown := [uuid for uuid in uuids if uuid not in self.cards]:
+            known = ", ".join(self.cards) or "none"
+            detail = f"no GPU here has the UUID {unknown[0]!r}; it has {known}"
+            raise Rejected("unknown_gpu", detail)
+
+    def add_reservation(self, entry: ReservationEntry) -> None:
+        """Add it. After a reboot its GPUs are not known yet, and `track` indexes it."""
+        self.reservations[entry.id] = entry
+        for uuid in entry.by_gpu.keys() & self.cards.keys():
+            self.cards[uuid].index.put_reservation(entry)
+        self.effects.append(Reserved(entry))
+
+    def end_reservation(self, entry: ReservationEntry, why: str) -> None:
+        del self.reservations[entry.id]
+        for uuid in entry.by_gpu.keys() & self.cards.keys():
+            self.cards[uuid].index.remove_reservation(entry)
+        self.effects.append(Reserved(entry, why))
+
+    def narrow(self, lease: LeaseEntry, uuids: Collection[str], now: float) -> None:
+        """Fix the GPUs of a lease that left the choice to the daemon."""
+        if lease.request.gpu_count is not None:
+            for uuid in set(lease.gpus).difference(uuids):
+                self.cards[uuid].remove(lease, now)
+            lease.request = replace(lease.request, gpus=tuple(uuids), gpu_count=None)
+            lease.claim = replace(lease.claim, by_gpu=dict.fromkeys(uuids, 0))
 
     def find(self, lease_id: str) -> LeaseEntry:
         """Look up a client's lease. An unknown id suggests a lost store, and so other adoptions."""
@@ -162,14 +194,15 @@ class LeaseTable:
         self.leases[lease.id] = lease
         self.index.put(lease)
         if lease.state is State.QUEUED:
+            last = next(reversed(self.queue.values()), lease)
             self.queue[lease.id] = lease
-        if lease.adopting:
-            self._sort_queue()
+            if lease.order < last.order or lease.adopting:
+                self._sort_queue()
         for card in self.cards_of(lease):
             card.index.put(lease)
 
     def _sort_queue(self) -> None:
-        ordered = sorted(self.queue.values(), key=lambda x: (not x.adopting, x.asked.place))
+        ordered = sorted(self.queue.values(), key=lambda lease: lease.order)
         self.queue = {lease.id: lease for lease in ordered}
 
 

@@ -35,14 +35,14 @@ from dataclasses import replace
 from enum import Enum
 
 from gpuledger.api.codes import Code, Outcome, Verdict
-from gpuledger.core import admission, claims, exits
+from gpuledger.core import admission, claims, exits, reserving
 from gpuledger.core.baselines import StartBaseline
 from gpuledger.core.effects import Granted, Measured, Rejected, TurnEnded, TurnRefused, Waiting
 from gpuledger.core.lease import ByTtl, Claim, Drain, ExitReport, LeaseEntry, Phase, Reason, Want
 from gpuledger.core.memory import watching
 from gpuledger.core.memory.audit import WatchedTurn
 from gpuledger.core.rules import MAX_JOINED
-from gpuledger.core.scheduler import UNREAD, Grant, Refuse
+from gpuledger.core.scheduler import UNREAD, Grant, Refuse, Wait
 from gpuledger.core.table import LeaseTable
 from gpuledger.linux.identity import ProcessId
 from gpuledger.units import MIB, format_duration
@@ -105,9 +105,12 @@ def _fire(table: LeaseTable, lease: LeaseEntry, event: Event, reason: Reason, no
 
 
 def grant(table: LeaseTable, lease: LeaseEntry, decision: Grant, now: float) -> None:
+    table.narrow(lease, [fit.card.gpu.uuid for fit in decision.fits], now)
     cards, first = table.cards_of(lease), not lease.turns_granted
     lease.answer.rooms = admission.rooms(cards, lease, table.rules.reserve_bytes)
     lease.answer.warning = admission.tight_fit(decision.fits, lease.answer.rooms)
+    if first or any(fit.raises for fit in decision.fits):
+        reserving.take(table, lease)
     sizes = {fit.card.gpu.uuid: fit.claim_bytes or 0 for fit in decision.fits}
     lease.claim = Claim(sizes, lease.asked.want.basis) if first else Claim(sizes)
     turn = lease.last_turn = WatchedTurn(lease.turns_granted + 1, now, shared=decision.shared)
@@ -126,19 +129,24 @@ def grant(table: LeaseTable, lease: LeaseEntry, decision: Grant, now: float) -> 
 
 
 def refuse(table: LeaseTable, lease: LeaseEntry, decision: Refuse, now: float) -> None:
-    answer = lease.answer
+    table.narrow(lease, decision.gpus, now)
+    answer, reason = lease.answer, decision.reason
     answer.rooms, answer.refusal = {}, None
     if table.is_readable(lease, now):
         answer.rooms = admission.rooms(table.cards_of(lease), lease, table.rules.reserve_bytes)
         answer.refusal = decision.refusal
-    table.effects.append(TurnRefused(lease, decision.reason))
-    _fire(table, lease, Event.REFUSE, decision.reason, now)
+    answer.fits_on = admission.elsewhere(table.cards, lease, table.rules.reserve_bytes, now)
+    if answer.fits_on:
+        labels = ", ".join(table.cards[uuid].gpu.label for uuid in answer.fits_on)
+        reason = replace(reason, sentence=f"{reason.sentence}; there is room on {labels}")
+    table.effects.append(TurnRefused(lease, reason))
+    _fire(table, lease, Event.REFUSE, reason, now)
 
 
-def keep_waiting(table: LeaseTable, lease: LeaseEntry, reason: Reason, now: float) -> None:
-    if reason is UNREAD:
-        for card in table.cards_of(lease):
-            card.freshness.wants_list = True
+def keep_waiting(table: LeaseTable, lease: LeaseEntry, decision: Wait, now: float) -> None:
+    if (reason := decision.reason) is UNREAD:
+        for uuid in decision.gpus or lease.gpus:
+            table.cards[uuid].freshness.wants_list = True
     elif reason.code is not Code.WAITING_FOR_QUIET:
         lease.asked.unquiet_since = None
     elif lease.asked.unquiet_since is None:
@@ -178,6 +186,7 @@ def ready(
     turn: int | None = None,
     kv_cache_bytes: int | None = None,
     claim_bytes: int | None = None,
+    hand_to: str | None = None,
 ) -> None:
     """End the turn, or take the figures of a turn that has ended. A stale `turn` is ignored."""
     if turn is not None and turn > lease.turns_granted:
@@ -186,7 +195,10 @@ def ready(
         return
     _next_phase(lease, Event.READY)
     if claim_bytes is not None:
+        before = lease.claim.by_gpu
         claims.lower(lease, claim_bytes)
+        if hand_to:
+            reserving.hand_over(table, lease, before, hand_to, now)
     first_figure = lease.kv_cache_bytes is None and kv_cache_bytes is not None
     if kv_cache_bytes is not None:
         lease.kv_cache_bytes = kv_cache_bytes
@@ -229,6 +241,7 @@ def ask_turn(
         _next_phase(lease, Event.ASK_TURN)
         lease.asked, lease.answer.refusal = table.queue_entry(want, key, caller), None
         claims.settle(table, lease, final=True)  # a further turn means that the start is over
+        lease.largest_claims = lease.full_claims
         _fire(table, lease, Event.ASK_TURN, UNREAD, now)
 
 
@@ -325,6 +338,7 @@ def check_drain(table: LeaseTable, lease: LeaseEntry, drain: Drain, now: float) 
     else:
         return
     exits.record(table, lease, drain, now)
+    reserving.keep_room(table, lease, now)
     reason = Reason(lease.reason.code, f"{lease.reason.sentence}, and {why}")
     _fire(table, lease, Event.DRAINED, reason, now)
 

@@ -15,6 +15,7 @@ from gpuledger.core.effects import (
     Found,
     Moved,
     Rejected,
+    Reserved,
     TurnEnded,
     UnleasedStartEnded,
     Waiting,
@@ -118,6 +119,11 @@ def _log(effect: Effect) -> None:
         case Exited(lease=lease, report=report, sentence=sentence):
             outcome = report.outcome.value
             log.info("exited", lease=lease.name, id=lease.id, outcome=outcome, exit=sentence)
+        case Reserved(entry=entry, ended_because=None):
+            origin = entry.origin.value
+            log.info("reserved", reservation=entry.name, origin=origin, bytes=entry.by_gpu)
+        case Reserved(entry=entry, ended_because=why):
+            log.info("reservation_ended", reservation=entry.name, why=why)
         case Found(finding=finding):
             say = log.warning if effect.open and finding.severity is not Severity.INFO else log.info
             known = {k: v for k, v in msgspec.to_builtins(finding).items() if v is not None}

@@ -20,6 +20,7 @@ from gpuledger.daemon import listeners, logs
 from gpuledger.daemon.clock import TICK_SECONDS
 from gpuledger.daemon.http import server
 from gpuledger.daemon.reader.readings import Reader
+from gpuledger.daemon.reservations import Configured
 from gpuledger.daemon.service import Service
 from gpuledger.daemon.socket_folder import SocketFolder
 from gpuledger.daemon.store.snapshot import Store
@@ -50,6 +51,7 @@ class Settings:
     reader_argv: Sequence[str]
     simulated: str | None
     webhook: str | None = field(default=None, repr=False)
+    reservations: Sequence[Configured] = ()
 
 
 async def serve(settings: Settings) -> None:
@@ -86,7 +88,9 @@ async def _serve(settings: Settings) -> None:
             webhook = Webhook(settings.webhook, service.about()["node"])
             service.subscribers.append(webhook.take)
             _start_task(webhook.deliver(), stack)
-        first_reading = _start_task(service.start(settings.socket.parent), stack)
+        first_reading = _start_task(
+            service.start(settings.socket.parent, settings.reservations), stack
+        )
         await asyncio.wait([first_reading], timeout=_DRIVER_WAIT_SECONDS)
         if first_reading.done():
             first_reading.result()  # with no driver, exit before serving any request

@@ -41,6 +41,7 @@ _GPU_FIGURES = {
     "capacity_bytes": "NVML's total, less the driver's own reserve.",
     "used_bytes": "Memory in use.",
     "claimed_bytes": "The sum of the leases' claims.",
+    "reserved_bytes": "The sum of the reservations, kept room included.",
     "available_bytes": "What a new lease could claim.",
     "unleased_bytes": "Memory of known processes that belong to no lease.",
     "unattributed_bytes": "Memory in use that belongs to no visible process and no lease.",

@@ -8,18 +8,20 @@ import asyncio
 import contextlib
 import hmac
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 import structlog
 
 from gpuledger import __version__
 from gpuledger.api.documents import Daemon
-from gpuledger.core.effects import Effect, Moved
+from gpuledger.core.effects import Effect, Moved, Reserved
 from gpuledger.core.lease import ByPidfd, LeaseEntry
 from gpuledger.core.ledger import Ledger
 from gpuledger.core.polling import Poller
+from gpuledger.core.reservation import ReservationEntry
 from gpuledger.core.rules import Rules
+from gpuledger.daemon import reservations
 from gpuledger.daemon.clock import Clock
 from gpuledger.daemon.events import Events
 from gpuledger.daemon.metrics import Metrics
@@ -45,11 +47,14 @@ class Service:
         self.now = Clock(saved.clock, self._after_pause).now
         self.ledger = Ledger(rules)
         self.ledger.restore(saved.books, saved.leases, saved.usual, saved.clock)
+        for entry in saved.reservations_at(saved.clock):
+            self.ledger.add_reservation(entry)
         self.events = Events()
         self.history = HistoryReader(store.path)
         self.started = asyncio.Event()  # until then, a client would take "no such GPU" as final
         self.metrics = Metrics(self.ledger, self.now, self.about, reader.seconds)
         self.subscribers: list[Callable[[list[Effect]], None]] = [self.metrics.count]
+        self._configured: Sequence[reservations.Configured] = ()  # until a GPU has been read
         self._exits = ExitWatch()
         self._wake = asyncio.Event()
         self._poller = Poller(self.ledger)
@@ -68,7 +73,9 @@ class Service:
         """Derive the lease's token. It is never stored, so it cannot leak into a listing."""
         return hmac.digest(self._secret, lease.id.encode(), "sha256")[:20].hex()
 
-    async def start(self, socket_folder: Path) -> None:
+    async def start(
+        self, socket_folder: Path, configured: Sequence[reservations.Configured]
+    ) -> None:
         """Start NVML, check the restored leases, and take the first reading. Raises NoDriver."""
         try:
             await self._reader.start()
@@ -84,6 +91,9 @@ class Service:
         start_lock.release()
         for lease in list(self.ledger.leases.values()):
             self.watch(lease)
+        for entry in list(self.ledger.reservations.values()):
+            self.watch_reservation(entry)
+        self._configured = configured
         asyncio.get_running_loop().add_reader(self._exits.fileno(), self.step)
         await self._read()
         self.started.set()
@@ -123,6 +133,10 @@ class Service:
             if not lease.finished and not self._exits.add(process):
                 self.ledger.holder_gone(process, self.now())
 
+    def watch_reservation(self, entry: ReservationEntry) -> None:
+        if entry.root and not self._exits.add(entry.root):
+            self.ledger.holder_gone(entry.root, self.now())
+
     async def read_afresh(self, uuids: Collection[str]) -> None:
         """Return once these GPUs have been read again, or NVML has taken too long."""
         self._poller.request(uuids)
@@ -140,6 +154,9 @@ class Service:
         results = await self._reader.read(poll)
         self._poller.finish(poll, results, self._reader.down, self.now())
         self.ledger.report_faulty(self._reader.faulty)
+        if self._configured and any(card.reading for card in self.ledger.cards.values()):
+            reservations.apply_config(self.ledger, self._configured, os.geteuid(), self.now())
+            self._configured = ()
         self._advance()
         reading.set()
 
@@ -158,7 +175,10 @@ class Service:
 
     def _unwatch(self, effects: list[Effect]) -> None:
         moved = (effect.lease for effect in effects if isinstance(effect, Moved))
-        if done := {process for lease in moved if lease.finished for process in _watched(lease)}:
+        done = {process for lease in moved if lease.finished for process in _watched(lease)}
+        done |= {e.entry.root for e in effects if isinstance(e, Reserved) and e.entry.root}
+        if done:
+            done.difference_update(entry.root for entry in self.ledger.reservations.values())
             for process in done.difference(*map(_watched, self.ledger.leases.values())):
                 self._exits.discard(process)
 

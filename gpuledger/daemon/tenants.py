@@ -17,10 +17,10 @@ _SERIES_SECONDS = 60  # a shorter-lived process gets no series of its own
 
 
 def rows(card: TrackedGpu, now: float) -> list[GpuTenant]:
-    """The rows of the status. On a stale GPU only the leases are known, and not their use."""
+    """The rows of the status. On a stale GPU only the claims are known, and not their use."""
     found = tenants.of_gpu(card)
     if card.stale(now):
-        return [_row(t) | {"used_bytes": None, "pids": []} for t in found if t.kind == "lease"]
+        return [_row(t) | {"used_bytes": None, "pids": []} for t in found if t.kind != "unleased"]
     if rest := [tenant for tenant in found if tenant.kind == "unleased"][_MAX_UNLEASED_ROWS:]:
         dropped = set(map(id, rest))
         found = [tenant for tenant in found if id(tenant) not in dropped]

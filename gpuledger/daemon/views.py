@@ -13,6 +13,7 @@ from gpuledger.api.documents import (
     LeaseState,
     Neighbours,
     ProcessUse,
+    Reservation,
     Status,
 )
 from gpuledger.core import admission
@@ -20,6 +21,7 @@ from gpuledger.core.lease import ByTtl, LeaseEntry
 from gpuledger.core.ledger import Ledger
 from gpuledger.core.memory.audit import Mover
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
+from gpuledger.core.reservation import ReservationEntry
 from gpuledger.daemon import tenants
 
 
@@ -27,7 +29,35 @@ def status(ledger: Ledger, daemon: Daemon, now: float) -> Status:
     holding = [x for x in ledger.leases.values() if x.state is not State.QUEUED]
     leases = [lease(ledger, x, now) for x in (*holding, *ledger.queue.values())]
     findings = msgspec.to_builtins(list(ledger.findings))
-    return Status(gpus=gpus(ledger, now), leases=leases, findings=findings, daemon=daemon)
+    return Status(
+        gpus=gpus(ledger, now),
+        leases=leases,
+        reservations=reservations(ledger, now),
+        findings=findings,
+        daemon=daemon,
+    )
+
+
+def reservations(ledger: Ledger, now: float) -> list[Reservation]:
+    return [reservation(ledger, entry, now) for entry in ledger.reservations.values()]
+
+
+def reservation(ledger: Ledger, entry: ReservationEntry, now: float) -> Reservation:
+    used: dict[str, int | None] = dict.fromkeys(entry.by_gpu)
+    for uuid, card in ledger.cards.items():
+        room = card.usage.reserved.get(entry.id)
+        if room and card.usage.per_process and not card.stale(now):
+            used[uuid] = room.own_bytes + sum(share.used_bytes for share in room.leases)
+    return Reservation(
+        id=entry.id,
+        name=entry.name,
+        origin=entry.origin.value,
+        uid=entry.uid,
+        selectors=list(map(str, entry.selectors)),
+        reserved_bytes=entry.by_gpu,
+        used_bytes=used,
+        left_seconds=None if entry.expires_at is None else round(entry.expires_at - now, 3),
+    )
 
 
 def gpus(ledger: Ledger, now: float) -> list[GpuState]:
@@ -57,6 +87,12 @@ def lease(ledger: Ledger, entry: LeaseEntry, now: float) -> LeaseState:
         claimed_bytes=dict(entry.claim.by_gpu),
         used_bytes={uuid: used.get(uuid) for uuid in entry.gpus},
         estimated_bytes={uuid: x.used_bytes for uuid, x in live.items() if not x.attributed},
+        full_bytes=entry.full_claims,
+        asleep=entry.asleep,
+        priority=request.priority,
+        gpu_count=request.gpu_count,
+        keep_room_seconds=request.keep_room_seconds,
+        fits_on=entry.answer.fits_on,
         outside_bytes={
             uuid: stray.used_bytes
             for uuid, card in ledger.cards.items()
@@ -130,6 +166,7 @@ def _gpu(card: TrackedGpu, reserve_bytes: int, now: float) -> GpuState:
         capacity_bytes=gpu.capacity_bytes,
         claimed_bytes=sum(share.claimed_bytes for share in usage.shares.values()),
         reserve_bytes=reserve_bytes,
+        reserved_bytes=sum(room.reserved_bytes for room in usage.reserved.values()),
         used_bytes=if_known(usage.used_bytes),
         free_bytes=if_known(usage.free_bytes),
         available_bytes=if_known(max(0, admission.available_bytes(card, reserve_bytes))),

@@ -83,6 +83,16 @@ def select_devices(devices: Sequence[Device], text: str) -> tuple[list[Device], 
     return chosen, showing(",".join(names))
 
 
+def named_gpus(gpus: Sequence[Gpu], text: str | None) -> list[Gpu]:
+    """The ledger's GPUs for a list of indices and UUIDs, for `all`, or else the only one."""
+    devices = devices_of(gpus)
+    if gpus and (text == "all" or (text is None and len(gpus) == 1)):
+        return list(gpus)
+    if text is None:
+        raise CommandError(f"say which GPUs it is on, with --gpus; {_choices(list(devices))}")
+    return list(dict.fromkeys(devices[device] for device in select_devices(list(devices), text)[0]))
+
+
 def find_devices(devices: Iterable[Device], entry: str) -> list[Device]:
     """The devices that `entry` names, as an NVML index or as the start of a UUID."""
     if re.fullmatch(r"[0-9]{1,9}", entry):

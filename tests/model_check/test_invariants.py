@@ -56,7 +56,7 @@ def _keeps_dead_waiters(real, table, lease, reason, now, *, gone):
 
 
 def _overlap_jumps_the_queue(real, lease, cards, ahead, *rest):
-    decision = real(lease, cards, {}, *rest)
+    decision = real(lease, cards, scheduler.Ahead(), *rest)
     shared = isinstance(decision, scheduler.Grant) and decision.shared
     return decision if shared else real(lease, cards, ahead, *rest)
 
@@ -131,9 +131,9 @@ MUTATIONS = {
     "shared turns jump the queue": (
         scheduler, "decide", _overlap_jumps_the_queue, "starved by shared turns"
     ),
-    "wait_seconds is ignored": (scheduler, "_no_room", _impatient, "wrong refusal"),
+    "wait_seconds is ignored": (scheduler, "_without_room", _impatient, "wrong refusal"),
     "nobody is refused": (
-        scheduler, "_no_room", _returns(scheduler.Wait(_FOR_ROOM, False)), "needless wait"
+        scheduler, "_without_room", _returns(scheduler.Wait(_FOR_ROOM, False)), "needless wait"
     ),
     "a drain never ends": (transitions, "check_drain", _returns(None), "endless wait"),
     "a restart forgets the queue": (LeaseTable, "restore", _forgets_the_queue, "lost lease"),

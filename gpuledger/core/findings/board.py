@@ -17,12 +17,15 @@ _RANK = {severity: rank for rank, severity in enumerate(Severity)}
 _DELAYS = {
     FindingCode.OVER_CLAIM: (5, 30),
     FindingCode.CLAIM_SQUEEZED: (5, 30),
+    FindingCode.OVER_RESERVATION: (5, 30),
     FindingCode.OUTSIDE_CLAIM: (5, 30),
     FindingCode.UNLEASED_USE: (5, 30),
     FindingCode.LOW_HEADROOM: (5, 30),
     FindingCode.GPU_UNREADABLE: (5, 30),
 }
 
+# Each round of a crash loop has a new lease, and a reservation has none.
+_OF_NAMES = (FindingCode.ENGINE_FAILED, FindingCode.OVER_RESERVATION)
 _OF_PROCESSES = (FindingCode.UNLEASED_USE, FindingCode.ORPHANED_MEMORY, FindingCode.START_RACED)
 _OF_LEASES = (
     FindingCode.START_DISTURBED,
@@ -49,8 +52,7 @@ class Condition:
     @property
     def key(self) -> _Key:
         """Its identity. A PID that only names the current culprit is no part of that."""
-        # Each round of a crash loop has a new lease, under the same name.
-        lease = self.lease if self.code is FindingCode.ENGINE_FAILED else self.lease_id
+        lease = self.lease if self.code in _OF_NAMES else self.lease_id
         return self.code, self.gpu, lease, self.pid if self.code in _OF_PROCESSES else None
 
 

@@ -25,6 +25,7 @@ def conditions(card: TrackedGpu, board: Board, now: float) -> Iterator[Condition
     found = [
         *low,
         *(finding for share in shares for finding in _claim(card, board, share, short_bytes)),
+        *_reservations(card, board),
         *_strays(card, board),
         *_unleased(card, board),
         *_orphans(card, board),
@@ -71,6 +72,21 @@ def _claim(card: TrackedGpu, board: Board, share: Share, short_bytes: int) -> It
         yield about(FindingCode.CLAIM_SQUEEZED, severity, message, taken)
 
 
+def _reservations(card: TrackedGpu, board: Board) -> Iterator[Condition]:
+    code, gpu = FindingCode.OVER_RESERVATION, card.gpu
+    for room in card.usage.reserved.values():
+        entry, leases = room.entry, [share for share in room.leases if share.attributed]
+        used_bytes = room.own_bytes + sum(share.used_bytes for share in leases)
+        over = used_bytes - room.reserved_bytes
+        allowed = STILL_BYTES + GIB * len(leases)  # a lease's context is outside its claim
+        if over > allowed - board.easing_bytes(code, gpu.uuid, entry.name):
+            message = (
+                f"{entry.name} uses {format_size(used_bytes)} on {gpu.label},"
+                f" {format_size(over)} more than is reserved for it"
+            )
+            yield Condition(code, Severity.WARNING, message, gpu.uuid, entry.name, bytes=over)
+
+
 def _strays(card: TrackedGpu, board: Board) -> Iterator[Condition]:
     code, gpu = FindingCode.OUTSIDE_CLAIM, card.gpu
     for share in card.usage.strays.values():
@@ -94,7 +110,7 @@ def _races(card: TrackedGpu) -> Iterator[Condition]:
 
 def _unleased(card: TrackedGpu, board: Board) -> Iterator[Condition]:
     code, gpu = FindingCode.UNLEASED_USE, card.gpu
-    for holding in card.usage.unleased if card.leases else ():
+    for holding in card.usage.unreserved if card.leases else ():
         pid, size = holding.process.id.pid, holding.listed_bytes
         if size > GIB - board.easing_bytes(code, gpu.uuid, pid=pid) and not holding.orphan_of:
             party = card.usage.party(holding)

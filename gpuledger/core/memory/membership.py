@@ -6,18 +6,28 @@ from functools import cached_property
 from gpuledger.core.lease import LeaseEntry
 from gpuledger.core.memory.accounts import Holding, MemoryAccounts
 from gpuledger.core.readings import Process
+from gpuledger.core.reservation import ReservationEntry
 from gpuledger.linux.identity import ProcessId
 
 
 class LeaseIndex:
-    """The live leases on one GPU, indexed so that a long queue does not slow down a reading."""
+    """The leases and reservations on one GPU, indexed so that a long queue slows no reading."""
 
     def __init__(self) -> None:
         self.leases: dict[str, LeaseEntry] = {}
         self.claimants: dict[str, LeaseEntry] = {}
         self.by_root: dict[ProcessId, dict[str, LeaseEntry]] = {}
         self.strays: dict[int, LeaseEntry] = {}  # by PID: members of leases on other GPUs only
+        self.reservations: dict[str, ReservationEntry] = {}  # oldest first
         self.revision = 0
+
+    def put_reservation(self, entry: ReservationEntry) -> None:
+        self.revision += 1
+        self.reservations[entry.id] = entry
+
+    def remove_reservation(self, entry: ReservationEntry) -> None:
+        self.revision += 1
+        del self.reservations[entry.id]
 
     def note_strays(self, strays: dict[int, LeaseEntry]) -> None:
         self.revision += strays != self.strays

@@ -1,4 +1,4 @@
-"""Groups a GPU's memory by tenant: each lease, and the processes that have no lease."""
+"""Groups a GPU's memory by tenant: each lease and reservation, and the other processes."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class TenantShare:
 
 def of_gpu(card: TrackedGpu) -> list[TenantShare]:
     """The tenants, the largest first. With the unattributed memory, they add up to the use."""
-    found = [*_leased(card), *_unleased(card)]
+    found = [*_leased(card), *_reserved(card), *_unleased(card)]
     return sorted(found, key=lambda tenant: -max(tenant.used_bytes, tenant.claimed_bytes))
 
 
@@ -51,10 +51,25 @@ def _leased(card: TrackedGpu) -> Iterator[TenantShare]:
         )
 
 
+def _reserved(card: TrackedGpu) -> Iterator[TenantShare]:
+    """A lease inside a reservation has a row of its own, so its use is not in this one."""
+    for share in card.usage.reserved.values():
+        members = [holding for holding in share.members if holding.listed]
+        roots = {holding.process.engine.root for holding in members if holding.process.engine}
+        yield TenantShare(
+            "reservation",
+            share.entry.name,
+            members,
+            sum(holding.listed_bytes for holding in members),
+            share.reserved_bytes,
+            starting=not roots.isdisjoint(card.starts.by_root),
+        )
+
+
 def _unleased(card: TrackedGpu) -> Iterator[TenantShare]:
     """Group by the first that applies: the engine, the container or unit, or the process."""
     groups: dict[object, list[Holding]] = {}
-    for holding in card.usage.unleased:
+    for holding in card.usage.unreserved:
         process = holding.process
         key = process.engine.root if process.engine else process.container or process.id
         groups.setdefault(key, []).append(holding)

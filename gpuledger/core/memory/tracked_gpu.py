@@ -1,12 +1,14 @@
 """One GPU as the ledger knows it. Each part has its own job, and this class keeps them in step.
 
 freshness   how old its figures are
-index       which leases are on it
+index       which leases and reservations are on it
 accounts    whose each byte is likely to be
 motion      when its memory last moved
 starts      which engines are starting with no lease
 usage       the sums that follow from the accounts, the leases and the last reading
 """
+
+from collections.abc import Iterable
 
 from gpuledger.core.lease import LeaseEntry
 from gpuledger.core.memory.accounts import Ancestry, MemoryAccounts
@@ -16,6 +18,7 @@ from gpuledger.core.memory.motion import Motion
 from gpuledger.core.memory.unleased import UnleasedStarts
 from gpuledger.core.memory.usage import Usage
 from gpuledger.core.readings import Freshness, Reading
+from gpuledger.core.reservation import ReservationEntry
 from gpuledger.core.rules import FRESH_SECONDS, STALE_SECONDS
 from gpuledger.gpus.model import Gpu
 
@@ -41,9 +44,11 @@ class TrackedGpu:
     @property
     def usage(self) -> Usage:
         if self._usage is None or self._usage[0] != self.revision:
-            usage = Usage(self.accounts, self.index, self.starts, self.reading)
-            self._usage = self.revision, usage
+            self._usage = self.revision, self.usage_with(self.index.reservations.values())
         return self._usage[1]
+
+    def usage_with(self, reservations: Iterable[ReservationEntry]) -> Usage:
+        return Usage(self.accounts, self.index, self.starts, self.reading, reservations)
 
     def stale(self, now: float) -> str | None:
         """Why its figures cannot be trusted, if they cannot."""

@@ -1,7 +1,7 @@
 """Who uses and claims one GPU's memory, worked out from its accounts and its leases."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 from gpuledger.core.lease import LeaseEntry, Phase
 from gpuledger.core.memory.accounts import Holding, MemoryAccounts
@@ -9,6 +9,7 @@ from gpuledger.core.memory.audit import Party
 from gpuledger.core.memory.membership import LeaseIndex
 from gpuledger.core.memory.unleased import UnleasedStarts
 from gpuledger.core.readings import Reading
+from gpuledger.core.reservation import Origin, ReservationEntry
 from gpuledger.linux.identity import ProcessId
 from gpuledger.units import STILL_BYTES
 
@@ -27,6 +28,26 @@ class Share:
         return max(0, self.claimed_bytes - self.used_bytes)
 
 
+@dataclass
+class ReservedShare:
+    """One reservation on one GPU. What it is for counts inside it, and not beside it."""
+
+    entry: ReservationEntry
+    reserved_bytes: int
+    members: list[Holding] = field(default_factory=list)  # processes with no lease
+    leases: list[Share] = field(default_factory=list)
+    awaited_bytes: int = 0  # what a member that is starting has yet to take
+
+    @property
+    def own_bytes(self) -> int:
+        return sum(holding.held_bytes for holding in self.members)
+
+    @property
+    def unused_bytes(self) -> int:
+        leased_bytes = sum(share.used_bytes + share.unused_bytes for share in self.leases)
+        return max(0, self.reserved_bytes - self.own_bytes - self.awaited_bytes - leased_bytes)
+
+
 class Usage:
     """The whole GPU at one revision. It is replaced after a change, and never updated.
 
@@ -43,6 +64,7 @@ class Usage:
         index: LeaseIndex,
         starts: UnleasedStarts,
         reading: Reading | None,
+        reservations: Iterable[ReservationEntry],
     ) -> None:
         self._accounts = accounts
         self.per_process = reading is not None and reading.processes is not None
@@ -72,13 +94,13 @@ class Usage:
         self.drainers = [x for x in present.values() if x.phase is Phase.DRAINING]
         self.used_bytes = reading.used_bytes if reading else 0
         self.free_bytes = max(0, accounts.gpu.capacity_bytes - self.used_bytes)
-        # What the engines that are starting with no lease have yet to take of their shares.
-        self.awaited_bytes = sum(
-            max(0, start.claimed_bytes - sum(h.held_bytes for h in self.engines[root]))
-            for root, start in starts.by_root.items()
-            if root in self.engines
-        )
-        self.unused_bytes = self.awaited_bytes + sum(x.unused_bytes for x in self.shares.values())
+        self.reserved = {
+            entry.id: ReservedShare(entry, entry.by_gpu[accounts.gpu.uuid])
+            for entry in reservations
+        }
+        self.unreserved, self.awaited_bytes = self._fill_reservations(starts)
+        promises: list[Share | ReservedShare] = [*self.shares.values(), *self.reserved.values()]
+        self.unused_bytes = self.awaited_bytes + sum(x.unused_bytes for x in promises)
         self.unleased_bytes = sum(holding.listed_bytes for holding in self.unleased)
         leased_bytes = sum(x.used_bytes for x in (*self.shares.values(), *self.strays.values()))
         rest = self.used_bytes - self.unleased_bytes - leased_bytes
@@ -87,6 +109,18 @@ class Usage:
     def share(self, lease: LeaseEntry) -> Share:
         """The share of any lease. `shares` has only those that claim or use something."""
         return self.shares.get(lease.id) or Share(lease, 0, 0, self._is_attributed(lease))
+
+    def rooms_for(self, lease: LeaseEntry) -> list[ReservationEntry]:
+        """The reservations whose unused room a lease may claim.
+
+        Replicas share a name, so a lease gets one kept room and one operator's reservation at most.
+        """
+        found: dict[object, ReservationEntry] = {}
+        for entry in (share.entry for share in self.reserved.values()):
+            if entry.is_for(lease):
+                kind = entry.origin if entry.origin.is_for_one_grant else None
+                found.setdefault(entry.id if kind is Origin.HANDED else kind, entry)
+        return list(found.values())
 
     def members(self, lease: LeaseEntry) -> list[Holding]:
         return self._members.get(lease.id, [])
@@ -112,6 +146,31 @@ class Usage:
     def apart_from(self, members: Sequence[Holding]) -> dict[Party, int]:
         pids, holdings = {h.process.id.pid for h in members}, self._accounts.holdings.items()
         return {self.party(holding): holding.held_bytes for n, holding in holdings if n not in pids}
+
+    def _fill_reservations(self, starts: UnleasedStarts) -> tuple[list[Holding], int]:
+        """Count each lease and process inside its reservation.
+
+        Return the processes that are in none, and what starting engines have yet to take.
+        """
+        for share in self.shares.values() if self.reserved else ():
+            for entry in self.rooms_for(share.lease):
+                if not entry.origin.is_for_one_grant:
+                    self.reserved[entry.id].leases.append(share)
+        homes: dict[int, ReservedShare] = {}
+        for pid, holding in self._accounts.holdings.items() if self.reserved else ():
+            ranks = {key: x.entry.rank_for(holding.process) for key, x in self.reserved.items()}
+            matches = {key: rank for key, rank in ranks.items() if rank}
+            if matches and pid not in self._leases:
+                homes[pid] = self.reserved[min(matches, key=matches.__getitem__)]
+                homes[pid].members.append(holding)
+        awaited_bytes = 0
+        for root, start in starts.by_root.items():
+            if members := self.engines.get(root):
+                rest_bytes = max(0, start.claimed_bytes - sum(h.held_bytes for h in members))
+                awaited_bytes += rest_bytes
+                if home := homes.get(members[0].process.id.pid):
+                    home.awaited_bytes += rest_bytes
+        return [h for h in self.unleased if h.process.id.pid not in homes], awaited_bytes
 
     def _share(self, lease: LeaseEntry) -> Share:
         used_bytes = sum(holding.held_bytes for holding in self.members(lease))

@@ -37,6 +37,10 @@ async def create(request: web.Request) -> web.Response:
         adopt=asked.adopt,
         exact=asked.exact or asked.overlap,
         overlap=asked.overlap,
+        priority=asked.priority,
+        keep_room_seconds=asked.keep_room_seconds,
+        gpu_count=asked.gpu_count,
+        placement=asked.placement,
     )
     with service.change() as now:
         lease = service.ledger.create(secrets.token_hex(6), entry, asked.want(), now)
@@ -60,8 +64,14 @@ async def ready(request: web.Request) -> web.Response:
     said = await body(request, requests.ReadyRequest)
     await _read_for_verdict(request, lease)
     with service.change() as now:
-        cache, claim = said.kv_cache_bytes, said.bytes
-        service.ledger.ready(lease, now, turn=said.turn, kv_cache_bytes=cache, claim_bytes=claim)
+        service.ledger.ready(
+            lease,
+            now,
+            turn=said.turn,
+            kv_cache_bytes=said.kv_cache_bytes,
+            claim_bytes=said.bytes,
+            hand_to=said.hand_to,
+        )
     return reply(request, _view(request, lease))
 
 
@@ -69,7 +79,7 @@ async def ask_turn(request: web.Request) -> web.Response:
     """Queue a running lease for another turn."""
     service, (lease, _) = request.app[SERVICE], _authorise(request)
     asked = await body(request, requests.TurnRequest)
-    want = Want(bytes=asked.bytes, wait_seconds=asked.wait_seconds)
+    want = Want(bytes=asked.bytes, wait_seconds=asked.wait_seconds, wake=asked.wake)
     with service.change() as now:
         caller = Peer.of(request).process() if asked.bound else None
         service.ledger.ask_turn(lease, want, _idempotency_key(request), now, caller)
@@ -127,7 +137,7 @@ async def release(request: web.Request) -> web.Response:
     with service.change() as now:
         if who != _HOLDER and lease.phase.has_claim and not lease.exit:
             service.ledger.report_exit(lease, ExitReport(ExitOutcome.STOPPED))
-        service.ledger.release(lease, who, now, freed=freed)
+        service.ledger.release(lease, who, now, freed=freed, keeps_room=who == _HOLDER)
     return reply(request, _view(request, lease))
 
 

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from gpuledger.api.codes import MAX_LABELS, ExitOutcome
+from gpuledger.api.codes import MAX_LABELS, MAX_PRIORITY, ExitOutcome, PlacementPolicy
+from gpuledger.api.selectors import MAX_SELECTORS, parse_selector
 from gpuledger.core.lease import Want
 from gpuledger.units import MAX_BYTES, MAX_SECONDS
 
@@ -13,6 +14,7 @@ MAX_KEY_CHARACTERS = 256
 
 Name = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._:/@-]{1,128}$")]
 Uuid = Annotated[str, Meta(min_length=1, max_length=128)]
+Uuids = Annotated[list[Uuid], Meta(min_length=1, max_length=64)]
 Bytes = Annotated[int, Meta(ge=0, le=MAX_BYTES)]
 Size = Annotated[int, Meta(gt=0, le=MAX_BYTES)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
@@ -29,9 +31,32 @@ class Nothing(Strict):
     pass
 
 
+def _check_name_and_gpus(name: str, gpus: list[str]) -> None:
+    if name.endswith("\n"):  # which Python's `$` lets through
+        raise ValueError("`name` ends with a line break")
+    if len(set(gpus)) < len(gpus):
+        raise ValueError("`gpus` names a GPU twice")
+
+
+class ReservationRequest(Strict):
+    name: Name
+    gpus: Uuids
+    bytes: Size | None = None
+    fraction: Fraction | None = None
+    selectors: Annotated[list[Text], Meta(max_length=MAX_SELECTORS)] = []
+    seconds: Annotated[float, Meta(gt=0, le=MAX_SECONDS)] | None = None
+
+    def __post_init__(self) -> None:
+        _check_name_and_gpus(self.name, self.gpus)
+        if (self.bytes is None) == (self.fraction is None):
+            raise ValueError("give one of `bytes` and `fraction`")
+        if [parse_selector(text).kind for text in self.selectors].count("pid") > 1:
+            raise ValueError("a reservation ends with its process, so give only one `pid:`")
+
+
 class LeaseRequest(Strict):
     name: Name
-    gpus: Annotated[list[Uuid], Meta(min_length=1, max_length=64)]
+    gpus: Uuids
     bytes: Size | None = None
     fraction: Fraction | None = None
     free_fraction: Fraction | None = None
@@ -43,12 +68,15 @@ class LeaseRequest(Strict):
     adopt: bool = False
     exact: bool = False
     overlap: bool = False
+    priority: Annotated[int, Meta(ge=-MAX_PRIORITY, le=MAX_PRIORITY)] = 0
+    keep_room_seconds: Seconds = 0
+    gpu_count: Annotated[int, Meta(ge=1, le=64)] | None = None
+    placement: PlacementPolicy = PlacementPolicy.SPREAD
 
     def __post_init__(self) -> None:
-        if self.name.endswith("\n"):  # which Python's `$` lets through
-            raise ValueError("`name` ends with a line break")
-        if len(set(self.gpus)) < len(self.gpus):
-            raise ValueError("`gpus` names a GPU twice")
+        _check_name_and_gpus(self.name, self.gpus)
+        if self.adopt and self.gpu_count:
+            raise ValueError("an engine that is adopted already has its GPUs: drop `gpu_count`")
         if [self.bytes, self.fraction, self.free_fraction].count(None) < 2:
             raise ValueError("give only one of `bytes`, `fraction` and `free_fraction`")
         if self.bytes and self.min_bytes and self.min_bytes > self.bytes:
@@ -67,12 +95,24 @@ class ReadyRequest(Strict):
     turn: Annotated[int, Meta(ge=1, le=2**53)] | None = None
     kv_cache_bytes: Bytes | None = None
     bytes: Bytes | None = None
+    hand_to: Name | None = None
+
+    def __post_init__(self) -> None:
+        if self.hand_to is not None:
+            _check_name_and_gpus(self.hand_to, [])
+            if self.bytes is None:
+                raise ValueError("`hand_to` hands over what `bytes` frees: give `bytes` too")
 
 
 class TurnRequest(Strict):
     bytes: Bytes | None = None
     wait_seconds: Seconds = 0
     bound: bool = False
+    wake: bool = False
+
+    def __post_init__(self) -> None:
+        if self.wake and self.bytes is not None:
+            raise ValueError("give only one of `bytes` and `wake`")
 
 
 class AllocatedRequest(Strict):

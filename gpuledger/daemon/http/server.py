@@ -12,7 +12,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from gpuledger.core.effects import Rejected
-from gpuledger.daemon.http import lease_routes, openapi, page, read_routes, routing
+from gpuledger.daemon.http import (
+    lease_routes,
+    openapi,
+    page,
+    read_routes,
+    reservation_routes,
+    routing,
+)
 from gpuledger.daemon.http.requests import MAX_BODY_BYTES
 from gpuledger.daemon.http.routing import REQUEST_SECONDS, Route, problems
 from gpuledger.daemon.service import Service
@@ -37,7 +44,8 @@ async def serving(
     app[routing.SERVICE], app[routing.SOCKET_FOLDER] = service, folder
     app[routing.IS_UNIX] = unix
     app[routing.HIDE_PROCESSES] = not (unix or loopback or expose_processes)
-    _add_routes(app, (*lease_routes.ROUTES, *read_routes.ROUTES) if unix else read_routes.ROUTES)
+    local_routes = (*lease_routes.ROUTES, *reservation_routes.ROUTES) if unix else ()
+    _add_routes(app, (*local_routes, *read_routes.ROUTES))
     app.add_routes(page.routes())
 
     runner = web.AppRunner(

@@ -1,10 +1,11 @@
 """Turns the driver's PIDs into processes, and caches them while they are listed."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from gpuledger.core.readings import Process
 from gpuledger.linux.cgroups import workload_of
-from gpuledger.linux.proc import ancestors, read_file, stat
+from gpuledger.linux.proc import ancestors, read_file, stat, uid_of
 
 
 class ProcessCache:
@@ -30,7 +31,7 @@ class ProcessCache:
                 self._known.pop(pid, None)
                 workload = workload_of(read_file(pid, "cgroup").decode(errors="replace"))
                 container = str(workload) if workload else None
-                known = Process(now.id, None, now.name, ancestors(pid), container)
+                known = Process(now.id, None, now.name, ancestors(pid), container, uid=uid_of(pid))
         except OSError:
             now, known = None, self._known.get(pid)
         if known is None:
@@ -38,6 +39,6 @@ class ProcessCache:
         # Memory outlives its process, so a PID that has left /proc keeps its identity.
         name = now.name if now else known.name
         if (known.used_bytes, known.name) != (used_bytes, name):
-            known = Process(known.id, used_bytes, name, known.ancestors, known.container)
+            known = replace(known, used_bytes=used_bytes, name=name)
         self._known[pid] = known
         return known

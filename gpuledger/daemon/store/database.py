@@ -50,6 +50,12 @@ COMMIT;
 """
 
 
+# An older release ignores this table, so it needs no new format, and a rollback keeps the store.
+_RESERVATIONS = (
+    "CREATE TABLE IF NOT EXISTS store.reservations (id TEXT PRIMARY KEY, body TEXT NOT NULL)"
+)
+
+
 class NewerStore(Exception):
     """The file was written by a later release. It is left as it is."""
 
@@ -87,6 +93,7 @@ def connect(path: Path) -> sqlite3.Connection:
         if empty:
             db.executescript(_SCHEMA)
         _migrate(db)
+        db.execute(_RESERVATIONS)
     except BaseException:
         db.close()
         raise
@@ -114,6 +121,10 @@ def check(db: sqlite3.Connection, path: Path) -> bool:
     if (result := db.execute("PRAGMA store.quick_check(1)").fetchone()[0]) != "ok":
         raise sqlite3.DatabaseError(result)
     return False
+
+
+def has_table(db: sqlite3.Connection, name: str) -> bool:
+    return bool(db.execute("SELECT 1 FROM store.sqlite_master WHERE name = ?", (name,)).fetchone())
 
 
 def pragma(db: sqlite3.Connection, name: str) -> int:

@@ -6,7 +6,7 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -16,13 +16,14 @@ import structlog
 from gpuledger.core.baselines import StartBaseline
 from gpuledger.core.lease import LeaseEntry
 from gpuledger.core.memory.accounts import MemoryAccounts
+from gpuledger.core.reservation import ReservationEntry
 from gpuledger.daemon import listeners
 from gpuledger.daemon.store import database
 from gpuledger.daemon.store.history.recorder import Records
 from gpuledger.daemon.store.history.retention import Retention
-from gpuledger.daemon.store.records import BooksRecord, LeaseRecord, UsualRecord
+from gpuledger.daemon.store.records import BooksRecord, LeaseRecord, ReservationRecord, UsualRecord
 
-_KEY_COLUMNS = {"leases": "id", "books": "gpu", "usual": "config_key"}
+_KEY_COLUMNS = {"leases": "id", "books": "gpu", "usual": "config_key", "reservations": "id"}
 _TIDY_SLICE_SECONDS = 0.01
 _T = TypeVar("_T", covariant=True)
 
@@ -37,6 +38,12 @@ class Saved:
     books: list[MemoryAccounts] = field(default_factory=list)
     leases: list[LeaseEntry] = field(default_factory=list)
     usual: dict[str, StartBaseline] = field(default_factory=dict)
+    reservations: list[ReservationEntry] = field(default_factory=list)  # as their records load
+
+    def reservations_at(self, now: float) -> Iterator[ReservationEntry]:
+        for entry in self.reservations:
+            left = entry.expires_at
+            yield replace(entry, expires_at=None if left is None else now + left)
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class Batch:
     leases: Mapping[str, str | None]  # None deletes the row
     books: Mapping[str, str | None]
     usual: Mapping[str, str | None]
+    reservations: Mapping[str, str | None]
     meta: Mapping[str, object]
     records: Records
 
@@ -89,6 +97,7 @@ class StoreFile:
                 _put(db, "leases", batch.leases, batch.whole)
                 _put(db, "books", batch.books, batch.whole)
                 _put(db, "usual", batch.usual, batch.whole)
+                _put(db, "reservations", batch.reservations, batch.whole)
                 db.executemany("REPLACE INTO meta VALUES (?, ?)", batch.meta.items())
                 batch.records.write(db)
         except Exception:
@@ -159,7 +168,11 @@ class StoreFile:
         saved = Saved(saved_at=meta.get("saved_at"), usual=usual)
         secret, clock = meta.get("secret"), meta.get("clock")
         is_whole = isinstance(secret, bytes) and isinstance(clock, int | float)
-        if is_whole and meta.get("boot_id") == self._boot_id:
+        is_same_boot = meta.get("boot_id") == self._boot_id
+        if database.has_table(db, "reservations"):
+            found = _load_rows(db, "reservations", ReservationRecord).values()
+            saved.reservations = [entry for entry in found if is_same_boot or not entry.root]
+        if is_whole and is_same_boot:
             saved.secret, saved.clock = meta["secret"], meta["clock"]
             saved.books = list(_load_rows(db, "books", BooksRecord).values())
             saved.leases = list(_load_rows(db, "leases", LeaseRecord).values())

@@ -17,14 +17,15 @@ from typing import TypeVar
 import msgspec
 
 from gpuledger.core.baselines import MAX_CONFIGS, StartBaseline
-from gpuledger.core.effects import Amended, Effect, Forgotten, Learned, Moved
+from gpuledger.core.effects import Amended, Effect, Forgotten, Learned, Moved, Reserved
 from gpuledger.core.lease import LeaseEntry
 from gpuledger.core.ledger import Ledger
+from gpuledger.core.reservation import Origin, ReservationEntry
 from gpuledger.daemon.listeners import SetupFailed
 from gpuledger.daemon.store.database import NewerStore
 from gpuledger.daemon.store.file import Batch, FileDeleted, Saved, StoreFile
 from gpuledger.daemon.store.history.recorder import Recorder, Records
-from gpuledger.daemon.store.records import BooksRecord, LeaseRecord, UsualRecord
+from gpuledger.daemon.store.records import BooksRecord, LeaseRecord, ReservationRecord, UsualRecord
 from gpuledger.daemon.worker import BlockingWorker
 from gpuledger.units import format_duration
 
@@ -38,6 +39,7 @@ _TIDY_PAUSE_SECONDS = 0.2  # between the slices of one pass
 
 _T = TypeVar("_T")
 _Loading = Future[tuple[Saved, Exception | None]]
+_STORED = (Moved, Amended, Forgotten, Learned, Reserved)
 _FAILURES = (OSError, sqlite3.Error, NewerStore, SetupFailed)
 
 
@@ -75,7 +77,7 @@ class Store:
             self._recover(ledger, now)
         if self.problem:
             return
-        changed = any(isinstance(e, Moved | Amended | Forgotten | Learned) for e in effects)
+        changed = any(isinstance(e, _STORED) for e in effects)
         urgent = changed or self.recorder.has_pending or not self._in_sync
         if urgent or (now - self._tried_at >= _CHECKPOINT_SECONDS and self._is_behind(ledger)):
             self._write_and_wait(ledger, effects, now)
@@ -114,7 +116,7 @@ class Store:
         if self._loading:
             if not self._loading.done():
                 return
-            self._finish_late_load(self._loading, ledger)
+            self._finish_late_load(self._loading, ledger, now)
         if self._writing:
             if not self._writing[0].done():
                 return
@@ -125,8 +127,8 @@ class Store:
         if now - self._tried_at >= _RETRY_SECONDS:
             self._begin_write(ledger, [], now)
 
-    def _finish_late_load(self, loading: _Loading, ledger: Ledger) -> None:
-        """Keep the stored baselines. The stored leases are void: others have been granted since."""
+    def _finish_late_load(self, loading: _Loading, ledger: Ledger, now: float) -> None:
+        """Keep the baselines and reservations. The leases are void: others have been granted."""
         self._loading = None
         try:
             saved, _ = loading.result()
@@ -135,6 +137,10 @@ class Store:
             return
         older = [item for item in saved.usual.items() if item[0] not in ledger.usual]
         ledger.usual = dict([*older, *ledger.usual.items()][-MAX_CONFIGS:])
+        names = {entry.name for entry in ledger.reservations.values()}
+        for entry in saved.reservations_at(now):
+            if entry.origin is Origin.OPERATOR and not entry.root and entry.name not in names:
+                ledger.add_reservation(entry)
         self.recorder.resume(saved.saved_at)
 
     def _begin_write(self, ledger: Ledger, effects: Sequence[Effect], now: float) -> Future[float]:
@@ -177,6 +183,7 @@ class Store:
         """Encode the rows that have changed, or every row if the file is out of sync."""
         leases: dict[str, LeaseEntry | None] = {}
         usual: dict[str, StartBaseline | None] = {}
+        reservations: dict[str, ReservationEntry | None] = {}
         for effect in effects:
             match effect:
                 case Moved(lease=lease) | Amended(lease=lease):
@@ -185,9 +192,12 @@ class Store:
                     leases[lease_id] = None
                 case Learned(config_key=config_key):
                     usual[config_key] = effect.usual
+                case Reserved(entry=entry, ended_because=why):
+                    reservations[entry.id] = None if why else entry
         if not self._in_sync:
             leases, usual = {**ledger.leases, **ledger.finished}, {**ledger.usual}
-            self._revisions = {}
+            reservations, self._revisions = {**ledger.reservations}, {}
+        stored = {k: x for k, x in reservations.items() if not (x and x.origin is Origin.CONFIG)}
         changed = [c for uuid, c in ledger.cards.items() if c.revision != self._revisions.get(uuid)]
         # A turn's watch must be stored together with the accounts that it was read from.
         starters = {lease.id: lease for card in changed for lease in card.usage.starters}
@@ -199,6 +209,7 @@ class Store:
             leases=_as_json({**leases, **starters}, LeaseRecord.of),
             books=_as_json({c.gpu.uuid: c.accounts for c in changed} | retired, BooksRecord.of),
             usual=_as_json(usual, UsualRecord.of),
+            reservations=_as_json(stored, partial(ReservationRecord.of, now=now)),
             meta=meta | {"saved_at": time.time()},
             records=self.recorder.take(),
         )

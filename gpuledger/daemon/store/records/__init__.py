@@ -12,5 +12,6 @@ migration in `database.MIGRATIONS`.
 
 from gpuledger.daemon.store.records.books import BooksRecord
 from gpuledger.daemon.store.records.lease import LeaseRecord, UsualRecord
+from gpuledger.daemon.store.records.reservation import ReservationRecord
 
-__all__ = ["BooksRecord", "LeaseRecord", "UsualRecord"]
+__all__ = ["BooksRecord", "LeaseRecord", "ReservationRecord", "UsualRecord"]

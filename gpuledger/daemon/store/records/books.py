@@ -24,6 +24,7 @@ class ProcessRecord(Record, frozen=True):
     name: str
     ancestors: tuple[Identity, ...]
     container: str | None
+    uid: int | None = None
 
 
 class RaceRecord(Record, frozen=True):

@@ -41,6 +41,10 @@ class RequestRecord(Record, frozen=True):
     adopt: bool
     exact: bool
     overlap: bool
+    priority: int = 0
+    keep_room_seconds: float = 0
+    gpu_count: int | None = None
+    placement: str = "spread"
 
 
 class WantRecord(Record, frozen=True):
@@ -49,6 +53,7 @@ class WantRecord(Record, frozen=True):
     free_fraction: float | None
     min_bytes: int | None
     wait_seconds: float
+    wake: bool = False
 
 
 class RoomRecord(Record, frozen=True):
@@ -123,13 +128,15 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
     drain: DrainRecord | None
     peak_bytes: dict[str, int] = field(default_factory=dict)
     exit: ExitRecord | None = None
+    largest_claims: dict[str, int] = field(default_factory=dict)
+    fits_on: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, x: LeaseEntry) -> LeaseRecord:
         turn, asked = x.last_turn, x.asked
         return cls.copy(
             x,
-            request=RequestRecord.copy(x.request),
+            request=RequestRecord.copy(x.request, placement=x.request.placement.value),
             reason=ReasonRecord.copy(x.reason, code=x.reason.code.value),
             state=x.state.value,
             renewed_at=x.liveness.heard_at,
@@ -141,6 +148,7 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
             rooms=convert(x.answer.rooms, dict[str, RoomRecord]),
             refusal=convert(x.answer.refusal, RefusalRecord | None),
             warning=x.answer.warning,
+            fits_on=x.answer.fits_on,
             claims=x.claim.by_gpu,
             provisional=x.claim.provisional,
             turn_number=x.turns_granted,
@@ -176,7 +184,9 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
             claim=Claim(self.claims, asked.want.basis if self.provisional else Basis.FIXED),
             asked=asked,
             phase=Phase.REQUEUED if state is State.QUEUED and self.turn else _PHASES[state],
-            answer=Answer(to_builtins(self.rooms), to_builtins(self.refusal), self.warning),
+            answer=Answer(
+                to_builtins(self.rooms), to_builtins(self.refusal), self.warning, self.fits_on
+            ),
             last_turn=self.turn and self.turn.load(self.turn_number, audit, self.overdue),
         )
 

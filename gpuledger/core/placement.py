@@ -1,0 +1,56 @@
+"""Chooses the GPUs of a lease that leaves that to the daemon.
+
+The choice is made afresh whenever the queue is served, and only the grant fixes it. The scheduler
+then treats the chosen GPUs like those of any other lease.
+"""
+
+from collections.abc import Collection, Sequence
+
+from gpuledger.api.codes import PlacementPolicy
+from gpuledger.core import admission
+from gpuledger.core.lease import LeaseEntry
+from gpuledger.core.memory.tracked_gpu import TrackedGpu
+from gpuledger.core.rules import Rules
+
+_Rank = tuple[bool, bool, bool, bool, bool, int]
+
+
+def groups(cards: Sequence[TrackedGpu], count: int) -> list[list[TrackedGpu]]:
+    """The sets of one model that are large enough. CUDA gives a process one MIG instance."""
+    by_model: dict[object, list[TrackedGpu]] = {}
+    for card in cards:
+        gpu = card.gpu
+        by_model.setdefault(gpu.name if gpu.mig_slot is None else gpu.uuid, []).append(card)
+    return [group for group in by_model.values() if len(group) >= count]
+
+
+def choose(
+    lease: LeaseEntry, cards: Sequence[TrackedGpu], taken: Collection[str], rules: Rules, now: float
+) -> Sequence[TrackedGpu]:
+    """Return the lease's GPUs. An earlier waiter holds its place on those that are `taken`."""
+    count = lease.request.gpu_count
+    if count is None:
+        return cards
+    ranks = {card: _rank(card, lease, taken, rules, now) for card in cards}
+    choices = [sorted(group, key=ranks.__getitem__)[:count] for group in groups(cards, count)]
+    best = min(choices, key=lambda choice: ranks[choice[-1]], default=cards[:count])
+    return sorted(best, key=cards.index)
+
+
+def _rank(
+    card: TrackedGpu, lease: LeaseEntry, taken: Collection[str], rules: Rules, now: float
+) -> _Rank:
+    """Less is better. A GPU that is free now comes before one with more room, except to pack."""
+    fit, usage = admission.fit(card, lease, rules.reserve_bytes), card.usage
+    never = fit.least_bytes > card.gpu.capacity_bytes - rules.reserve_bytes
+    is_short = fit.claim_bytes is None
+    packs = lease.request.placement is PlacementPolicy.PACK and not is_short
+    turns = [x.turn for x in usage.starters] + [start.turn for start in card.starts.blocking]
+    if packs:
+        is_busy = any(turn.seconds(now) > rules.place_seconds for turn in turns)
+    else:
+        is_busy = not is_short and bool(turns or usage.drainers or card.gpu.uuid in taken)
+    available = admission.available_bytes(card, rules.reserve_bytes, lease)
+    has_own_room = bool(usage.rooms_for(lease))
+    is_stale = card.stale(now) is not None
+    return never, is_stale, is_short, not has_own_room, is_busy, available if packs else -available
