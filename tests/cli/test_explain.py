@@ -11,11 +11,13 @@ from datetime import date, timedelta
 
 import pytest
 
+from gpuledger.client import LedgerError
 from gpuledger.sim import REPORT_CAPACITY_BYTES
 from gpuledger.units import GIB
 from tests.explain import logs
 from tests.harness import GPULEDGER, until
 from tests.launch.driving import cache_gib, vllm
+from tests.released.versions import RELEASES, Version
 
 
 @pytest.fixture
@@ -128,6 +130,13 @@ def test_the_history_rules_a_race_out_and_gives_the_budget(host):
     assert "rules out a race" in failure["cause"]
     assert failure["figures"]["budget_bytes"] == int(0.1 * host.gpu()["capacity_bytes"])
     assert failure["figures"]["total_bytes"] == host.gpu()["capacity_bytes"]
+
+
+def test_a_daemon_that_predates_unwrapped_starts_still_gives_its_turns(host, tmp_path):
+    Version.unpack(RELEASES["0.1.0"], tmp_path).serve(host)
+    with pytest.raises(LedgerError):
+        host.client.history(kind="start")
+    assert "took 8.0 GiB" in only_failure(host, fail_beside(host, "8GiB", "0.35")[0])["cause"]
 
 
 def race_unwrapped(bench):

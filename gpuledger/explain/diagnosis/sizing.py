@@ -9,8 +9,7 @@ from gpuledger.explain.diagnosis.neighbours import NEIGHBOUR, weigh
 from gpuledger.explain.report import Diagnosis, Row, gib
 from gpuledger.units import GIB
 
-# Smaller steps and no CUDA graphs seldom save more than this.
-_MOST_TRIMMED_BYTES = 3 * GIB // 2
+_LIKELY_ACTIVATION_BYTES = 3 * GIB  # where the log does not give the peak
 _BLOCK_SIZES = [1 << power for power in range(11)]
 
 
@@ -66,11 +65,11 @@ def _in_order(
 def _smaller_model(case: Evidence, short_bytes: float | None) -> list[str]:
     """Return the ways to shrink the model, with those first that can save enough on their own."""
     figures, short = case.figures, short_bytes or 0
-    activations = figures.get("activation_bytes", 2 * _MOST_TRIMMED_BYTES)
-    # Only versions that estimate the graphs take them out of the budget.
+    activations = figures.get("activation_bytes", _LIKELY_ACTIVATION_BYTES)
     savings = {
-        levers.eager(case): figures.get("graph_bytes", 0),
         levers.smaller_steps(case): activations / 2,
+        # Only versions that estimate the graphs take them out of the budget.
+        levers.eager(case): figures.get("graph_bytes", 0),
         levers.quantization(case): math.inf,
         levers.multimodal(case): 0,
     }
