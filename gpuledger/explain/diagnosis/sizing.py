@@ -42,12 +42,15 @@ def _room_for_a_cache(
 ) -> tuple[str, list[str]]:
     """Return the advice to raise the fraction, and all the advice in order."""
     margin = cards.margin_bytes(case.figures.get("total_bytes"))
-    for cache_bytes in (margin, margin / 4):
-        more_bytes = short_bytes and short_bytes + cache_bytes
+
+    def leaving(cache_bytes: float) -> str:
         purpose = f"to leave {gib(cache_bytes)} for the cache"
-        if higher := levers.higher_fraction(case, more_bytes, purpose):
-            break
-    return higher, _in_order(case, higher, more_bytes, others)
+        return levers.higher_fraction(case, short_bytes and short_bytes + cache_bytes, purpose)
+
+    if higher := leaving(margin):
+        return higher, _in_order(case, higher, short_bytes and short_bytes + margin, others)
+    higher = leaving(margin / 4)  # so small a cache may not hold one request
+    return higher, [*others, higher]
 
 
 def _in_order(
