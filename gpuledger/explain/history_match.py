@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 
 from gpuledger.api.documents import Entry
-from gpuledger.engines.messages import Stage
+from gpuledger.engines.messages import StartStage
 from gpuledger.engines.parsing.flags import model_name
 from gpuledger.explain.diagnosis.evidence import LedgerEvidence
 from gpuledger.explain.log.starts import LoggedStart
@@ -101,7 +101,7 @@ def _is_named_alike(start: LoggedStart, turn: Entry) -> bool:
 
 def _ended_alike(start: LoggedStart, turn: Entry) -> bool:
     """Whether the turn ended as this start did. A failure while serving belongs to no turn."""
-    if start.kind == "oom_serving" and start.stopped_at is not Stage.UNKNOWN:
+    if start.kind == "oom_serving" and start.stopped_at is not StartStage.UNKNOWN:
         return False
     if start.kind == "oom_waking" or not start.error:
         return turn.get("outcome") != "failed" or not start.is_ready

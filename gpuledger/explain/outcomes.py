@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpuledger.engines.messages import Stage, unknown, vllm
+from gpuledger.engines.messages import StartStage, unknown, vllm
 from gpuledger.explain.diagnosis import levers, spill
 from gpuledger.explain.diagnosis.evidence import Evidence, movements, names
 from gpuledger.explain.log.starts import LoggedStart
@@ -95,7 +95,7 @@ def _unexplained(start: LoggedStart, who: str) -> str:
         return f"{failed}. A worker vanished, so {_LOOK_FOR_A_KILL}."
     if last_words := start.exception or start.death:
         return f"{failed}: `{last_words.quote}`"
-    if start.stage is Stage.UNKNOWN:
+    if start.stage is StartStage.UNKNOWN:
         return (
             f"Not enough to tell. {who} failed to start, but this is only its last message, which"
             " is the same for every cause. Give the lines above it, from the launch."

@@ -5,9 +5,9 @@ those that the wrapper watches. libraries.py has the messages that any engine ma
 unknown.py judges an allocation failure in a wording that no module knows.
 """
 
-from gpuledger.engines.messages.message import Message, Role, Stage
+from gpuledger.engines.messages.message import Message, Role, StartStage
 
 VLLM, SGLANG, LLAMA, OLLAMA = "vLLM", "SGLang", "llama.cpp", "Ollama"
 TENSORRT, TGI, CTRANSLATE2 = "TensorRT-LLM", "TGI", "CTranslate2"
 
-__all__ = ["Message", "Role", "Stage"]
+__all__ = ["Message", "Role", "StartStage"]

@@ -3,7 +3,7 @@
 from gpuledger.engines.messages.message import (
     Message,
     Role,
-    Stage,
+    StartStage,
     compiled,
     died,
     number,
@@ -26,31 +26,32 @@ _PYTORCH = (
 
 MESSAGES = (
     oom(
-        Stage.UNKNOWN,
+        StartStage.UNKNOWN,
         "CUDA out of memory.|CUDA error: out of memory|CUDA Error: out of memory"
         "|cudaMalloc failed: out of memory|Cuda Runtime (out of memory)",
         *_PYTORCH,
     ),
     oom(
-        Stage.UNKNOWN,
+        StartStage.UNKNOWN,
         "HIP out of memory.|HIP error: out of memory|ROCm error: out of memory",
         *_PYTORCH,
         library=ROCM,
     ),
-    oom(Stage.UNKNOWN, "CUDA runtime error", only_if=r".{0,300}?: out of memory"),
-    oom(Stage.UNKNOWN, "Requested amount of GPU memory", r"^\D{1,40} \(<<tried_bytes>>\)"),
+    oom(StartStage.UNKNOWN, "CUDA runtime error", only_if=r".{0,300}?: out of memory"),
+    oom(StartStage.UNKNOWN, "Requested amount of GPU memory", r"^\D{1,40} \(<<tried_bytes>>\)"),
     oom(
-        Stage.UNKNOWN,
+        StartStage.UNKNOWN,
         "Cuda failure 'out of memory'|Cuda failure 2 'out of memory'|Failed to CUDA calloc",
         r"^Failed to CUDA calloc (?:async)? <<tried_bytes>>",
         library=NCCL,
     ),
     place(
-        Stage.LOADING, ", in load_model|, in load_weights|, in from_pretrained|, in load_state_dict"
+        StartStage.LOADING,
+        ", in load_model|, in load_weights|, in from_pretrained|, in load_state_dict",
     ),
-    Message(Role.EXCEPTION, Stage.UNKNOWN, "Error:|Exception:|CUDA error:"),
+    Message(Role.EXCEPTION, StartStage.UNKNOWN, "Error:|Exception:|CUDA error:"),
     stopping("KeyboardInterrupt"),
-    died(Stage.UNKNOWN, "Segmentation fault|(core dumped)|[Errno 98]"),
+    died(StartStage.UNKNOWN, "Segmentation fault|(core dumped)|[Errno 98]"),
 )
 
 

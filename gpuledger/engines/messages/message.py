@@ -16,7 +16,7 @@ from gpuledger.text import uncoloured
 from gpuledger.units import GIB, MIB
 
 
-class Stage(IntEnum):
+class StartStage(IntEnum):
     """How far a start has come."""
 
     UNKNOWN = auto()
@@ -66,7 +66,7 @@ class Message:
     def __init__(
         self,
         role: Role,
-        stage: Stage,
+        stage: StartStage,
         phrases: str,  # any of these identifies it. They have `|` between them.
         *patterns: str,  # a named group, `(?P<name>...)`, reads a setting as text
         error: str = "",  # the kind of failure that it reports, or "oom" if the stage decides
@@ -146,10 +146,10 @@ def compiled(pattern: str) -> re.Pattern[str]:
 opens = partial(Message, Role.OPENS)
 early = partial(Message, Role.EARLY)
 progress = partial(Message, Role.PROGRESS)
-traffic = partial(Message, Role.TRAFFIC, Stage.SERVING)
+traffic = partial(Message, Role.TRAFFIC, StartStage.SERVING)
 place = partial(Message, Role.PLACE)
-failure = partial(Message, Role.ERROR, Stage.UNKNOWN)
+failure = partial(Message, Role.ERROR, StartStage.UNKNOWN)
 oom = partial(Message, Role.ERROR, error="oom")
-sign = partial(Message, Role.SIGN, Stage.UNKNOWN)
-stopping = partial(Message, Role.STOPPING, Stage.UNKNOWN)
+sign = partial(Message, Role.SIGN, StartStage.UNKNOWN)
+stopping = partial(Message, Role.STOPPING, StartStage.UNKNOWN)
 died = partial(Message, Role.DIED)

@@ -1,7 +1,7 @@
 """SGLang's messages."""
 
 from gpuledger.engines.messages.message import (
-    Stage,
+    StartStage,
     died,
     failure,
     opens,
@@ -13,7 +13,7 @@ from gpuledger.engines.messages.message import (
 )
 
 ARGUMENTS = opens(
-    Stage.CONFIGURED,
+    StartStage.CONFIGURED,
     "server_args=ServerArgs(",
     r"\bmodel_path='(?P<model>[^']{1,200})'",
     r"mem_fraction_static=<<fraction>>[,)]",
@@ -23,31 +23,33 @@ ARGUMENTS = opens(
     r"\bquantization='?(?!None)(?P<quantization>[\w-]{1,40})",
     r"kv_cache_dtype='?(?P<kv_dtype>fp8)",
 )
-BEGUN = progress(Stage.BEGUN, "Init torch distributed begin")
+BEGUN = progress(StartStage.BEGUN, "Init torch distributed begin")
 # A rank may have several pools: a draft model's, or a sliding window's.
 POOL = progress(
-    Stage.WARMING,
+    StartStage.WARMING,
     "KV Cache is allocated",
     r"^.{1,60} \#tokens: <<kv_cache_tokens>>,",
     r"^.{1,99}? (?:KV size: <<kv_cache_bytes>>"
     r"|K size: <<kv_cache_bytes>>, V size: <<kv_cache_bytes>>)",
     is_pool=True,
 )
-READY = progress(Stage.SERVING, "The server is fired up")
+READY = progress(StartStage.SERVING, "The server is fired up")
 
 MESSAGES = (
     sign("/sglang/srt/"),
     ARGUMENTS,
     BEGUN,
-    progress(Stage.LOADING, "Load weight begin", r"^\D{1,30} mem=<<free_bytes>>", is_pool=True),
     progress(
-        Stage.CACHING,
+        StartStage.LOADING, "Load weight begin", r"^\D{1,30} mem=<<free_bytes>>", is_pool=True
+    ),
+    progress(
+        StartStage.CACHING,
         "Load weight end",
         r"^.{1,200}? avail mem=<<free_after_bytes>>(?:, mem usage=<<weights_bytes>>)?",
         is_pool=True,
     ),
     progress(
-        Stage.CACHING,
+        StartStage.CACHING,
         "Mamba Cache is allocated",
         r"conv_state size: <<state_bytes>>, ssm_state size: <<state_bytes>>"
         r"(?:,? \w{1,40} size: <<state_bytes>>)? (?:,? \w{1,40} size: <<state_bytes>>)?",
@@ -64,11 +66,12 @@ MESSAGES = (
     ),
     failure("Prefill out of memory. Try|Decode out of memory. Try", error="oom_serving"),
     failure("The memory capacity is unbalanced", error="unbalanced_gpus"),
-    place(Stage.CAPTURING, "cuda graph begin|CUDA graph begin|Capture cuda graph failed"),
-    place(Stage.SERVING, ", in event_loop_normal|, in event_loop_overlap"),
-    place(Stage.ASLEEP, ", in resume_memory_occupation", is_late=True),
+    place(StartStage.CAPTURING, "cuda graph begin|CUDA graph begin|Capture cuda graph failed"),
+    place(StartStage.SERVING, ", in event_loop_normal|, in event_loop_overlap"),
+    place(StartStage.ASLEEP, ", in resume_memory_occupation", is_late=True),
     stopping("SIGTERM received"),
     died(
-        Stage.UNKNOWN, "Scheduler hit an exception|Received sigquit from a child|Watchdog timeout"
+        StartStage.UNKNOWN,
+        "Scheduler hit an exception|Received sigquit from a child|Watchdog timeout",
     ),
 )

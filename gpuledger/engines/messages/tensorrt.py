@@ -1,9 +1,9 @@
 """TensorRT-LLM's messages."""
 
-from gpuledger.engines.messages.message import Message, Stage, died, oom, place, progress, sign
+from gpuledger.engines.messages.message import Message, StartStage, died, oom, place, progress, sign
 
 
-def _not_created(stage: Stage, *components: str) -> Message:
+def _not_created(stage: StartStage, *components: str) -> Message:
     return oom(
         stage,
         "|".join(f"following component could not be created: {name}" for name in components),
@@ -15,18 +15,22 @@ def _not_created(stage: Stage, *components: str) -> Message:
 
 MESSAGES = (
     sign("[TRT-LLM]|[TensorRT-LLM]|-packages/tensorrt_llm/"),
-    progress(Stage.LOADING, "Loaded engine size", r"^\D{1,30}: <<weights_bytes>>", is_common=True),
     progress(
-        Stage.CACHING,
+        StartStage.LOADING, "Loaded engine size", r"^\D{1,30}: <<weights_bytes>>", is_common=True
+    ),
+    progress(
+        StartStage.CACHING,
         "Memory usage when calculating max tokens",
         r"^\D{1,70} total: <<total_bytes>>",
     ),
-    progress(Stage.WARMING, "for max tokens in paged KV cache"),
-    progress(Stage.SERVING, "Application startup complete|Started HTTPService", is_common=True),
-    oom(Stage.BEGUN, "Executor creation failed due to insufficient GPU memory"),
-    _not_created(Stage.LOADING, "Model", "Draft model"),
+    progress(StartStage.WARMING, "for max tokens in paged KV cache"),
+    progress(
+        StartStage.SERVING, "Application startup complete|Started HTTPService", is_common=True
+    ),
+    oom(StartStage.BEGUN, "Executor creation failed due to insufficient GPU memory"),
+    _not_created(StartStage.LOADING, "Model", "Draft model"),
     _not_created(
-        Stage.PROFILING,
+        StartStage.PROFILING,
         "Initial KV",
         "Additional executor resources (temporary",
         "Model resources",
@@ -35,13 +39,13 @@ MESSAGES = (
         "Guided",
         "Speculative",
     ),
-    _not_created(Stage.CACHING, "KV cache"),
-    _not_created(Stage.WARMING, "Additional executor resources"),
-    place(Stage.LOADING, "load_single_module"),
-    place(Stage.LOADING, "Failed to deserialize cuda engine", is_late=True),
-    place(Stage.CACHING, "Manager::allocatePools", is_late=True),
-    place(Stage.CAPTURING, ", in _run_cuda_graph_warmup|, in _capture_generation_cuda_graphs"),
-    place(Stage.SERVING, ", in _executor_loop|Encountered an error in forward"),
-    died(Stage.BEGUN, "Executor worker returned error"),
-    died(Stage.SERVING, "Error in event loop", is_common=True),
+    _not_created(StartStage.CACHING, "KV cache"),
+    _not_created(StartStage.WARMING, "Additional executor resources"),
+    place(StartStage.LOADING, "load_single_module"),
+    place(StartStage.LOADING, "Failed to deserialize cuda engine", is_late=True),
+    place(StartStage.CACHING, "Manager::allocatePools", is_late=True),
+    place(StartStage.CAPTURING, ", in _run_cuda_graph_warmup|, in _capture_generation_cuda_graphs"),
+    place(StartStage.SERVING, ", in _executor_loop|Encountered an error in forward"),
+    died(StartStage.BEGUN, "Executor worker returned error"),
+    died(StartStage.SERVING, "Error in event loop", is_common=True),
 )

@@ -3,11 +3,11 @@
 import re
 from enum import Enum, auto
 
-from gpuledger.engines.messages.message import Message, Role, Stage
+from gpuledger.engines.messages.message import Message, Role, StartStage
 
 SUSPECT = Message(
     Role.SUSPECT,
-    Stage.UNKNOWN,
+    StartStage.UNKNOWN,
     "out of memory|Out of memory|Out of Memory|Out Of Memory|OutOfMemory|OUT_OF_MEMORY"
     "|out of device memory|out of GPU memory|OutOfDeviceMemory|OUT_OF_DEVICE_MEMORY"
     "|ALLOC_FAILED|ErrorMemoryAllocation|OOM when allocating|CUDA OOM|ailed to allocate"

@@ -3,7 +3,7 @@
 from gpuledger.engines.messages.message import (
     Message,
     Role,
-    Stage,
+    StartStage,
     died,
     failure,
     oom,
@@ -32,10 +32,10 @@ PROCESSES = ("EngineCore", "Worker_", "VllmWorker")  # how the tags of its own p
 
 VERSION = sign("vLLM API server version")
 ARGUMENTS = opens(
-    Stage.CONFIGURED, "non-default args:|args: Namespace(", *_SETTINGS, "^(?P<arguments>.)"
+    StartStage.CONFIGURED, "non-default args:|args: Namespace(", *_SETTINGS, "^(?P<arguments>.)"
 )
 CORE = opens(
-    Stage.BEGUN,
+    StartStage.BEGUN,
     "Initializing a V1 LLM engine|Initializing a V0 LLM engine|Initializing an LLM engine",
     *_SETTINGS,
     r"^Initializing (?P<v0>a V0|an LLM)",
@@ -44,10 +44,10 @@ CORE = opens(
     r"speculative_config=(?P<draft>Spec)",
 )
 CACHE_OFFERED = progress(
-    Stage.CACHING, "Available KV cache memory:", r"^\D{1,30}: <<kv_cache_bytes>>"
+    StartStage.CACHING, "Available KV cache memory:", r"^\D{1,30}: <<kv_cache_bytes>>"
 )
 CACHE_LEFT = progress(
-    Stage.CACHING,
+    StartStage.CACHING,
     "model weights take",
     r"^\D{1,20} <<weights_bytes>>",
     r"non_torch_memory takes <<non_torch_bytes>>",
@@ -55,17 +55,19 @@ CACHE_LEFT = progress(
     r"reserved for KV Cache is <<kv_cache_bytes>>",
 )
 CACHE_EXTENDED = progress(
-    Stage.WARMING, "Extended KV cache to", r"^.{1,40} \(<<final_cache_bytes>>\)"
+    StartStage.WARMING, "Extended KV cache to", r"^.{1,40} \(<<final_cache_bytes>>\)"
 )
 OVERRIDE = progress(
-    Stage.CACHING, "Overriding num_gpu_blocks", r"num_gpu_blocks_override=<<blocks>>"
+    StartStage.CACHING, "Overriding num_gpu_blocks", r"num_gpu_blocks_override=<<blocks>>"
 )
-ALLOCATED = progress(Stage.SERVING, "init engine (profile", only_if=r".{1,60}\) took \d")
+ALLOCATED = progress(StartStage.SERVING, "init engine (profile", only_if=r".{1,60}\) took \d")
 GAVE_UP = Message(
-    Role.GAVE_UP, Stage.UNKNOWN, "Engine core initialization failed|Engine process failed to start"
+    Role.GAVE_UP,
+    StartStage.UNKNOWN,
+    "Engine core initialization failed|Engine process failed to start",
 )
 WORKER_VANISHED = died(
-    Stage.UNKNOWN, "died unexpectedly, shutting down executor|died, exit code: -9"
+    StartStage.UNKNOWN, "died unexpectedly, shutting down executor|died, exit code: -9"
 )
 
 MESSAGES = (
@@ -73,24 +75,24 @@ MESSAGES = (
     sign("-packages/vllm/"),
     ARGUMENTS,
     CORE,
-    progress(Stage.LOADING, "Starting to load model|Loading model from scratch"),
+    progress(StartStage.LOADING, "Starting to load model|Loading model from scratch"),
     progress(
-        Stage.PROFILING,
+        StartStage.PROFILING,
         "Model loading took|Loading model weights took",
         r"^\D{1,30} took <<weights_bytes>>",
         is_pool=True,
     ),
-    progress(Stage.PROFILING, "Estimated CUDA graph memory", r"^\D{1,30}: <<graph_bytes>>"),
+    progress(StartStage.PROFILING, "Estimated CUDA graph memory", r"^\D{1,30}: <<graph_bytes>>"),
     CACHE_OFFERED,
     progress(
-        Stage.CACHING,
+        StartStage.CACHING,
         "the current vLLM instance can use",
         r"total_gpu_memory \(<<total_bytes>>\) x gpu_memory_utilization \(<<fraction>>\)"
         r" = <<budget_bytes>>",
     ),
     CACHE_LEFT,
     progress(
-        Stage.CACHING,
+        StartStage.CACHING,
         "Memory profiling results:",
         r"total_gpu_memory=<<total_bytes>>",
         r"initial_memory_usage=<<initial_bytes>>",
@@ -100,16 +102,18 @@ MESSAGES = (
         r"gpu_memory_utilization=(?P<fraction__0>[01]\.\d\d?)",
     ),
     OVERRIDE,
-    progress(Stage.WARMING, "GPU KV cache size", r"^\D{1,30}: <<kv_cache_tokens>> tokens"),
+    progress(StartStage.WARMING, "GPU KV cache size", r"^\D{1,30}: <<kv_cache_tokens>> tokens"),
     progress(
-        Stage.WARMING,
+        StartStage.WARMING,
         "Maximum concurrency for",
         r"^\D{1,30} <<max_model_len>> tokens per",
         r"^.{1,70} request: <<concurrency>>x",
     ),
-    progress(Stage.WARMING, "Graph capturing finished", r"^.{1,40} secs, took <<graph_bytes>>"),
     progress(
-        Stage.WARMING,
+        StartStage.WARMING, "Graph capturing finished", r"^.{1,40} secs, took <<graph_bytes>>"
+    ),
+    progress(
+        StartStage.WARMING,
         "Free memory on device",
         _FREE,
         _ASKED,
@@ -124,13 +128,15 @@ MESSAGES = (
     ALLOCATED,
     # Launch scripts print these words too, but not after the name of a source file.
     progress(
-        Stage.SERVING,
+        StartStage.SERVING,
         "Starting vLLM API server|Starting vLLM server|Available routes are:",
         only_if=r"Available|.{1,30} on (?:http|unix)",
         only_after=r"\.py:\d{1,5}\]",
     ),
-    progress(Stage.SERVING, "seconds to wake up"),
-    progress(Stage.ASLEEP, "Sleep mode freed", r"freed <<slept_bytes>> memory, <<kept_bytes>>"),
+    progress(StartStage.SERVING, "seconds to wake up"),
+    progress(
+        StartStage.ASLEEP, "Sleep mode freed", r"freed <<slept_bytes>> memory, <<kept_bytes>>"
+    ),
     traffic("Avg prompt throughput", r"^.{1,99} Running: <<running_requests>> reqs"),
     failure(
         "Free memory on device",
@@ -164,31 +170,31 @@ MESSAGES = (
         error="kv_cache_too_small",
         only_if=r".{1,30}\) exceeds available Mamba",
     ),
-    oom(Stage.LOADING, "Failed to load model - not enough"),
+    oom(StartStage.LOADING, "Failed to load model - not enough"),
     oom(
-        Stage.WARMING,
+        StartStage.WARMING,
         "CUDA out of memory occurred when warming up",
         r"with <<max_num_seqs>> dummy requests",
     ),
-    oom(Stage.ASLEEP, "Call to wake_up method failed: CUDA"),
-    place(Stage.LOADING, "Loading safetensors checkpoint"),
+    oom(StartStage.ASLEEP, "Call to wake_up method failed: CUDA"),
+    place(StartStage.LOADING, "Loading safetensors checkpoint"),
     place(
-        Stage.PROFILING,
+        StartStage.PROFILING,
         ", in profile_run|, in determine_available_memory|, in determine_num_available_blocks",
     ),
-    place(Stage.CACHING, ", in initialize_kv_cache|, in _allocate_kv_cache"),
-    place(Stage.WARMING, ", in compile_or_warm_up_model"),
+    place(StartStage.CACHING, ", in initialize_kv_cache|, in _allocate_kv_cache"),
+    place(StartStage.WARMING, ", in compile_or_warm_up_model"),
     place(
-        Stage.CAPTURING,
+        StartStage.CAPTURING,
         ", in capture_model|Capturing CUDA graph|Capturing cudagraphs"
         "|If you are running out of memory, consider",
     ),
-    place(Stage.SERVING, ", in run_busy_loop|, in run_engine_loop"),
-    place(Stage.ASLEEP, ", in wake_up", is_late=True),
+    place(StartStage.SERVING, ", in run_busy_loop|, in run_engine_loop"),
+    place(StartStage.ASLEEP, ", in wake_up", is_late=True),
     stopping("Shutting down FastAPI HTTP server"),
     WORKER_VANISHED,
     died(
-        Stage.SERVING,
+        StartStage.SERVING,
         "EngineCore encountered a fatal error|EngineDeadError|Engine background task failed"
         "|Engine loop is not running",
     ),

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from gpuledger.engines.messages import Stage
+from gpuledger.engines.messages import StartStage
 from gpuledger.explain.diagnosis import levers
 from gpuledger.explain.diagnosis.evidence import Evidence, LedgerEvidence, movements, names
 from gpuledger.explain.log.starts import LoggedStart
@@ -103,7 +103,7 @@ def _logged_bytes(rival: LoggedStart) -> float:
     """Return a start's weights and cache, or infinity if its log does not bound them."""
     figures = Evidence(rival, [], LedgerEvidence()).figures
     weights = figures.get("consumed_bytes", figures.get("weights_bytes", math.inf))
-    cache = figures.get("kv_cache_bytes", math.inf if rival.stage >= Stage.CACHING else 0)
+    cache = figures.get("kv_cache_bytes", math.inf if rival.stage >= StartStage.CACHING else 0)
     return weights + max(cache, 0) + figures.get("activation_bytes", 0)
 
 

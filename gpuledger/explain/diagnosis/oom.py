@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from gpuledger.engines.messages import OLLAMA, SGLANG, TGI, VLLM, Stage, libraries, unknown
+from gpuledger.engines.messages import OLLAMA, SGLANG, TGI, VLLM, StartStage, libraries, unknown
 from gpuledger.explain.diagnosis import cards, levers
 from gpuledger.explain.diagnosis.evidence import Evidence, listed, movements, names
 from gpuledger.explain.report import Diagnosis, Row, gib
@@ -47,7 +47,7 @@ def out_of_memory(case: Evidence) -> Diagnosis:
     memory, advice = situation.memory, [levers.defragment(case), *situation.advice]
     advice.insert(2, levers.smaller_nccl_buffers(case))
     observed = holders.others_bytes is not None and not holders.guessed and bool(situation.when)
-    serving = case.start.stopped_at is Stage.SERVING
+    serving = case.start.stopped_at is StartStage.SERVING
     # A lower bound on the bytes that the failed allocation lacked.
     short = max(0, figures.get("tried_bytes", 0) - figures.get("free_bytes", math.inf))
     held, taken = holders.others_bytes or 0, 0
@@ -70,7 +70,7 @@ def out_of_memory(case: Evidence) -> Diagnosis:
         cause.insert(-1, f"That is secondary: alone on the card it would be {gib(still)} short.")
     if givers := case.audit.givers:
         cause.append(f"During its start {movements(givers)}, which can make the cache too large.")
-    elif case.clean and case.start.stopped_at < Stage.SERVING:
+    elif case.clean and case.start.stopped_at < StartStage.SERVING:
         cause.append(case.audit_sentence())
     elif case.rivals and not serving and not case.audit.takers:
         cause.append(f"Its start-up overlaps that of {names(case.rivals)} in this log.")
@@ -113,15 +113,15 @@ def cache_exhausted(case: Evidence) -> Diagnosis:
 
 def _situation(case: Evidence) -> _Situation:
     stage = case.start.stopped_at
-    if stage is Stage.ASLEEP:
+    if stage is StartStage.ASLEEP:
         return _waking(case)
     if case.start.kind == "oom_loading":
         situation = _loading(case)
-    elif stage is Stage.CACHING and case.start.runs_on_ggml:
+    elif stage is StartStage.CACHING and case.start.runs_on_ggml:
         advice = [levers.shorter_context(case, None), levers.fp8_cache(case)]
         advice += [levers.more_overhead(case), levers.fewer_layers(case), levers.more_gpus(case)]
         situation = _Situation("KV cache", " while allocating the KV cache", "", advice)
-    elif stage is Stage.PROFILING:
+    elif stage is StartStage.PROFILING:
         advice = [levers.smaller_steps(case), levers.multimodal(case), levers.fewer_sequences(case)]
         advice += [levers.quantization(case), levers.more_gpus(case)]
         remark = "There was no cache yet, so the fraction will not help."
@@ -133,7 +133,7 @@ def _situation(case: Evidence) -> _Situation:
 
 def _loading(case: Evidence) -> _Situation:
     advice = [levers.more_overhead(case), levers.fewer_layers(case), levers.quantization(case)]
-    if case.start.stopped_at is Stage.LOADING:
+    if case.start.stopped_at is StartStage.LOADING:
         remark = "The fraction and cache settings will not help: they act only after loading."
         remark = "" if case.start.engine == OLLAMA else remark
         return _Situation(
@@ -148,13 +148,13 @@ def _after_sizing(case: Evidence) -> _Situation:
     stage = case.start.stopped_at
     lower = levers.lower_fraction(case) or levers.more_overhead(case)
     fewer, steps = levers.fewer_sequences(case), levers.smaller_steps(case)
-    if stage is Stage.CACHING:
+    if stage is StartStage.CACHING:
         return _Situation("KV cache", " while allocating the KV cache", "", [lower or fewer])
-    if stage is Stage.CAPTURING:
+    if stage is StartStage.CAPTURING:
         advice = [lower, fewer, levers.eager(case)]
         return _Situation("CUDA graphs", " while capturing CUDA graphs", "", advice)
     advice = [lower, fewer, steps]
-    if stage is Stage.WARMING and case.start.engine == TGI:
+    if stage is StartStage.WARMING and case.start.engine == TGI:
         # It sizes its cache only after this warm-up.
         advice = [steps, levers.quantization(case), levers.more_gpus(case)]
     elif case.start.runs_on_ggml:
@@ -164,16 +164,16 @@ def _after_sizing(case: Evidence) -> _Situation:
             levers.shorter_context(case, None),
             fewer,
             levers.fewer_layers(case),
-            "" if stage is Stage.UNKNOWN else levers.more_gpus(case),
+            "" if stage is StartStage.UNKNOWN else levers.more_gpus(case),
         ]
-    if stage is Stage.UNKNOWN:
+    if stage is StartStage.UNKNOWN:
         remark = (
             "The stage is unknown: the log does not show whether it was starting or serving."
             " Include earlier lines."
         )
         advice.append(levers.quantization(case))
         return _Situation("memory of an unknown kind", "", remark, advice)
-    when = " while serving" if stage is Stage.SERVING else " during warm-up"
+    when = " while serving" if stage is StartStage.SERVING else " during warm-up"
     return _Situation("activations", when, "", advice)
 
 
@@ -236,7 +236,7 @@ def _holders(case: Evidence) -> _Holders:
     ranked = sorted(others.items(), key=lambda process: -process[1])
     rest = figures["others_bytes"] = max(total - free - own, sum(others.values()))
     if rest <= GIB:
-        spike = ": this was its own spike" if case.start.stopped_at is Stage.SERVING else ""
+        spike = ": this was its own spike" if case.start.stopped_at is StartStage.SERVING else ""
         sentence += (
             f"The engine held {own / total:.1%} of the card{spike}. No neighbour is to blame."
         )

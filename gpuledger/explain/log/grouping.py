@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from gpuledger.engines.messages import Role, Stage
+from gpuledger.engines.messages import Role, StartStage
 from gpuledger.explain.log.recording import ASIDES, record
 from gpuledger.explain.log.scanner import Sighting
 from gpuledger.explain.log.starts import LoggedStart, Mark
@@ -91,9 +91,13 @@ def _is_over(start: LoggedStart, seen: Sighting, mark: Mark) -> bool:
     if role is Role.OPENS:
         return start.stage >= stage or bool(start.error or start.death)
     if role is Role.EARLY:
-        return start.stage >= Stage.SERVING or bool(start.error or start.death)
+        return start.stage >= StartStage.SERVING or bool(start.error or start.death)
     if not start.error:
-        return role is Role.PROGRESS and stage <= Stage.LOADING and start.stage >= Stage.SERVING
+        return (
+            role is Role.PROGRESS
+            and stage <= StartStage.LOADING
+            and start.stage >= StartStage.SERVING
+        )
     if role is Role.PROGRESS:
         return start.error.raised and seen.process == start.error.process
     return role is not Role.TRAFFIC and (start.settled.seconds_to(mark) or 0) > _ECHO_SECONDS

@@ -3,7 +3,16 @@
 import math
 from dataclasses import replace
 
-from gpuledger.engines.messages import LLAMA, OLLAMA, VLLM, Role, Stage, libraries, unknown, vllm
+from gpuledger.engines.messages import (
+    LLAMA,
+    OLLAMA,
+    VLLM,
+    Role,
+    StartStage,
+    libraries,
+    unknown,
+    vllm,
+)
 from gpuledger.explain.log.scanner import Sighting
 from gpuledger.explain.log.starts import LoggedStart, Mark
 
@@ -25,8 +34,8 @@ def record(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
     match message.role:
         case Role.OPENS | Role.EARLY | Role.PROGRESS:
             _record_progress(start, seen, mark)
-        case Role.TRAFFIC if not start.error and start.stage is not Stage.ASLEEP:
-            start.place = Stage.SERVING
+        case Role.TRAFFIC if not start.error and start.stage is not StartStage.ASLEEP:
+            start.place = StartStage.SERVING
             start.figures |= message.read(seen.text)[0]
         case Role.PLACE if not start.error or message.is_late:
             start.place = message.stage
@@ -66,9 +75,9 @@ def _name_engine(start: LoggedStart, seen: Sighting) -> None:
 
 def _record_death(start: LoggedStart, seen: Sighting) -> None:
     stage = seen.message.stage
-    if not start.error and stage is Stage.SERVING:
+    if not start.error and stage is StartStage.SERVING:
         start.place = max(start.place, stage)
-    elif stage is Stage.BEGUN:
+    elif stage is StartStage.BEGUN:
         start.stage = max(start.stage, stage)
     if not start.death:
         start.death = replace(seen, text="")
@@ -97,16 +106,16 @@ def _record_error(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
     if message.error == "oom" and not start.error:
         start.figures.pop("free_bytes", None)  # what was free at launch
     in_sleep_allocator = "cumem_allocator" in seen.text[:200]
-    if message.stage > Stage.BEGUN or start.stopped_at < message.stage:
+    if message.stage > StartStage.BEGUN or start.stopped_at < message.stage:
         start.place = message.stage
-    elif in_sleep_allocator and start.stopped_at in (Stage.UNKNOWN, Stage.SERVING):
-        start.place = Stage.ASLEEP
+    elif in_sleep_allocator and start.stopped_at in (StartStage.UNKNOWN, StartStage.SERVING):
+        start.place = StartStage.ASLEEP
     start.figures |= figures
     start.processes = libraries.processes(seen.text) or start.processes
     if not start.error:
         start.error = start.last = replace(seen, text="")
         start.settled = mark
-        if start.stage >= Stage.SERVING:
+        if start.stage >= StartStage.SERVING:
             start.began = mark  # its start-up ended long ago, and must not overlap later starts
 
 
@@ -132,7 +141,7 @@ def _is_fuller(start: LoggedStart, seen: Sighting, figures: dict[str, float]) ->
 def _record_progress(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
     figures, words = seen.message.read(seen.text)
     stage = seen.message.stage
-    if start.error and not start.error.raised and stage is Stage.SERVING:
+    if start.error and not start.error.raised and stage is StartStage.SERVING:
         start.error = None  # it was a warning, or the engine found another way
     if start.error:
         if start.runs_on_ggml:
@@ -149,14 +158,14 @@ def _record_progress(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
     elif _rules(start, seen, figures):
         start.figures |= figures
     start.words |= words
-    if start.stage < Stage.SERVING:
+    if start.stage < StartStage.SERVING:
         start.settled, start.last = mark, replace(seen, text="")
     if "kv_cache_bytes" in figures:
         start.sizing = start.sizing or start.last
-    if stage is Stage.SERVING:
+    if stage is StartStage.SERVING:
         start.death = start.doubt = None
-    start.stage = stage if stage >= Stage.SERVING else max(stage, start.stage)
-    start.place, start.exception = Stage.UNKNOWN, None
+    start.stage = stage if stage >= StartStage.SERVING else max(stage, start.stage)
+    start.place, start.exception = StartStage.UNKNOWN, None
 
 
 def _rules(start: LoggedStart, seen: Sighting, figures: dict[str, float]) -> bool:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gpuledger.engines.messages import LLAMA, OLLAMA, Stage
+from gpuledger.engines.messages import LLAMA, OLLAMA, StartStage
 from gpuledger.explain.log.scanner import Sighting
 from gpuledger.explain.log.stamps import Stamp
 
@@ -34,8 +34,8 @@ class LoggedStart:
     settled: Mark
     engine: str = ""
     core: str = ""
-    stage: Stage = Stage.UNKNOWN
-    place: Stage = Stage.UNKNOWN
+    stage: StartStage = StartStage.UNKNOWN
+    place: StartStage = StartStage.UNKNOWN
     figures: dict[str, float] = field(default_factory=dict)
     words: dict[str, str] = field(default_factory=dict)
     processes: dict[int, float] = field(default_factory=dict)
@@ -59,11 +59,11 @@ class LoggedStart:
     def is_empty(self) -> bool:
         """Whether the log shows only which engine this is."""
         ended = self.gave_up or self.death or self.doubt
-        return not (ended or self.last or self.place is not Stage.UNKNOWN)
+        return not (ended or self.last or self.place is not StartStage.UNKNOWN)
 
     @property
     def is_ready(self) -> bool:
-        return self.stopped_at >= Stage.SERVING
+        return self.stopped_at >= StartStage.SERVING
 
     @property
     def has_spilled(self) -> bool:
@@ -95,12 +95,12 @@ class LoggedStart:
         return error
 
     @property
-    def stopped_at(self) -> Stage:
+    def stopped_at(self) -> StartStage:
         """The stage at which it failed, from its traceback or else its last progress line."""
-        return self.stage if self.place is Stage.UNKNOWN else self.place
+        return self.stage if self.place is StartStage.UNKNOWN else self.place
 
     def overlaps(self, other: "LoggedStart") -> bool:
-        if other is self or min(self.stage, other.stage) < Stage.BEGUN:
+        if other is self or min(self.stage, other.stage) < StartStage.BEGUN:
             return False
         if self.source == other.source:
             # A restart has its predecessor's source too, but their lines do not interleave.
@@ -109,10 +109,12 @@ class LoggedStart:
 
     def _oom_kind(self) -> str:
         stage = self.stopped_at
-        if stage is Stage.UNKNOWN:
+        if stage is StartStage.UNKNOWN:
             return "oom_loading" if self.gave_up else "oom_serving"
-        if stage is Stage.CACHING and self.runs_on_ggml:
+        if stage is StartStage.CACHING and self.runs_on_ggml:
             return "no_kv_memory"
-        if stage <= Stage.LOADING:
+        if stage <= StartStage.LOADING:
             return "oom_loading"
-        return {Stage.SERVING: "oom_serving", Stage.ASLEEP: "oom_waking"}.get(stage, "oom_warmup")
+        return {StartStage.SERVING: "oom_serving", StartStage.ASLEEP: "oom_waking"}.get(
+            stage, "oom_warmup"
+        )
