@@ -49,11 +49,12 @@ def serving():
 
 @pytest.fixture
 def document(host):
-    """A real status, with a disturbed lease, a tenant with no lease and a waiter."""
+    """A real status, with a disturbed lease, a tenant with no lease, a reservation and a waiter."""
     engine = holder(host).ask("chat", host.gpus, bytes=8 * GIB, labels={"team": "a"})
     host.outsider("2GiB")
     engine.take(7 * GIB).call("ready", kv_cache_bytes=3 * GIB)
     holder(host).ask("waiter", host.gpus, bytes=30 * GIB, wait_seconds=600)
+    host.client.reserve("spare", host.gpus, bytes=GIB, selectors=["unit:a"], seconds=600)
     return host.client.status()
 
 

@@ -242,3 +242,50 @@ def test_a_sleep_and_a_wake_read_as_such_in_history(host):
     assert "chat lowered its claim from 8.0 GiB to 2.0 GiB in turn 2" in text
     assert "chat raised its claim from 2.0 GiB to 8.0 GiB in turn 3" in text
     assert "chat claimed 8.0 GiB in turn 3" in words(host.cli("history", "--limit", "1"))
+
+
+def test_a_reservation_is_a_row_and_a_lease_inside_it_counts_once(host):
+    bursty = host.outsider("1GiB")
+    host.client.reserve("bursty", host.gpus, bytes=4 * GIB, selectors=[f"pid:{bursty.pid}"])
+    host.client.reserve("room", host.gpus, bytes=10 * GIB, selectors=["lease:chat"], seconds=28800)
+    running(host, "chat", 8 * GIB, 6 * GIB)
+    text, gpu = host.cli("status").stdout, host.gpu()
+    *rows, capacity = used_column(text)
+    assert sum(rows) == capacity
+    text = " ".join(text.split())
+    assert f"bursty reserved 4.00 1.00 for pid:{bursty.pid}" in text
+    assert "room reserved 10.00 0.00 for lease:chat, 8 h left" in text
+    assert re.search(r"\(14\.00 reserved\).* capacity 8\.00", text)
+    bar = re.search(r"^\[(.*)\]$", host.cli("top").stdout, re.MULTILINE)[1]
+    share = gpu["available_bytes"] / gpu["capacity_bytes"]
+    assert bar.count(".") == pytest.approx(share * len(bar), abs=1)
+    narrowed = json.loads(host.cli("status", "room", "--json").stdout)
+    assert [entry["name"] for entry in narrowed["reservations"]] == ["room"]
+    held = "bursty 1.0 GiB (4.0 GiB reserved)"
+    until(lambda: held in words(host.cli("history", "--gpu", "0")), pause_seconds=0.5)
+
+
+def test_status_shows_a_sleeper_and_how_a_waiter_will_be_placed(make_host):
+    host = make_host(32 * GIB, 32 * GIB)
+    host.serve()
+    engine = running(host, "chat", 8 * GIB, GIB)
+    running(host, "coder", 8 * GIB, GIB, gpu=1)
+    assert "asleep" not in words(host.cli("status"))
+    engine.call("turn", bytes=2 * GIB)
+    host.lease("chat", state="starting", turn=2)
+    engine.call("ready")
+    fields = {"bytes": 31 * GIB, "wait_seconds": 600, "gpu_count": 1, "priority": 5}
+    holder(host).ask("batch", host.gpus, **fields)
+    text = words(host.cli("status"))
+    assert re.search(r"chat asleep 2.00 1.00 \w+ wakes to 8.0 GiB", text)
+    assert re.search(r"1\. batch \(\w+, any 1 of GPU 0, GPU 1, [\d.]+ s, priority 5\)", text)
+
+
+def test_a_finding_whose_cause_has_gone_says_so(host):
+    running(host, "chat", 4 * GIB, 3 * GIB)
+    outsider = host.outsider("20GiB")
+    until(lambda: host.client.status()["findings"])
+    assert "no longer so" not in words(host.cli("status"))
+    outsider.hold("0GiB")
+    until(lambda: not any(finding["holds"] for finding in host.client.status()["findings"]))
+    assert "(no longer so)" in words(host.cli("status"))

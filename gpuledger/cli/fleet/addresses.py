@@ -1,13 +1,13 @@
 """Reads the addresses of daemons' listeners, from the command line and from a file."""
 
 import re
-import sys
+
+from gpuledger.text import read_text
 
 MAX_NODES = 500  # each takes a descriptor, and the usual limit is 1,024
 
 _DEFAULT_PORT = 10127
 _MAX_FILE_BYTES = 1 << 20
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 _ADDRESS = re.compile(
     r"(?P<scheme>https?://)?(?P<host>\w[\w.-]{0,252}|\[[0-9a-f:.]{2,45}\])(?::(?P<port>\d{1,5}))?"
     r"(?P<path>(?:/[\w.:%~-]+)*?)(?:/v1/status|/metrics)?/?",
@@ -28,18 +28,12 @@ def parse_url(text: str) -> str:
 
 def read_urls(path: str) -> list[str]:
     """Read a file with an address on each line, where `#` begins a comment. `-` is stdin."""
-    import charset_normalizer  # slow to import, and most commands have no such file
-
     try:
-        with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise ValueError(f"cannot read {path} ({error.strerror}): check the path") from None
-    text = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best()
-    if text is None or len(content) > _MAX_FILE_BYTES:
-        raise ValueError(f"{path} is not a text file of up to 1 MiB: check the path")
+        text = read_text("/dev/stdin" if path == "-" else path, _MAX_FILE_BYTES)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
     urls = []
-    for number, line in enumerate(str(text).splitlines(), 1):
+    for number, line in enumerate(text.splitlines(), 1):
         if address := line.partition("#")[0].strip():
             try:
                 urls.append(parse_url(address))

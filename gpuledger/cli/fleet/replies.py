@@ -12,6 +12,7 @@ from gpuledger.api.documents import (
     GpuTenant,
     LeaseState,
     ProcessUse,
+    Reservation,
     Status,
 )
 
@@ -30,6 +31,7 @@ _REQUIRED = {
     ProcessUse: "pid name used_bytes lease container",
     LeaseState: "id name uid state reason state_seconds turn gpus claimed_bytes used_bytes"
     " estimated_bytes holder_pid labels warning verdict audit kv_cache_bytes usual_kv_cache_bytes",
+    Reservation: "name selectors reserved_bytes left_seconds",
     Finding: "code severity message gpu lease lease_id pid",
 }
 

@@ -16,20 +16,24 @@ class StatusFilter(NamedTuple):
     fits: Size | None = None
 
     def apply(self, status: Status) -> Status:
-        """Keep the GPUs, leases and findings that match. A GPU is kept whole, so it adds up."""
+        """Keep the parts that match. A GPU is kept whole, so it adds up."""
         if not any(self):
             return status
         leases = [x for x in status["leases"] if self.name in (None, x["name"], x["id"])]
         gpus = [gpu for gpu in status["gpus"] if self._keeps(gpu, status, leases)]
         uuids = {gpu["uuid"] for gpu in gpus}
-        on_gpus = {row.lease_id for gpu in gpus for row in rows.of_tenants(gpu, leases)}
+        on_gpus = {row.lease_id for gpu in gpus for row in rows.of_tenants(gpu, status)}
         leases = [x for x in leases if x["id"] in on_gpus or not uuids.isdisjoint(x["gpus"])]
         if self.name is None:
             findings = [f for f in status["findings"] if f["gpu"] in (None, *uuids)]
         else:  # an engine that has failed is on no GPU, and its finding remains
             chosen = {gpu["uuid"] for gpu in matching_gpus(status, self.gpu)}
             findings = [f for f in self._findings_on_name(status) if f["gpu"] in (None, *chosen)]
-        return status | {"gpus": gpus, "leases": leases, "findings": findings}
+        shown = status | {"gpus": gpus, "leases": leases, "findings": findings}
+        if "reservations" in status:
+            named = (x for x in status["reservations"] if self.name in (None, x["name"]))
+            shown["reservations"] = [x for x in named if not uuids.isdisjoint(x["reserved_bytes"])]
+        return shown
 
     def check(self, statuses: list[Status]) -> None:
         """Raise Failure if none of these daemons knows the GPU or the name."""
@@ -53,14 +57,14 @@ class StatusFilter(NamedTuple):
             return False
         if self.name is None or any(gpu["uuid"] in lease["gpus"] for lease in named):
             return True
-        tenants = rows.tenants(gpu, status["leases"])
+        tenants = rows.tenants(gpu, status)
         return any(self.name in (tenant["name"], tenant["lease_id"]) for tenant in tenants)
 
     def _findings_on_name(self, status: Status) -> list[Finding]:
         pids = {
             pid
             for gpu in status["gpus"]
-            for tenant in rows.tenants(gpu, status["leases"])
+            for tenant in rows.tenants(gpu, status)
             if tenant["name"] == self.name
             for pid in tenant["pids"]
         }
@@ -93,5 +97,5 @@ def _is_gpu(gpu: GpuState, text: str) -> bool:
 
 
 def _names(status: Status) -> list[str]:
-    tenants = (t for gpu in status["gpus"] for t in rows.tenants(gpu, status["leases"]))
+    tenants = (t for gpu in status["gpus"] for t in rows.tenants(gpu, status))
     return [*(tenant["name"] for tenant in tenants), *(lease["name"] for lease in status["leases"])]

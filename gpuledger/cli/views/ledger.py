@@ -20,7 +20,7 @@ def lines(status: Status, wanted: StatusFilter) -> Iterator[str]:
         yield from ("These cards are simulated.", "")
     for lease in shown["leases"] if wanted.name else ():
         yield from (*_about(lease, status), "")
-    parts = [(gpu, rows.of_gpu(gpu, status["leases"])) for gpu in shown["gpus"]]
+    parts = [(gpu, rows.of_gpu(gpu, status)) for gpu in shown["gpus"]]
     longest = max((len(plain(row.name)) for _, found in parts for row in found), default=0)
     room = tables.terminal_width() - len(_LINE.format(*[""] * 5, width="")) - LEAST_SENTENCE_WIDTH
     width = max(_LEAST_NAME_WIDTH, min(longest, room))
@@ -47,7 +47,8 @@ def _table(gpu: GpuState, found: list[Row], width: int) -> Iterator[str]:
         cells = name, row.state, gib(row.claimed_bytes), used, gib(row.kv_cache_bytes)
         head, note = _LINE.format(*cells, width=width), f"{row.lease_id or ''} {row.note}".strip()
         yield from tables.wrapped(head, note) or [head]
-    claimed = sum(row.claimed_bytes or 0 for row in found)
+    # A lease may claim inside a reservation, so a sum of both could count that room twice.
+    claimed = sum(row.claimed_bytes or 0 for row in found if row.kind != "reservation")
     yield _LINE.format("capacity", "", gib(claimed), gib(gpu["capacity_bytes"]), "", width=width)
     if any(row.estimated for row in found):
         yield "  ~ estimated from the card's change during the lease's own turn"

@@ -105,7 +105,7 @@ def _table(gpus: list[tuple[_Node, GpuState]], wanted: StatusFilter) -> Iterator
 
 def _notes(gpu: GpuState, status: Status, wanted: StatusFilter) -> Iterator[str]:
     """Say what there is to know of a GPU, the most important thing first."""
-    found = rows.of_tenants(gpu, status["leases"])
+    found = rows.of_tenants(gpu, status)
     if gpu["stale"]:
         yield f"UNREADABLE: {gpu['problem']}"
     if wanted.fits:

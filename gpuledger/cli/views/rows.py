@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuledger import sizing
-from gpuledger.api.documents import GpuState, GpuTenant, LeaseState, ProcessUse
-from gpuledger.units import GIB, format_size
+from gpuledger.api.documents import GpuState, GpuTenant, LeaseState, ProcessUse, Status
+from gpuledger.units import GIB, format_duration, format_size
 
 _MOST_PIDS = 4
 _NO_LEASE = "no lease"
@@ -25,8 +25,8 @@ class Row(NamedTuple):
     kv_cache_bytes: int | None = None
 
 
-def of_gpu(gpu: GpuState, leases: Sequence[LeaseState]) -> list[Row]:
-    rows = of_tenants(gpu, leases)
+def of_gpu(gpu: GpuState, status: Status) -> list[Row]:
+    rows = of_tenants(gpu, status)
     if gpu["stale"]:
         return rows
     if hidden := gpu["unattributed_bytes"]:
@@ -36,27 +36,30 @@ def of_gpu(gpu: GpuState, leases: Sequence[LeaseState]) -> list[Row]:
     return [*rows, Row("free", "free", "", gpu["free_bytes"])]
 
 
-def of_tenants(gpu: GpuState, leases: Sequence[LeaseState]) -> list[Row]:
+def of_tenants(gpu: GpuState, status: Status) -> list[Row]:
     """Leases come first, in the ledger's order, so that they keep their places as they grow."""
-    by_id = {lease["id"]: lease for lease in leases}
+    by_id = {lease["id"]: lease for lease in status["leases"]}
     places: dict[str | None, int] = {lease_id: n for n, lease_id in enumerate(by_id)}
     processes = {process["pid"]: process for process in gpu["processes"]}
+    terms = _reservation_terms(gpu["uuid"], status)
     rows = [
         _leased(tenant, lease, gpu["uuid"])
         if (lease := by_id.get(tenant["lease_id"] or ""))
-        else _unleased(tenant, processes)
-        for tenant in tenants(gpu, leases)
+        else _unleased(tenant, processes, terms)
+        for tenant in tenants(gpu, status)
     ]
     return sorted(rows, key=lambda r: (places.get(r.lease_id, len(places)), r.kind == "unleased"))
 
 
-def tenants(gpu: GpuState, leases: Sequence[LeaseState]) -> list[GpuTenant]:
-    return gpu["tenants"] if "tenants" in gpu else list(_tenants_of_first_release(gpu, leases))
+def tenants(gpu: GpuState, status: Status) -> list[GpuTenant]:
+    if "tenants" in gpu:
+        return gpu["tenants"]
+    return list(_tenants_of_first_release(gpu, status["leases"]))
 
 
 def is_asleep(lease: LeaseState) -> bool:
     """A sleeper that is waking, or has been released, is shown in that state instead."""
-    return bool(lease.get("asleep")) and lease["state"] == "running"
+    return lease.get("asleep", False) and lease["state"] == "running"
 
 
 def figures(rows: Sequence[Row]) -> list[str]:
@@ -83,14 +86,15 @@ def _leased(tenant: GpuTenant, lease: LeaseState, uuid: str) -> Row:
     if uuid not in lease["gpus"]:
         note, cache = "did not claim this GPU", None
     elif is_asleep(lease):
-        awake = lease.get("full_bytes")
-        full = awake.get(uuid) if isinstance(awake, dict) else None
+        full = lease.get("full_bytes", {}).get(uuid)
         state, note, cache = "asleep", f"wakes to {format_size(full)}" if full else "", None
     sizes = tenant["used_bytes"], tenant["claimed_bytes"]
     return Row("lease", lease["name"], state, *sizes, tenant["estimated"], note, lease["id"], cache)
 
 
-def _unleased(tenant: GpuTenant, processes: Mapping[int, ProcessUse]) -> Row:
+def _unleased(
+    tenant: GpuTenant, processes: Mapping[int, ProcessUse], terms: Mapping[str, str]
+) -> Row:
     """The row of a reservation, or of processes with no lease."""
     kind, name, pids = tenant["kind"], tenant["name"], tenant["pids"]
     members = [processes[pid] for pid in pids if pid in processes]
@@ -102,11 +106,25 @@ def _unleased(tenant: GpuTenant, processes: Mapping[int, ProcessUse]) -> Row:
         listed += f" and {len(pids) - _MOST_PIDS} more"
     state = "reserved" if kind == "reservation" else _NO_LEASE
     words = [*programs[:_MOST_PIDS], listed, *containers[:_MOST_PIDS]]
+    if kind == "reservation":
+        words.insert(0, terms.get(name, ""))
     if tenant["starting"]:
         state, words = "starting", [state, *words]
     note = ", ".join(word for word in dict.fromkeys(words) if word and word != name)
     sizes = tenant["used_bytes"], tenant["claimed_bytes"] or None
     return Row(kind, name, state, *sizes, tenant["estimated"], note)
+
+
+def _reservation_terms(uuid: str, status: Status) -> dict[str, str]:
+    """Say what each reservation on a GPU is for. A row has no id, so namesakes get no words."""
+    terms: dict[str, str] = {}
+    for entry in status.get("reservations", []):
+        if uuid in entry["reserved_bytes"]:
+            words = [f"for {' '.join(entry['selectors'])}"] if entry["selectors"] else []
+            if entry["left_seconds"] is not None:
+                words.append(f"{format_duration(entry['left_seconds'])} left")
+            terms[entry["name"]] = "" if entry["name"] in terms else ", ".join(words)
+    return terms
 
 
 def _tenants_of_first_release(gpu: GpuState, leases: Sequence[LeaseState]) -> Iterator[GpuTenant]:

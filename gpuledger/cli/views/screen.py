@@ -31,7 +31,7 @@ def screen(
 ) -> RenderableType:
     """Draw a frame that fits the terminal. Tables shrink to a line before any list is cut."""
     heading, shown = Group(*_heading(status, silent_seconds)), wanted.apply(status)
-    parts = [(gpu, of_gpu(gpu, status["leases"])) for gpu in shown["gpus"]]
+    parts = [(gpu, of_gpu(gpu, status)) for gpu in shown["gpus"]]
     for full, most in [(True, _MOST_LISTED), *((False, n) for n in range(_MOST_LISTED, -1, -1))]:
         gpus = _gpus(parts, earlier, console.width, full)
         frame = Group(heading, *gpus, *_lists(status, shown, most))
@@ -75,7 +75,7 @@ def _gpus(
         headline = Text(plain(tables.headline(gpu)), "bold red" if gpu["stale"] else "bold")
         yield Text("\n") + headline if full else headline
         if not gpu["stale"] and gpu["capacity_bytes"] > 0:
-            yield _bar(rows, marks, gpu["capacity_bytes"], width - 2)
+            yield _bar(rows, marks, gpu, width - 2)
         if any(row.kind != "free" for row in rows):
             yield _table(rows, marks, earlier.get(gpu["uuid"])) if full else _key(rows, marks)
 
@@ -101,9 +101,12 @@ def _marks(rows: list[Row]) -> list[Text]:
     ]
 
 
-def _bar(rows: list[Row], marks: list[Text], capacity_bytes: int, width: int) -> Text:
-    bar, filled_bytes = Text(), 0
-    spare_bytes = rows[-1].used_bytes or 0  # claims that are not yet used come out of what is free
+def _bar(rows: list[Row], marks: list[Text], gpu: GpuState, width: int) -> Text:
+    bar, filled_bytes, capacity_bytes = Text(), 0, gpu["capacity_bytes"]
+    # Unused claims are free and not available. So a lease inside a reservation is drawn once.
+    spare_bytes = gpu["free_bytes"] or 0
+    if gpu["available_bytes"]:
+        spare_bytes -= gpu["available_bytes"] + gpu["reserve_bytes"]
 
     def fill(size_bytes: int, letter: str, style: str) -> None:
         nonlocal filled_bytes

@@ -75,8 +75,10 @@ def labels(status: Status, uuids: Sequence[str]) -> str:
 def headline(gpu: GpuState) -> str:
     if gpu["stale"]:
         return f"{gpu['label']}  {gpu['name']}  UNREADABLE: {gpu['problem']}"
-    reserve = f" ({gib(gpu['reserve_bytes'])} set aside)" if gpu["reserve_bytes"] else ""
-    return f"{gpu['label']}  {gpu['name']}  {gib(gpu['available_bytes'])} GiB available{reserve}"
+    withheld = {"set aside": gpu["reserve_bytes"], "reserved": gpu.get("reserved_bytes")}
+    notes = ", ".join(f"{gib(size)} {how}" for how, size in withheld.items() if size)
+    line = f"{gpu['label']}  {gpu['name']}  {gib(gpu['available_bytes'])} GiB available"
+    return f"{line} ({notes})" if notes else line
 
 
 def queue(status: Status, shown: Status) -> list[tuple[str, str]]:
@@ -88,7 +90,7 @@ def queue(status: Status, shown: Status) -> list[tuple[str, str]]:
         if lease["id"] not in wanted:
             continue
         where = labels(status, lease["gpus"])
-        if isinstance(count := lease.get("gpu_count"), int) and count < len(lease["gpus"]):
+        if (count := lease.get("gpu_count")) and count < len(lease["gpus"]):
             where = f"any {count} of {where}"
         facts = [lease["id"], where, format_duration(lease["state_seconds"])]
         if priority := lease.get("priority"):
