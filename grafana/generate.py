@@ -177,6 +177,8 @@ def _memory() -> list[Json]:
     }
     claims = {
         "{{lease}} claimed": "gpuledger_lease_claimed_bytes",
+        "reserved": "gpuledger_gpu_reserved_bytes > 0",
+        "used in the reservation {{tenant}}": f'{named}{{kind="reservation"}}',
         "{{lease}} used": "gpuledger_lease_used_bytes",
         "{{lease}} used (estimated)": "gpuledger_lease_estimated_bytes",
     }
@@ -200,7 +202,7 @@ def _memory() -> list[Json]:
             {legend: on_gpu(metric) for legend, metric in claims.items()},
             "bytes",
             width=8,
-            styles=[style(".* claimed", _DASHED)],
+            styles=[style(".* claimed|reserved", _DASHED)],
         ),
         graph(
             "KV cache",
@@ -278,6 +280,7 @@ def _room() -> list[Json]:
         "Available": "gpuledger_gpu_available_bytes",
         "Capacity": "gpuledger_gpu_capacity_bytes",
         "Claimed": "gpuledger_gpu_claimed_bytes",
+        "Reserved": "gpuledger_gpu_reserved_bytes",
         "Used": "gpuledger_gpu_used_bytes",
         "No lease": "gpuledger_gpu_unleased_bytes",
         "Waiting": "gpuledger_queue_length",
@@ -287,13 +290,13 @@ def _room() -> list[Json]:
     return [
         table(
             "GPUs",
-            "Available is what a new lease could claim: neither in use nor claimed.",
+            "Available is what a new lease could claim: not in use, claimed or reserved.",
             {"instance": "Node", "gpu": "GPU", "name": "Model", "uuid": ""},
             {title: on_fleet(metric + named) for title, metric in figures.items()},
             width=16,
             styles=[
                 _NODE_LINK,
-                style("Available|Capacity|Claimed|Used|No lease", {"unit": "bytes"}),
+                style("Available|Capacity|Claimed|Reserved|Used|No lease", {"unit": "bytes"}),
                 style("Available", gauge),
             ],
         ),

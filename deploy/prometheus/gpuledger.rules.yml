@@ -38,6 +38,14 @@ groups:
             nothing checked that it fits.
           runbook_url: docs/runbook.md#outside_claim
 
+      - alert: GpuledgerOverReservation
+        expr: gpuledger_finding_info{code="over_reservation", severity!="info"}
+        annotations:
+          summary: "A tenant has outgrown its reservation"
+          description: >-
+            On GPU {{ $labels.gpu }} of {{ $labels.instance }}. `gpuledger status` names it.
+          runbook_url: docs/runbook.md#over_reservation
+
       - alert: GpuledgerKvCacheShrunk
         expr: gpuledger_finding_info{code="kv_cache_shrunk", severity!="info"}
         annotations:

@@ -14,6 +14,7 @@ import pytest
 import yaml
 
 from gpuledger.client import Refused
+from gpuledger.units import GIB
 from grafana import generate
 from tests.harness import free_port, until
 from tests.monitoring import scene
@@ -68,7 +69,7 @@ class Prometheus:
 def contend(host):
     """Two start at once, two are disturbed and one of those dies, one waits, one is refused.
 
-    On the second GPU, an engine with no lease is raced.
+    On the second GPU, an engine with no lease is raced, and a process has a reservation.
     """
     notebook = host.outsider("2GiB")
     for name in ("chat", "asr"):
@@ -80,6 +81,8 @@ def contend(host):
     scene.disturbed_start(host, "rerank", 0.1, notebook, "15GiB").wait()
     scene.raced_start(host, "bare", 0.2, host.outsider("1GiB", "--gpu", 1), "3GiB", gpu=1)
     scene.finding(host, "start_raced")
+    bursty = host.outsider("2GiB", "--gpu", 1)
+    host.client.reserve("ollama", host.gpus[1:], bytes=8 * GIB, selectors=[f"pid:{bursty.pid}"])
     host.client.create("coder", host.gpus[:1], fraction=0.9, wait_seconds=3600)
     for _ in range(3):
         with pytest.raises(Refused):
@@ -131,7 +134,7 @@ def test_the_stack_of_tenants_adds_up_to_what_is_used(prometheus):
 def test_an_engine_with_no_lease_has_a_layer_of_its_own(prometheus):
     series = [x for query in layers() for x in prometheus.query(query, prometheus.nodes[0])]
     named = {(x["metric"].get("tenant"), x["metric"].get("kind")) for x in series}
-    assert {("bare", "unleased"), ("chat", "lease")} <= named
+    assert {("bare", "unleased"), ("chat", "lease"), ("ollama", "reservation")} <= named
 
 
 def test_the_stack_adds_up_for_a_daemon_with_no_series_for_tenants(tmp_path):

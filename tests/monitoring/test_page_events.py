@@ -253,21 +253,25 @@ def test_a_finding_that_grew_worse_is_not_said_to_have_cleared(page, host):
     expect(page.locator(".log .chip")).to_have_text(["warning", "cleared", "info", "worsened"])
 
 
-def test_a_sleeping_lease_and_a_waiter_that_takes_any_gpu_say_so(page, make_host):
-    def edit(route):
-        status = route.fetch().json()
-        asleep, waiter = status["leases"]
-        asleep |= {"asleep": True, "full_bytes": {host.gpus[0]: 30 * GIB}}
-        waiter |= {"gpu_count": 1, "priority": 5}
-        route.fulfill(json=status)
-
+def test_a_reservation_a_sleeping_lease_and_a_waiter_for_any_gpu_say_what_they_are(page, make_host):
     host = make_host(80 * GIB, 80 * GIB)
     host.serve()
-    scene.running(host, "chat", 8 * GIB)
-    host.client.create("coder", host.gpus, bytes=76 * GIB, wait_seconds=600)
-    page.route("**/v1/status", edit)
+    lease = scene.running(host, "chat", 30 * GIB, gpu=1)
+    host.client.turn(lease["id"], bytes=8 * GIB)
+    host.lease("chat", state="starting")
+    host.client.ready(lease["id"])
+    host.client.reserve("spare", host.gpus[:1], bytes=20 * GIB, selectors=["user:1"], seconds=3600)
+    host.client.create(
+        "coder", host.gpus, bytes=76 * GIB, wait_seconds=600, gpu_count=1, priority=5
+    )
     page.goto(host.url)
     expect(row(page, "chat")).to_contain_text("asleep · wakes to 30.0 GiB")
+    expect(row(page, "spare")).to_contain_text(re.compile(r"for user:1 · \d+ min left0.0 GiB20.0"))
+    expect(page.locator("dl .reserved")).to_have_text(["reserved20.0 GiB"])
+    expect(page.locator("figcaption").first).to_contain_text("spare (reservation)")
+    expect(page.locator("#summary .bar").first.locator(".unused")).to_have_attribute(
+        "width", "25.000%"
+    )
     expect(page.locator(".queue")).to_contain_text(["any 1 of 2 GPUs · priority 5"] * 2)
     expect(page.locator("#summary header")).to_contain_text("1 lease · 1 waiting")
     expect(row(page, "coder")).to_have_count(0)

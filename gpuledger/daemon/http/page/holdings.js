@@ -1,7 +1,7 @@
 // Who holds a GPU's memory now: as one bar, and as a table.
 
 import { html, svg } from "./dom.js";
-import { percent, size } from "./format.js";
+import { duration, percent, size } from "./format.js";
 import { firstOf } from "./lists.js";
 import { chip, dotted, key, name } from "./marks.js";
 import { isUnnamed, tenantsNow, title, whichLease } from "./tenants.js";
@@ -53,7 +53,7 @@ export function holdings(view, choices) {
       lease?.kv_cache_bytes != null && size(lease.kv_cache_bytes, 2),
       lease && lastTurn(lease),
     ];
-    const note = lease ? leaseNote(lease, view) : otherNote(tenant);
+    const note = lease ? leaseNote(lease, view) : otherNote(tenant, view);
     return row(layers.of(tenant), isUnnamed(tenant) ? "processes" : tenant.name, note, cells);
   });
   if (gpu.unattributed_bytes > 0) {
@@ -98,13 +98,26 @@ function leaseNote(lease, { gpu, feed }) {
   );
 }
 
-function otherNote({ kind, engine, starting, pids }) {
+function otherNote({ kind, name, engine, starting, pids }, view) {
   const more = pids.length > MAX_PIDS ? ` and ${pids.length - MAX_PIDS} more` : "";
   return dotted(
     starting && chip("starting"),
-    kind === "unleased" ? "no lease" : kind,
+    kind === "reservation" ? reservationNote(name, view) : "no lease",
     engine,
     pids.length > 0 && `pid ${pids.slice(0, MAX_PIDS).join(", ")}${more}`,
+  );
+}
+
+function reservationNote(name, { gpu, feed }) {
+  const found = feed.status.reservations.filter(
+    (x) => x.name === name && gpu.uuid in x.reserved_bytes,
+  );
+  if (found.length !== 1) return "reservation";
+  const [{ origin, selectors, left_seconds }] = found;
+  const purpose = selectors.length ? `reservation for ${selectors.join(", ")}` : "reservation";
+  return dotted(
+    ["kept", "handed"].includes(origin) ? "room kept for its next lease" : purpose,
+    left_seconds != null && `${duration(left_seconds)} left`,
   );
 }
 
