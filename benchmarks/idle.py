@@ -49,7 +49,7 @@ def main() -> None:
             for pid, then in zip(pids, before, strict=True)
         )
         rig.line("", "gpuledger / nvitop-exporter")
-        rig.line("CPU, % of a core", f"{ours:.2f} / {theirs:.2f}", "a fifth", ours <= theirs / 5)
+        rig.line("CPU, % of a core", f"{ours:.2f} / {theirs:.2f}", "a tenth", ours <= theirs / 10)
 
         times = [[scrape(port)[0] for port in ports] for _ in range(SCRAPES)]
         ours, theirs = map(statistics.median, zip(*times, strict=True))

@@ -15,10 +15,12 @@ COMMAND = (  # a start takes about 10 s in all
 SERVING = "Starting vLLM server"
 
 
-def start(host: Host, prefixes: Sequence[Sequence[str]]) -> tuple[float, list[str | None]]:
+def start(
+    host: Host, prefixes: Sequence[Sequence[str]], command: str = COMMAND
+) -> tuple[float, list[str | None]]:
     """Seconds until each engine serves or has died, and the caches of those that serve."""
     began = time.monotonic()
-    children = [host.spawn(*p, *COMMAND.split()) for p in prefixes]
+    children = [host.spawn(*p, *command.split()) for p in prefixes]
     for child in children:
         until(lambda c=child: c.poll() is not None or SERVING in c.output, seconds=600)
     seconds, caches = time.monotonic() - began, [_cache(child) for child in children]
