@@ -35,6 +35,8 @@ def available_bytes(card: TrackedGpu, reserve_bytes: int, lease: LeaseEntry | No
     available = usage.free_bytes - reserve_bytes - usage.unused_bytes
     if lease is None:
         return available
+    if lease.asked.ignores_unleased or lease.adopting:  # a share is a guess, so it refuses nobody
+        available += usage.awaited_bytes
     if card.gpu.uuid in lease.asked.room_held_by:
         available = min(0, available)
     own = usage.share(lease)
@@ -137,7 +139,7 @@ def tenants(usage: Usage, lease: LeaseEntry | None, reserve_bytes: int) -> list[
         name = "1 process" if count == 1 else f"{count} processes"
         found.append(_tenant("unleased", name, unreserved_bytes, count, largest))
     found += [
-        _tenant("starting", "a starting engine's share", usage.awaited_bytes),
+        _tenant("starting", "a starting engine's share", 0 if lease else usage.awaited_bytes),
         _tenant("unattributed", "no visible process", usage.unattributed_bytes),
         _tenant("overlap", "listed twice", -usage.overlap_bytes),
         _tenant("reserve", "--reserve", reserve_bytes),

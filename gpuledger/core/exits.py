@@ -14,6 +14,7 @@ LOOP_SECONDS = 900  # three times Kubernetes' longest restart back-off
 MAX_FAILURES = 256
 
 _BEFORE_SECONDS = 60
+_JUST_BEFORE_SECONDS = 3
 _AFTER_SECONDS = 2  # a neighbour's last move may be listed only after the exit
 
 
@@ -25,7 +26,15 @@ def record(table: LeaseTable, lease: LeaseEntry, drain: Drain, now: float) -> No
     sentence = f"{lease.name} {describe(lease)}"
     if lease.peak_bytes:
         sentence += f"; its peak use was {format_size(max(lease.peak_bytes.values()))}"
-    grown = tuple(mover for mover in movers if mover.peak_bytes > 0)
+    # A neighbour that gave its memory back well before the exit is in the record, and not blamed.
+    late = {
+        m.party.process for m in _neighbours(table, lease, drain.began_at, _JUST_BEFORE_SECONDS)
+    }
+    grown = tuple(
+        mover
+        for mover in movers
+        if mover.net_bytes > STILL_BYTES or (mover.peak_bytes > 0 and mover.party.process in late)
+    )
     if grown and report.outcome is not ExitOutcome.STOPPED:
         sentence += f". In the minute before, {in_words(grown)}"
     seconds_ago = now - drain.began_at
@@ -71,7 +80,9 @@ def _note_failure(
     )
 
 
-def _neighbours(table: LeaseTable, lease: LeaseEntry, at: float) -> Iterator[Mover]:
+def _neighbours(
+    table: LeaseTable, lease: LeaseEntry, at: float, seconds: float = _BEFORE_SECONDS
+) -> Iterator[Mover]:
     for card in table.cards_of(lease):
         movers: dict[object, Mover] = {}
         for moved_at, party, change_bytes in card.motion.recent:
@@ -79,7 +90,7 @@ def _neighbours(table: LeaseTable, lease: LeaseEntry, at: float) -> Iterator[Mov
             is_own = party.lease_id == lease.id or (
                 party.lease == lease.name and party.lease_id not in table.leases
             )
-            if not is_own and -_BEFORE_SECONDS <= moved_at - at <= _AFTER_SECONDS:
+            if not is_own and -seconds <= moved_at - at <= _AFTER_SECONDS:
                 mover = movers.setdefault(party.process, Mover(card.gpu.uuid, party))
                 mover.net_bytes += change_bytes
                 mover.peak_bytes = max(mover.peak_bytes, mover.net_bytes, key=abs)

@@ -115,6 +115,8 @@ class QueueEntry:
     turn_key: str | None = None
     turn_caller: ProcessId | None = None  # the turn is given up if this process exits
     unquiet_since: float | None = None  # when it began to wait for memory to stop moving
+    unleased_since: float | None = None  # when it began to wait for starts that have no lease
+    ignores_unleased: bool = False  # that wait has reached its bound
     # By GPU, as of the latest decision: the waiter of a higher priority that holds the room.
     room_held_by: dict[str, str] = field(default_factory=dict)
 

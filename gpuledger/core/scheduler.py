@@ -124,6 +124,7 @@ def decide(
     now: float,
 ) -> Grant | Refuse | Wait:
     """Decide for one waiter, on all of its GPUs or those chosen. A `pause` puts off a grant."""
+    _time_unleased_wait(lease, candidates, rules, now)
     blockers = ahead.places | ahead.outranking(lease, lease.gpus)
     cards = placement.choose(lease, candidates, blockers, rules, now)
     uuids = tuple(card.gpu.uuid for card in cards)
@@ -160,7 +161,7 @@ def _obstacle(
 ) -> Wait | None:
     """What keeps a lease that fits from its turn."""
     cards, shared = [fit.card for fit in fits], _is_shared(lease, fits, rules)
-    if busy := _busy(cards, shared=shared) or _unleased_start(lease, cards, rules, now):
+    if busy := _busy(cards, shared=shared) or _unleased_start(lease, cards, rules):
         return Wait(busy, holds_place=len(cards) == 1 or not _is_held_up(lease, cards, rules, now))
     obstacle = _behind(lease, cards, ahead.places) or pause
     if not obstacle and not shared:
@@ -200,7 +201,7 @@ def _unreadable(cards: Sequence[TrackedGpu], rules: Rules, now: float) -> Refuse
 def _without_room(
     lease: LeaseEntry, short: Fit, cards: Sequence[TrackedGpu], rules: Rules, now: float
 ) -> Refuse | Wait:
-    busy = _busy(cards, shared=False) or _unleased_start(lease, cards, rules, now)
+    busy = _busy(cards, shared=False) or _unleased_start(lease, cards, rules)
     if busy := busy or _unsettled(lease, short.card, rules, now):
         return Wait(busy)
     available = max(0, admission.available_bytes(short.card, rules.reserve_bytes, lease))
@@ -233,12 +234,22 @@ def _busy(cards: Sequence[TrackedGpu], *, shared: bool) -> Reason | None:
     return None
 
 
-def _unleased_start(
+def _time_unleased_wait(
     lease: LeaseEntry, cards: Sequence[TrackedGpu], rules: Rules, now: float
-) -> Reason | None:
-    """The wait for an engine that nobody wrapped. It is bounded for the waiter, too."""
+) -> None:
+    """Bound a waiter's whole wait for such starts, which a crash loop would renew for ever."""
+    asked = lease.asked
+    if any(card.starts.blocking for card in cards):
+        asked.unleased_since = now if asked.unleased_since is None else asked.unleased_since
+        asked.ignores_unleased = now - asked.unleased_since >= rules.unleased_start_seconds
+    elif lease.reason.code is Code.WAITING_FOR_ROOM:
+        asked.unleased_since = None
+
+
+def _unleased_start(lease: LeaseEntry, cards: Sequence[TrackedGpu], rules: Rules) -> Reason | None:
+    """The wait for an engine that nobody wrapped."""
     engine = next((start.engine for card in cards for start in card.starts.blocking), None)
-    if not engine or lease.adopting or now - lease.changed_at >= rules.unleased_start_seconds:
+    if not engine or lease.adopting or lease.asked.ignores_unleased:
         return None
     sentence = (
         f"waiting for {engine.name} (pid {engine.root.pid}), which has no lease, to finish"

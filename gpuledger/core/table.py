@@ -21,7 +21,7 @@ from gpuledger.linux.identity import ProcessId
 
 
 class RecentFailure(NamedTuple):
-    """The latest failure under one name, and how many came in a row."""
+    """The latest failure under one name, and how many there have been lately."""
 
     gpu: str
     lease_id: str

@@ -38,7 +38,7 @@ def recognise(argv: Sequence[str], environ: Mapping[str, str]) -> RunningEngine 
         engine.name() or engine.kind,
         engine.program,
         engine.demand().fraction or (None if has_config else engine.default_fraction()),
-        probe.port if probe else None,
+        probe.port if probe and not has_config else None,
         engine.measures_card,
         engine.needs_size,
     )

@@ -65,7 +65,7 @@ class Rig:
     def engine(self, name, gib, fraction=0.35, **facts):
         """The GPU process of an engine that has no lease."""
         root = self.process().id
-        facts = {"program": "vllm serve", "measures_card": True} | facts
+        facts = {"program": "vllm serve", "measures_card": True, "port": 8000} | facts
         engine = KnownEngine(root, "vllm", name, fraction=fraction, **facts)
         process = replace(self.process(root), engine=engine)
         self.hold(process, gib)

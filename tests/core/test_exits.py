@@ -42,6 +42,16 @@ def test_only_a_reported_failure_is_called_one(report):
     assert (exited.claims, rig.findings()) == ({"0": 10 * GIB}, {})
 
 
+@pytest.mark.parametrize(("seconds", "is_named"), [(1, True), (10, False)])
+def test_a_neighbour_that_has_left_is_blamed_only_if_it_left_just_before(seconds, is_named):
+    rig = Rig()
+    lease, worker = rig.running("chat", 10, used=10)
+    rig.kill(rig.outsider(9, name="batch"))
+    rig.wait(seconds)
+    exited = end(rig, lease, worker, CRASH)
+    assert (len(exited.movers), "batch" in exited.sentence) == (1, is_named)
+
+
 def test_a_lease_that_never_had_a_turn_has_no_exit():
     rig = Rig()
     rig.ask("first", 10)
@@ -54,7 +64,7 @@ def test_a_crash_loop_is_one_finding_that_blames_no_earlier_round_and_clears_whe
     for _ in range(3):
         exited = end(rig, *rig.running("chat", 10, used=10), CRASH)
     assert exited.movers == ()
-    assert rig.findings()["engine_failed"].message.endswith("3 failures in a row")
+    assert rig.findings()["engine_failed"].message.endswith("failed 3 times")
     assert sum(isinstance(effect, Found) for effect in rig.effects) == 1
     rig.now += exits.LOOP_SECONDS
     rig.wait()

@@ -4,6 +4,7 @@ import pytest
 
 from gpuledger.core.effects import UnleasedStartEnded
 from gpuledger.core.memory import tenants
+from gpuledger.core.readings import KnownEngine
 from gpuledger.units import GIB
 from tests.core.rig import Rig, states
 
@@ -106,6 +107,54 @@ def test_a_chain_of_unleased_starts_holds_a_lease_up_for_one_bound_only():
     rig.engine("second", 0.5, fraction=0.1)
     rig.wait(2.1)
     assert states(lease) == "starting"
+
+
+def test_a_share_never_refuses_a_lease_however_long_that_has_queued():
+    rig = Rig(unleased_start_seconds=5)
+    first, lease = rig.ask("first", 2), rig.ask("lease", 8)
+    rig.wait(6)
+    rig.engine("a", 0.5, fraction=0.9)
+    rig.ready(first)
+    rig.wait(3)
+    assert states(lease) == "queued"
+    rig.engine("b", 0.5, fraction=0.9)
+    rig.wait(2.1)
+    assert states(lease) == "starting"
+
+
+@pytest.mark.parametrize(("port", "left"), [(None, []), (8000, ["chat"])])
+def test_stillness_ends_a_start_only_if_its_port_is_not_known(port, left):
+    rig = Rig()
+    rig.engine("chat", 2, port=port)
+    rig.wait(61)
+    assert starting(rig) == left
+
+
+@pytest.mark.parametrize(("ticks", "found"), [(2, ["start_raced"]), (200, [])])
+def test_engines_that_are_first_listed_together_raced_if_they_were_launched_together(ticks, found):
+    rig = Rig()
+    for name, gib, start_ticks in (("a", 11, 1), ("b", 2, ticks)):
+        root = rig.process().id._replace(start_ticks=start_ticks)
+        engine = KnownEngine(root, "vllm", name, fraction=0.35, port=1, measures_card=True)
+        rig.listed["0"][replace(rig.process(root), engine=engine)] = gib * GIB
+    rig.wait()
+    assert list(rig.findings()) == found
+    assert all(finding.bytes is None for finding in rig.ledger.findings)
+
+
+def test_a_missing_process_list_does_not_end_a_start():
+    rig = Rig()
+    rig.engine("chat", 2)
+    rig.lists = False
+    rig.wait(1)
+    assert ended(rig) == {}
+
+
+def test_an_engine_that_may_be_a_starting_leases_own_is_not_counted_twice():
+    rig = Rig()
+    rig.ask("chat", 11, holder=None)
+    rig.engine("chat", 0.5)
+    assert rig.available() == 20.5
 
 
 def test_an_engine_whose_wrapper_registers_late_does_not_wait_for_itself():

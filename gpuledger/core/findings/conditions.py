@@ -24,7 +24,7 @@ def current_conditions(table: LeaseTable, board: Board, now: float) -> Iterator[
         if lease.phase.has_claim:
             yield from starts.conditions(lease, table.rules)
     for name, (gpu, lease_id, sentence, times, _) in table.failures.items():
-        message = sentence + (f". That is {times} failures in a row" if times > 1 else "")
+        message = sentence + (f". It has now failed {times} times" if times > 1 else "")
         yield Condition(FindingCode.ENGINE_FAILED, Severity.WARNING, message, gpu, name, lease_id)
     if why := table.store_problem:
         message = f"the store cannot be written, so a restart would lose changes: {why}"

@@ -14,6 +14,7 @@ class UnleasedStart:
     watch: Watch
     share_bytes: int | None  # what its flags ask for
     own_bytes: int  # at the last list
+    stepped_at: float  # when that last changed
     moved_bytes: int = 0  # the neighbours' net change at the last list
     lost_bytes: int | None = None  # that change when it seemed to size its cache
     blocks: bool = True  # leases wait for it, and its share counts as a claim

@@ -11,6 +11,8 @@ import msgspec
 from gpuledger.core.effects import Effect, Found, Measured
 from gpuledger.core.exits import LOOP_SECONDS
 from gpuledger.core.ledger import Ledger
+from gpuledger.core.memory.tracked_gpu import TrackedGpu
+from gpuledger.core.memory.usage import Usage
 from gpuledger.daemon import tenants
 from gpuledger.daemon.store.history import entries, queries
 from gpuledger.daemon.store.records.history import EntryRecord, UseRecord
@@ -57,6 +59,7 @@ class Recorder:
         self._pending = Records()
         self._sampled: dict[str, tuple[float, list[UseRecord] | None]] = {}
         self._sampled_at = float("-inf")
+        self._cached: dict[str, tuple[Usage, list[UseRecord]]] = {}
 
     @property
     def has_pending(self) -> bool:
@@ -97,12 +100,19 @@ class Recorder:
             self._sampled_at = now
             self._sample(ledger, at, now)
 
+    def _uses(self, card: TrackedGpu) -> list[UseRecord]:
+        cached = self._cached.get(card.gpu.uuid)
+        if not cached or cached[0] is not card.usage:
+            cached = self._cached[card.gpu.uuid] = card.usage, tenants.sample(card)
+        return cached[1]
+
     def _sample(self, ledger: Ledger, at: float, now: float) -> None:
         for uuid in self._sampled.keys() - ledger.cards.keys():  # a removed GPU gets a gap
             del self._sampled[uuid]
+            self._cached.pop(uuid, None)
             self._pending.add_sample(_gap(uuid, at))
         for uuid, card in ledger.cards.items():
-            uses = None if card.stale(now) else tenants.sample(card)
+            uses = None if card.stale(now) else self._uses(card)
             then, before = self._sampled.get(uuid, (float("-inf"), None))
             if now - then >= _STILL_SAMPLE_SECONDS or _differ(before, uses):
                 self._sampled[uuid] = now, uses
