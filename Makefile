@@ -13,7 +13,7 @@ WORKERS ?= 6
 PYTEST = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist -p timeout -p hypothesispytest \
 	--numprocesses $(WORKERS) --dist loadgroup
 DEPLOY_TESTS = tests/test_install.py tests/deploy tests/released \
-	$(addprefix tests/monitoring/,test_alerts.py test_dashboards.py test_page.py)
+	$(addprefix tests/monitoring/,test_alerts.py test_dashboards.py test_page.py test_page_events.py)
 
 test: $(VENV)/.test
 	$(PYTEST) $(addprefix --ignore=,$(DEPLOY_TESTS))

@@ -64,7 +64,7 @@ def main() -> None:
             size = f"{path.stat().st_size / MIB:.0f} MiB, {count} samples"
             rig.line(f"the store, with {tenants} tenants in a sample", size)
             rig.line("before any request", f"{peak_rss_mib(host.daemon.pid):.1f} MiB")
-            ask(host, "as the status page asks")
+            ask(host, "600 points and 500 entries")
             ask(host, "the most that may be asked for", points=2000, limit=1000)
 
 

@@ -6,6 +6,8 @@ import stat
 
 from gpuledger.api.errors import SocketDenied
 
+DEFAULT_PORT = 10127  # of the read-only TCP listener
+
 _SHARED_FOLDER = "/run/gpuledger"
 _SOCKET_NAME = "gpuledger.sock"
 _MAX_PATH_BYTES = 107  # sun_path, less its terminator

@@ -212,6 +212,12 @@ class Reservation(TypedDict):
     left_seconds: Public[float | None]
 
 
+class ReservationEvent(Reservation):
+    """A reservation in the event stream, as it is made or ends."""
+
+    ended_because: Sentence[str | None]
+
+
 class Reservations(TypedDict):
     reservations: list[Reservation]
 

@@ -22,7 +22,7 @@ _COMMANDS = {
     "turn": "run a command inside another turn of a running lease",
     "status": "show the ledger",
     "top": "show the ledger, live",
-    "history": "show past turns, refusals and findings",
+    "history": "show past turns, starts, exits, refusals and findings",
     "events": "print the ledger's changes as they happen",
     "explain": "say why an engine failed, from its log",
     "doctor": "say what this node supports, and how to fix what it does not",

@@ -10,10 +10,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from gpuledger.api.documents import Entry, FindingEvent, LeaseState, Status
+from gpuledger.api.documents import Entry, FindingEvent, LeaseState, ReservationEvent, Status
 from gpuledger.cli.arguments import Parser
 from gpuledger.cli.views import entries, rows, tables
 from gpuledger.client import Client, DaemonUnavailable
+from gpuledger.units import format_size
 
 _RETRY_SECONDS = 0.25
 
@@ -47,10 +48,10 @@ def _follow(client: Client) -> Iterator[tuple[_Event, Status]]:
         counts = f"{tables.counted(len(status['leases']), 'lease')} and"
         counts += f" {tables.counted(len(status['findings']), 'open finding')}"
         old = "" if tables.watches_tenants(status) else "; it is too old to send turns and exits"
-        yield ("connected", {"message": f"connected, with {counts}{old}{missed}"}), status
+        hello = "connected", {"message": f"connected, with {counts}{old}{missed}"}
         with contextlib.suppress(DaemonUnavailable):
             for name, data in client.events():
-                yield (name, json.loads(data)), status
+                yield hello if name == "open" else (name, json.loads(data)), status
         yield ("disconnected", {"message": "disconnected; waiting for it to answer again"}), status
         status, missed = _wait_for_daemon(client), "; see `gpuledger history` for what was missed"
 
@@ -77,6 +78,12 @@ def _in_words(name: str, document: Any, status: Status) -> tuple[str, str] | Non
             where = tables.labels(status, [finding["gpu"]]) if finding["gpu"] else "node"
             heading = finding["severity"] if finding["open"] else "cleared"
             return heading, f"{where}: {finding['code']}: {finding['message']}"
+        case "reservation":
+            room: ReservationEvent = document
+            sizes = ", ".join(map(format_size, room["reserved_bytes"].values()))
+            what = f"has ended: {why}" if (why := room["ended_because"]) else f"holds {sizes}"
+            where = tables.labels(status, list(room["reserved_bytes"]))
+            return "reserve", f"{where}: {room['name']} ({room['origin']}) {what}"
         case "entry" if document["kind"] != "refusal":  # the lease's own line gives the refusal
             entry: Entry = document
             where = tables.labels(status, entry["gpus"])

@@ -60,14 +60,15 @@ class Client:
         return self._call(History, "GET", f"/v1/history?{urlencode(_given(query))}")
 
     def events(self) -> Iterator[tuple[str, str]]:
-        """Yield each event's name and JSON, until the daemon closes the stream."""
+        """Yield each event's name and JSON, until the stream ends. The first is `open`, with none."""
         address, kind = self.socket, ""
         connection = _Connection(address, timeout=_SILENCE_SECONDS)
         with contextlib.closing(connection), _translating_errors(address):
-            connection.request("GET", "/v1/events?entries=true")
+            connection.request("GET", "/v1/events?all=true")
             response = connection.getresponse()
             if response.status != 200:
                 _read(response)
+            yield "open", ""
             for line in response:
                 field, _, value = line.decode().rstrip().partition(": ")
                 if field == "event":

@@ -49,6 +49,9 @@ class Events:
                     changed[lease.id] = lease
                 case Found(finding=finding) if self._streams:
                     self._send("finding", msgspec.to_builtins(finding) | {"open": effect.open})
+                case Reserved(entry=room, ended_because=why) if self._streams:
+                    document = views.reservation(ledger, room, now)
+                    self._send("reservation", {**document, "ended_because": why})
                 case _ if self._streams and (entry := entries.of(effect, time.time())):
                     self._send("entry", msgspec.to_builtins(entry))
         for lease in changed.values():

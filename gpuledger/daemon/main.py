@@ -15,6 +15,7 @@ from typing import Any
 import structlog
 
 from gpuledger import __version__
+from gpuledger.api.address import DEFAULT_PORT
 from gpuledger.core.rules import Rules
 from gpuledger.daemon import listeners, logs
 from gpuledger.daemon.clock import TICK_SECONDS
@@ -28,7 +29,7 @@ from gpuledger.daemon.webhook import Webhook
 from gpuledger.linux import proc
 from gpuledger.linux.sdnotify import notify
 
-DEFAULT_LISTEN = ("127.0.0.1", 10127)
+DEFAULT_LISTEN = ("127.0.0.1", DEFAULT_PORT)
 
 # The unit is ordered before Docker, so a slow or hung driver must not delay READY=1 for longer.
 _DRIVER_WAIT_SECONDS = 1

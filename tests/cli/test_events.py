@@ -4,8 +4,6 @@ import json
 import signal
 import subprocess
 
-import psutil
-
 from gpuledger.units import GIB
 from tests.daemon.holders import holder
 from tests.harness import GPULEDGER, until
@@ -15,7 +13,6 @@ from tests.launch.driving import python
 def listening(job, times=1):
     """Wait until it has connected, and has its stream open."""
     until(lambda: job.out.count("connected, with") == times)
-    until(lambda: psutil.Process(job.pid).net_connections("unix"))
     return job
 
 
@@ -43,6 +40,14 @@ def test_each_change_is_a_line_of_text_or_of_json(bench):
     events = [json.loads(line) for line in data.out.split("\n")[:-1]]
     assert {event["event"] for event in events} == {"connected", "lease", "finding", "entry"}
     assert {e["kind"] for e in events if e["event"] == "entry"} == {"turn", "refusal", "exit"}
+
+
+def test_a_reservation_is_shown_as_it_is_made_and_as_it_ends(bench):
+    bench.serve()
+    job = listening(bench.job(GPULEDGER, "events"))
+    bench.client.reserve("room", bench.gpus, bytes=GIB, seconds=0.1)
+    job.sees(r"GPU 0: room \(operator\) holds 1.0 GiB")
+    job.sees("room .* has ended: its time is up")
 
 
 def test_it_follows_the_daemon_through_a_restart_and_ends_quietly_on_ctrl_c(bench):

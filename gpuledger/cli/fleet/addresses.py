@@ -2,11 +2,11 @@
 
 import re
 
+from gpuledger.api.address import DEFAULT_PORT
 from gpuledger.text import read_text
 
 MAX_NODES = 500  # each takes a descriptor, and the usual limit is 1,024
 
-_DEFAULT_PORT = 10127
 _MAX_FILE_BYTES = 1 << 20
 _ADDRESS = re.compile(
     r"(?P<scheme>https?://)?(?P<host>\w[\w.-]{0,252}|\[[0-9a-f:.]{2,45}\])(?::(?P<port>\d{1,5}))?"
@@ -21,7 +21,7 @@ def parse_url(text: str) -> str:
     if not found or not 0 < int(found["port"] or 1) < 1 << 16:
         what = "a name with a user or a password" if "@" in text else repr(text[:80])
         raise ValueError(f"{what} is not an address: write gpu-1, gpu-1:10127 or https://gpu-1/")
-    port = found["port"] or (None if found["scheme"] else _DEFAULT_PORT)
+    port = found["port"] or (None if found["scheme"] else DEFAULT_PORT)
     start = f"{found['scheme'] or 'http://'}{found['host']}".lower()
     return start + (f":{port}" if port else "") + found["path"]
 

@@ -6,14 +6,23 @@ from functools import partial
 from aiohttp import web
 from prometheus_client.exposition import choose_encoder
 
-from gpuledger.api.documents import Entry, FindingEvent, History, LeaseState, Status
+from gpuledger.api.documents import (
+    Entry,
+    FindingEvent,
+    History,
+    LeaseState,
+    ReservationEvent,
+    Status,
+)
 from gpuledger.daemon import views
 from gpuledger.daemon.http import routing
 from gpuledger.daemon.http.requests import EventsQuery, HistoryQuery
 from gpuledger.daemon.http.routing import IS_UNIX, SERVICE, SOCKET_FOLDER, Route, encode, reply
 
 _HEARTBEAT_SECONDS = 15
-_EVENT_TYPES = {"lease": LeaseState, "finding": FindingEvent, "entry": Entry}
+# A 0.1.0 reader may take any event for one of the first two kinds, so the others are opt-in.
+_FIRST_EVENTS = {"lease": LeaseState, "finding": FindingEvent}
+_ALL_EVENTS = _FIRST_EVENTS | {"entry": Entry, "reservation": ReservationEvent}
 
 
 async def status(request: web.Request) -> web.Response:
@@ -32,8 +41,8 @@ async def past(request: web.Request) -> web.StreamResponse:
 
 
 async def events(request: web.Request) -> web.StreamResponse:
-    """Follow changes as server-sent events: `lease`, `finding`, and on request `entry`."""
-    wants_entries = routing.query(request, EventsQuery).entries
+    """Follow changes as server-sent events: `lease` and `finding`, or with `all`, every kind."""
+    kinds = _ALL_EVENTS if routing.query(request, EventsQuery).all else _FIRST_EVENTS
     headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-store"}
     with request.app[SERVICE].events.stream() as stream:
         response = web.StreamResponse(headers=headers)
@@ -48,9 +57,9 @@ async def events(request: web.Request) -> web.StreamResponse:
             if event is None:
                 return response
             name, document = event
-            if name == "entry" and not wants_entries:
+            if name not in kinds:
                 continue
-            data = encode(request, document, _EVENT_TYPES[name])
+            data = encode(request, document, kinds[name])
             await response.write(b"event: %s\ndata: %s\n\n" % (name.encode(), data))
 
 

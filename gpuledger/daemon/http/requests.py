@@ -136,7 +136,7 @@ class ReleaseQuery(Strict):
 
 
 class EventsQuery(Struct):  # not strict: 0.1.0 ignored the query
-    entries: bool = False
+    all: bool = False
 
 
 class HistoryQuery(Strict):

@@ -180,7 +180,7 @@ def test_changes_and_findings_are_streamed_as_events(host):
 def test_history_entries_are_streamed_to_those_who_ask(host):
     with socket.socket(socket.AF_UNIX) as sock, sock.makefile("rb") as lines:
         sock.connect(host.socket)
-        sock.sendall(b"GET /v1/events?entries=true HTTP/1.0\r\n\r\n")
+        sock.sendall(b"GET /v1/events?all=true HTTP/1.0\r\n\r\n")
         next(line for line in lines if line.startswith(b": listening"))
         host.client.release(host.client.create("a", host.gpus, bytes=GIB)["id"])
         entries = (json.loads(next(lines)[6:]) for line in lines if line == b"event: entry\n")
