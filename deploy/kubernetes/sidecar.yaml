@@ -28,6 +28,8 @@ spec:
           restartPolicy: Always
           env:
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           ports:
             - {name: ledger, containerPort: 10127}
           resources:

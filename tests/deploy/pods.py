@@ -1,11 +1,14 @@
 """Runs a pod template's containers in the sandbox, by the kubelet's rules."""
 
 import re
+from pathlib import PurePath
+
+import yaml
 
 from tests.deploy import image
-from tests.deploy.sandbox import Process, passes
+from tests.deploy.sandbox import DEPLOY, Process, passes
 
-NAMESPACE = "team-a"
+NAMESPACE, NODE_NAME = "team-a", "gpu-node-7"
 # What a Service named gpuledger gives to every container that does not opt out.
 _SERVICE_LINKS = {
     "GPULEDGER_SERVICE_HOST": "127.0.0.1",
@@ -14,14 +17,24 @@ _SERVICE_LINKS = {
 }
 
 
-class Pod:
-    """`host_paths` is the node's disk, which its pods share."""
+def manifests(name):
+    """The objects in a shipped example, by kind."""
+    text = (DEPLOY / "kubernetes" / f"{name}.yaml").read_text()
+    return {document["kind"]: document for document in yaml.safe_load_all(text)}
 
-    def __init__(self, sandbox, workload, host_paths):
+
+class Pod:
+    """A pod, or one of a workload's. `host_paths` is the node's disk, which its pods share."""
+
+    def __init__(self, sandbox, workload, host_paths, network=None):
         self.sandbox = sandbox
-        self.name = workload["metadata"]["name"] + "-7d9c4"
-        self.spec = workload["spec"]["template"]["spec"]
-        self.network = sandbox.network(shared_pids=self.spec.get("shareProcessNamespace", False))
+        self.name = workload["metadata"]["name"] + (
+            "-7d9c4" if "template" in workload["spec"] else ""
+        )
+        self.spec = {"initContainers": []} | workload["spec"].get("template", workload)["spec"]
+        shared_pids = self.spec.get("shareProcessNamespace", False)
+        self.network = network or sandbox.network(shared_pids=shared_pids)
+        self.environ = {}  # what the cluster adds to every container's
         self.containers = {
             c["name"]: c for c in self.spec["initContainers"] + self.spec["containers"]
         }
@@ -29,11 +42,14 @@ class Pod:
         self._messages = sandbox.folder()
         self.volumes = {}
         for volume in self.spec["volumes"]:
-            if "hostPath" in volume:
-                folder = host_paths.setdefault(volume["hostPath"]["path"], sandbox.folder())
-            else:
-                folder = sandbox.folder(mode=0o777)
-            self.volumes[volume["name"]] = folder
+            match volume.get("hostPath"):
+                case {"path": path, "type": "File"}:
+                    source = host_paths[str(PurePath(path).parent)] / PurePath(path).name
+                case {"path": path}:
+                    source = host_paths.setdefault(path, sandbox.folder())
+                case _:
+                    source = sandbox.folder(mode=0o777)
+            self.volumes[volume["name"]] = source
 
     def up(self):
         """The init containers in order, and then the others together."""
@@ -67,6 +83,7 @@ class Pod:
 
     def _process(self, container):
         fields = {"metadata.name": self.name, "metadata.namespace": NAMESPACE}
+        fields["spec.nodeName"] = NODE_NAME
         environ = {
             entry["name"]: entry.get("value") or fields[entry["valueFrom"]["fieldRef"]["fieldPath"]]
             for entry in container.get("env", [])
@@ -78,7 +95,7 @@ class Pod:
         ours = "gpuledger" in container["image"]
         process = image.process(command, args) if ours else Process(command + args)
         process.environ |= _SERVICE_LINKS if self.spec.get("enableServiceLinks", True) else {}
-        process.environ |= environ
+        process.environ |= self.environ | environ
 
         security = self.spec["securityContext"] | container.get("securityContext", {})
         if "runAsUser" in security:

@@ -14,7 +14,7 @@ from gpuledger.sim.models import ANY_OTHER_MODEL
 from gpuledger.units import GIB
 from tests import fake_nvml
 from tests.deploy import checks
-from tests.deploy.pods import NAMESPACE, Pod
+from tests.deploy.pods import NAMESPACE, NODE_NAME, Pod, manifests
 from tests.deploy.sandbox import DEPLOY, ROOT, main_process, passes
 from tests.harness import needs_namespaces
 from tests.programs import program
@@ -25,6 +25,7 @@ EVERYTHING = {
     "image": {"repository": "registry.example/gpuledger", "tag": "7", "pullPolicy": "Always"},
     "imagePullSecrets": [{"name": "registry"}],
     "runtimeClassName": "nvidia-cdi",
+    "inspectCluster": False,
     "hostPID": True,
     "hostPaths": {"run": "/srv/gpuledger/run", "state": "/srv/gpuledger/state"},
     "socketGroup": 1000540000,
@@ -32,6 +33,7 @@ EVERYTHING = {
     "extraArgs": ["--reserve=1GiB"],
     "resources": {"limits": {"memory": "1Gi"}},
     "affinity": {"nodeAffinity": None},
+    "pauseLabel": "nvidia.com/gpu.deploy.client",
     "nodeSelector": {"pool": "inference"},
     "tolerations": [{"operator": "Exists"}],
     "priorityClassName": "system-node-critical",
@@ -42,10 +44,13 @@ EVERYTHING = {
     "extraEnv": [{"name": "GPULEDGER_TURN_TIMEOUT", "value": "45m"}],
     "extraVolumes": [{"name": "driver", "hostPath": {"path": "/srv/driver"}}],
     "extraVolumeMounts": [{"name": "driver", "mountPath": "/opt/driver", "readOnly": True}],
+    "policy": {"enabled": True},
     "monitoring": {"enabled": True, "interval": "30s", "labels": {"release": "metrics"}},
 }
 BARE = IMAGE | dict.fromkeys(["affinity", "podSecurityContext", "securityContext", "tolerations"])
 BARE |= {"hostPID": False, "runtimeClassName": ""}
+# An upgrade with --reuse-values has none of the values that came after its release.
+BARE |= dict.fromkeys(["inspectCluster", "pauseLabel", "policy"])
 
 
 def helm(command, values, chart=CHART):
@@ -54,13 +59,13 @@ def helm(command, values, chart=CHART):
 
 
 def render(values=IMAGE, chart=CHART):
-    result = helm("template gpuledger", values, chart)
+    result = helm("template gpuledger --kube-version=1.36.0", values, chart)
     assert result.returncode == 0, result.stderr
     return {document["kind"]: document for document in yaml.safe_load_all(result.stdout)}
 
 
 def example(name):
-    return yaml.safe_load((DEPLOY / "kubernetes" / f"{name}.yaml").read_text())
+    return manifests(name)["Deployment"]
 
 
 def pod_spec(workload):
@@ -80,11 +85,17 @@ def test_the_chart_passes_lint_and_the_schemas(values):
     assert "nvidia.com/gpu" not in str(pod_spec(documents["DaemonSet"])["containers"])
     # There is no schema here for the Prometheus Operator's kinds.
     for kind in documents.keys() - {"PodMonitor", "PrometheusRule"}:
-        validate(documents[kind], "1.25")
+        validate(documents[kind], "1.36" if "AdmissionPolicy" in kind else "1.25")
 
 
 def test_every_option_is_tried():
     assert EVERYTHING.keys() == yaml.safe_load((CHART / "values.yaml").read_text()).keys()
+
+
+def test_the_pause_label_joins_the_node_selector():
+    selector = pod_spec(render(EVERYTHING)["DaemonSet"])["nodeSelector"]
+    assert selector == {"pool": "inference", "nvidia.com/gpu.deploy.client": "true"}
+    assert "nodeSelector" not in pod_spec(render()["DaemonSet"])
 
 
 def test_lint_rejects_a_broken_template(tmp_path):
@@ -96,7 +107,10 @@ def test_lint_rejects_a_broken_template(tmp_path):
     assert "daemonset.yaml" in lint.stdout
 
 
-@pytest.mark.parametrize(("name", "oldest"), [("engine", "1.25"), ("sidecar", "1.29")])
+@pytest.mark.parametrize(
+    ("name", "oldest"),
+    [("engine", "1.25"), ("sidecar", "1.29"), ("labelled", "1.34"), ("dra", "1.34")],
+)
 def test_the_examples_pass_the_schemas_and_a_misspelt_field_does_not(name, oldest):
     workload = example(name)
     validate(workload, oldest)
@@ -110,6 +124,7 @@ def test_the_examples_pass_the_schemas_and_a_misspelt_field_does_not(name, oldes
     [
         ({}, "set image.repository"),
         (IMAGE | {"hostPid": False}, "hostPid"),
+        (IMAGE | {"pauseLabel": "nvidia.com/gpu.deploy.client=true"}, "pauseLabel"),
         (IMAGE | {"socketGroup": "video"}, "socketGroup"),
         (IMAGE | {"monitoring": {"runbookBaseUrl": "git.example/x"}}, "runbookBaseUrl"),
         (IMAGE | {"hostPaths": {"run": "/run"}}, "hostPaths"),  # it would be given to the daemon
@@ -156,7 +171,7 @@ def test_a_base_url_turns_every_alerts_runbook_path_into_a_link(slash):
     ]
 
 
-@pytest.mark.parametrize("name", ["engine", "sidecar"])
+@pytest.mark.parametrize("name", ["engine", "sidecar", "labelled", "dra"])
 def test_start_up_probes_and_rollouts_allow_for_a_whole_turn_in_the_queue(name):
     workload = example(name)
     for container in pod_spec(workload)["containers"]:
@@ -206,7 +221,8 @@ def test_with_every_option_it_serves_and_its_probes_pass_while_the_driver_hangs(
     daemon = Pod(sandbox, workload, {}).up()
     socket = (daemon.volumes["run"] / "gpuledger.sock").stat()
     assert (socket.st_uid, socket.st_gid) == (1000540001, 1000540000)
-    assert checks.client(daemon.volumes["run"]).status()["gpus"][0]["reserve_bytes"] == GIB
+    status = checks.client(daemon.volumes["run"]).status()
+    assert (status["daemon"]["node"], status["gpus"][0]["reserve_bytes"]) == (NODE_NAME, GIB)
 
     fake_nvml.set_faults(sandbox.host.node, hang=True)
     passes(lambda: not daemon.network.get(9400, "/readyz"), daemon.children["gpuledger"])

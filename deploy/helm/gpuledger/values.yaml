@@ -8,6 +8,9 @@ imagePullSecrets: []
 
 # The runtime class that brings NVML into the pod. Use "" if the default runtime does that.
 runtimeClassName: nvidia
+# Whether an install reads the cluster's runtime classes and nodes. It then stops if the runtime class
+# is missing, and finds pauseLabel. Turn it off if you may not read those, or if they come later.
+inspectCluster: true
 # Without it, turns and admission work, but no process is named and every verdict is unknown.
 hostPID: true
 
@@ -33,18 +36,42 @@ resources:
   requests: {cpu: 50m, memory: 128Mi}
   limits: {memory: 512Mi}
 
-# GPU nodes, by the GPU Operator's label or Node Feature Discovery's.
-# Labelling a node gpuledger-paused takes the daemon off it, as a driver upgrade needs.
+# The node label by which the GPU Operator pauses the daemon, for a driver upgrade or a MIG change.
+# It goes into the nodeSelector, which is where the operator looks for pods to wait for. `auto` takes
+# nvidia.com/gpu.deploy.client (operator 26.7), or else nvidia.com/gpu.deploy.dcgm-exporter, if the
+# operator's nodes have it. Use "" for none.
+pauseLabel: auto
+
+# GPU nodes, by the GPU Operator's label or Node Feature Discovery's, unless they are paused.
 affinity:
   nodeAffinity:
     requiredDuringSchedulingIgnoredDuringExecution:
       nodeSelectorTerms:
         - matchExpressions:
             - {key: nvidia.com/gpu.present, operator: In, values: ["true"]}
-            - {key: gpuledger-paused, operator: DoesNotExist}
+            - &by-hand {key: gpuledger-paused, operator: DoesNotExist}
+            # These two take the daemon off a node even where pauseLabel could not be found.
+            - &by-operator
+              key: nvidia.com/gpu.deploy.client
+              operator: NotIn
+              values: &paused [paused-for-driver-upgrade, paused-for-mig-change]
+            - &by-older-operator
+              {key: nvidia.com/gpu.deploy.dcgm-exporter, operator: NotIn, values: *paused}
+        - matchExpressions:
+            - {key: feature.node.kubernetes.io/pci-0302_10de.present, operator: In, values: ["true"]}
+            - *by-hand
+            - *by-operator
+            - *by-older-operator
+        - matchExpressions:
+            - {key: feature.node.kubernetes.io/pci-0300_10de.present, operator: In, values: ["true"]}
+            - *by-hand
+            - *by-operator
+            - *by-older-operator
         - matchExpressions:
             - {key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}
-            - {key: gpuledger-paused, operator: DoesNotExist}
+            - *by-hand
+            - *by-operator
+            - *by-older-operator
 nodeSelector: {}
 tolerations:
   - {key: nvidia.com/gpu, operator: Exists}
@@ -64,6 +91,11 @@ securityContext:
 extraEnv: []
 extraVolumes: []
 extraVolumeMounts: []
+
+policy:
+  # Put the wrapper in front of every pod that is labelled gpuledger/wrap: "true".
+  # Needs Kubernetes 1.36, or 1.34 with MutatingAdmissionPolicy turned on.
+  enabled: false
 
 monitoring:
   # Needs the Prometheus Operator. The three parts below can then be turned off one by one.

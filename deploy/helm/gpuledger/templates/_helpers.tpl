@@ -9,9 +9,14 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 
 {{/* Takes the root context and more labels. */}}
 {{- define "gpuledger.metadata" -}}
+namespace: {{ (first .).Release.Namespace | quote }}
+{{ include "gpuledger.clusterMetadata" . }}
+{{- end }}
+
+{{/* The same, for an object that has no namespace. */}}
+{{- define "gpuledger.clusterMetadata" -}}
 {{- $ := first . -}}
 name: {{ include "gpuledger.name" $ }}
-namespace: {{ $.Release.Namespace | quote }}
 labels:
   {{- include "gpuledger.selector" $ | nindent 2 }}
   app.kubernetes.io/version: {{ $.Chart.AppVersion | quote }}

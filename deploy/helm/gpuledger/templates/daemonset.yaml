@@ -1,5 +1,10 @@
 {{- $ids := dict "runAsUser" 10127 "runAsGroup" (int .Values.socketGroup) }}
 {{- $security := mergeOverwrite $ids (.Values.securityContext | default dict) }}
+{{- include "gpuledger.checkRuntimeClass" . }}
+{{- $nodeSelector := deepCopy (.Values.nodeSelector | default dict) }}
+{{- with include "gpuledger.pauseLabel" . }}
+{{- $_ := set $nodeSelector . "true" }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata: {{- include "gpuledger.metadata" (list . dict) | nindent 2 }}
@@ -21,10 +26,13 @@ spec:
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      {{- range $key := list "hostPID" "runtimeClassName" "priorityClassName" "imagePullSecrets" "affinity" "nodeSelector" "tolerations" }}
+      {{- range $key := list "hostPID" "runtimeClassName" "priorityClassName" "imagePullSecrets" "affinity" "tolerations" }}
       {{- with get $.Values $key }}
       {{- dict $key . | toYaml | nindent 6 }}
       {{- end }}
+      {{- end }}
+      {{- with $nodeSelector }}
+      nodeSelector: {{- toYaml . | nindent 8 }}
       {{- end }}
       securityContext: {{- .Values.podSecurityContext | default dict | toYaml | nindent 8 }}
       automountServiceAccountToken: false
@@ -58,6 +66,8 @@ spec:
           env:
             # NVML for every GPU, without taking one from the scheduler.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - name: NODE_NAME
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
