@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-deploy lint soak bench
+.PHONY: demo test test-deploy test-control-plane lint soak bench
 
 demo: $(VENV)/.base
 	$(BIN)/gpuledger demo
@@ -16,11 +16,16 @@ DEPLOY_TESTS = tests/test_install.py tests/deploy tests/released \
 	$(addprefix tests/monitoring/,test_alerts.py test_dashboards.py test_page.py test_page_events.py)
 
 test: $(VENV)/.test
-	$(PYTEST) $(addprefix --ignore=,$(DEPLOY_TESTS))
+	$(PYTEST) $(addprefix --ignore=,$(DEPLOY_TESTS) tests/control_plane)
 
 test-deploy: WORKERS = 3
 test-deploy: $(VENV)/.test
 	$(PYTEST) $(DEPLOY_TESTS)
+
+# In one process, as the tests share a control plane.
+test-control-plane: WORKERS = 0
+test-control-plane: $(VENV)/.test
+	$(PYTEST) tests/control_plane
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -9,18 +9,19 @@ import json
 import shutil
 import subprocess
 
+from tests.control_plane.plane import ControlPlane, client_variables
 from tests.platforms import docker, supplies
 from tests.platforms.node import CARD, CARD_ON_DISK, GUEST, SCRATCH, Disk, Node
 from tests.platforms.processes import Failed, Server, eventually, run
 from tests.platforms.supplies import LOGS
 
 NODE_NAME = "kubernetes"
+PAUSE_LABEL = "nvidia.com/gpu.deploy.client"
 _BIN = supplies.PROGRAMS.path / "bin"
 _HOME = SCRATCH / "control-plane"
-_KUBECONFIG, _CERTIFICATE, _KEY = (_HOME / name for name in ("kubeconfig", "cert.pem", "key.pem"))
 # These networks exist only in the suite's own namespace.
 _API_ADDRESS, _NODE_ADDRESS = "10.200.0.1", "10.200.0.2"
-_SERVICES, _PODS = "10.201.0.0/24", "10.202.0.0/24"
+_PODS = "10.202.0.0/24"
 
 _KERNEL_OPTIONS = (
     "root=/dev/nvme0n1 rootwait rw console=ttyS0"
@@ -97,8 +98,7 @@ def apply(*objects):
 
 
 def _client(program, *arguments, **options):
-    variables = {"HOME": _HOME, "KUBECONFIG": _KUBECONFIG}
-    return run(_BIN / program, *arguments, env=variables, **options)
+    return run(_BIN / program, *arguments, env=client_variables(_HOME), **options)
 
 
 class VirtualMachine:
@@ -144,12 +144,12 @@ class VirtualMachine:
 def started(docker_node):
     """The cluster, with the images that Docker has built. Yields its node."""
     _make_network()
-    _make_credentials()
-    disk = _make_disk(docker_node)
-    with contextlib.ExitStack() as stack:
-        _start_control_plane(stack)
+    _HOME.mkdir(parents=True)
+    with ControlPlane(_BIN.joinpath, _HOME, LOGS, _API_ADDRESS) as plane:
+        disk = _make_disk(docker_node, plane)
+        plane.start()
         node = VirtualMachine(disk)
-        stack.enter_context(node.qemu)
+        plane.enter_context(node.qemu)
         _add_gpu(node)
         yield node
         (LOGS / f"{NODE_NAME}-events.log").write_text(kubectl("events", "--all-namespaces"))
@@ -165,70 +165,13 @@ def _make_network():
     run("ip", "-batch", "-", input=script)
 
 
-def _make_credentials():
-    """One self-signed certificate is the authority, the API server and every client."""
-    _HOME.mkdir(parents=True)
-    run(
-        *("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-days", "2"),
-        *("-keyout", _KEY, "-out", _CERTIFICATE, "-subj", "/CN=tests/O=system:masters"),
-        *("-addext", f"subjectAltName=IP:{_API_ADDRESS}"),
-    )
-    server = f"--server=https://{_API_ADDRESS}:6443"
-    for arguments in (
-        ("set-cluster", "tests", server, f"--certificate-authority={_CERTIFICATE}"),
-        (
-            "set-credentials",
-            "tests",
-            f"--client-certificate={_CERTIFICATE}",
-            f"--client-key={_KEY}",
-        ),
-    ):
-        kubectl("config", *arguments, "--embed-certs")
-    kubectl("config", "set-context", "tests", "--cluster=tests", "--user=tests")
-    kubectl("config", "use-context", "tests")
-
-
-def _start_control_plane(stack):
-    def start(program, *arguments):
-        return stack.enter_context(Server(program, [_BIN / program, *arguments], cwd=_HOME))
-
-    start("etcd", "--unsafe-no-fsync")
-    api_server = start(
-        "kube-apiserver",
-        "--etcd-servers=http://127.0.0.1:2379",
-        f"--bind-address={_API_ADDRESS}",
-        f"--advertise-address={_API_ADDRESS}",
-        f"--service-cluster-ip-range={_SERVICES}",
-        "--authorization-mode=RBAC",
-        "--kubelet-preferred-address-types=InternalIP",
-        "--service-account-issuer=tests",
-        f"--service-account-key-file={_CERTIFICATE}",
-        f"--service-account-signing-key-file={_KEY}",
-        f"--client-ca-file={_CERTIFICATE}",
-        f"--tls-cert-file={_CERTIFICATE}",
-        f"--tls-private-key-file={_KEY}",
-        f"--kubelet-client-certificate={_CERTIFICATE}",
-        f"--kubelet-client-key={_KEY}",
-    )
-    eventually(lambda: kubectl("get", "--raw=/readyz"), unless_dead=api_server)
-    client = (f"--kubeconfig={_KUBECONFIG}", "--leader-elect=false", "--secure-port=0")
-    start("kube-scheduler", *client)
-    start(
-        "kube-controller-manager",
-        *client,
-        f"--root-ca-file={_CERTIFICATE}",
-        f"--service-account-private-key-file={_KEY}",
-        "--node-monitor-grace-period=1h",
-    )
-
-
-def _make_disk(docker_node):
+def _make_disk(docker_node, plane):
     disk = Disk(NODE_NAME)
     _load_images(docker_node, disk)
     disk.copy(_BIN / "kubelet", "/usr/bin/kubelet")
     disk.copy(GUEST / "serial-shell", "/usr/bin/serial-shell")
-    disk.copy(_KUBECONFIG, "/etc/kubernetes/kubeconfig")
-    disk.copy(_CERTIFICATE, "/etc/kubernetes/cert.pem")
+    for path in (plane.kubeconfig, plane.certificate, plane.key):
+        disk.copy(path, f"/etc/kubernetes/{path.name}")
     disk.write("/etc/kubernetes/kubelet.json", json.dumps(_KUBELET))
     disk.write("/etc/containerd/config.toml", _CONTAINERD)
     disk.write("/etc/cni/net.d/pods.conflist", json.dumps(_POD_NETWORK))
@@ -251,10 +194,11 @@ def _load_images(docker_node, disk):
 
 
 def _add_gpu(node):
-    """Do what NVIDIA's operator would: a runtime class, and time-slicing replicas of the card."""
+    """Do what NVIDIA's operator would: a runtime class, a label, and time-slicing replicas."""
     runtime_class = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
     apply(runtime_class | {"metadata": {"name": "nvidia"}})
     ready = ("wait", f"node/{NODE_NAME}", "--for=condition=Ready", "--timeout=1m")
     eventually(lambda: kubectl(*ready), unless_dead=node.qemu)
+    kubectl("label", "node", NODE_NAME, f"{PAUSE_LABEL}=true")
     replicas = json.dumps({"status": {"capacity": {"nvidia.com/gpu": "4"}}})
     kubectl("patch", "node", NODE_NAME, "--subresource=status", "--patch", replicas)

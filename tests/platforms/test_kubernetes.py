@@ -7,7 +7,7 @@ import yaml
 
 from tests.platforms import cluster, docker, race
 from tests.platforms.cluster import apply, helm, kubectl
-from tests.platforms.processes import PATIENCE_SECONDS, eventually
+from tests.platforms.processes import PATIENCE_SECONDS, Failed, eventually
 from tests.platforms.supplies import REPOSITORY
 
 CHART = REPOSITORY / "deploy" / "helm" / "gpuledger"
@@ -28,6 +28,7 @@ class Chart(race.Platform):
         helm(
             *("upgrade", "--install", "gpuledger", CHART, "-n", "gpuledger", "--create-namespace"),
             f"--set=image.repository={docker.GPULEDGER.partition(':')[0]}",
+            "--set=policy.enabled=true",
             *options,
         )
         kubectl("rollout", "status", "-n", "gpuledger", "daemonset/gpuledger", WAIT)
@@ -35,9 +36,12 @@ class Chart(race.Platform):
     def start(self, *names, protected=True):
         apply(*(self._deployment(name, protected) for name in names))
 
+    def _copy(self, example, name):
+        text = (EXAMPLES / f"{example}.yaml").read_text()
+        return yaml.safe_load(text.replace("chat", name).replace("0.35", str(SHARES[name])))
+
     def _deployment(self, name, protected):
-        example = (EXAMPLES / "engine.yaml").read_text()
-        copy = yaml.safe_load(example.replace("chat", name).replace("0.35", str(SHARES[name])))
+        copy = self._copy("engine", name)
         if not protected:
             (engine,) = copy["spec"]["template"]["spec"]["containers"]
             engine["env"].append({"name": "GPULEDGER_DISABLE", "value": "1"})
@@ -55,6 +59,16 @@ class Chart(race.Platform):
         """With curl, as Python takes long to start under emulation."""
         curl = "curl --silent --fail --unix-socket gpuledger.sock http://localhost/v1/status"
         return json.loads(self.node.run(f"cd {self.socket_folder}; {curl}"))
+
+
+class Labelled(Chart):
+    """Stock Deployments, which the policy wraps. Unprotected, they have no label."""
+
+    def _deployment(self, name, protected):
+        copy = self._copy("labelled", name)
+        if not protected:
+            del copy["spec"]["template"]["metadata"]["labels"]["gpuledger/wrap"]
+        return copy
 
 
 class Sidecar(Chart):
@@ -96,6 +110,25 @@ def test_the_race_under_kubernetes(chart, report):
         f"default/{pod['metadata']['labels']['app']}": f"pod {pod['metadata']['uid']}"
         for pod in pods()
     }
+
+
+def test_labelled_deployments_race_and_keep_their_leases_through_the_operators_pause(chart, report):
+    labelled = Labelled(chart.node)
+    race.check(labelled, report)
+    before = chart.running(*race.NAMES)
+    assert {x["labels"]["pod"] for x in before.values()} == {x["metadata"]["name"] for x in pods()}
+    assert chart.status()["daemon"]["node"] == cluster.NODE_NAME
+
+    (daemon,) = pods("-n", "gpuledger")
+    assert daemon["spec"]["nodeSelector"] == {cluster.PAUSE_LABEL: "true"}
+    label = ("label", "node", cluster.NODE_NAME, "--overwrite")
+    kubectl(*label, f"{cluster.PAUSE_LABEL}=paused-for-driver-upgrade")
+    eventually(lambda: not pods("-n", "gpuledger"))
+    with pytest.raises(Failed):
+        chart.status()
+    kubectl(*label, f"{cluster.PAUSE_LABEL}=true")
+    assert race.identities(chart.running(*race.NAMES)) == race.identities(before)
+    assert [x["status"]["containerStatuses"][0]["restartCount"] for x in pods()] == [0, 0]
 
 
 def test_a_lease_outlives_the_daemons_pod_and_ends_with_its_own(chart):

@@ -1,0 +1,193 @@
+"""Reading a container's size from its ResourceClaim, with its pod's own token."""
+
+import contextlib
+import http.server
+import json
+import socket
+import ssl
+import threading
+
+import pytest
+
+from gpuledger.errors import CommandError, Failure
+from gpuledger.launch import resource_claim
+from gpuledger.launch.resource_claim import DRIVER, claimed_size
+from gpuledger.units import GIB, HEADROOM_BYTES, MIB
+from tests.control_plane.claims import engine, grant_rights, may
+from tests.control_plane.cluster import named, pod_of
+from tests.control_plane.plane import ControlPlane
+from tests.fake_nvml.profiles import REAL_CARDS
+from tests.harness import free_port
+
+H100 = REAL_CARDS["h100"]
+
+
+@pytest.fixture
+def place(cluster, tmp_path, monkeypatch):
+    """Creates objects, and waits for their pod's place. Gives the environment of that pod."""
+    monkeypatch.setattr(resource_claim, "SERVICE_ACCOUNT", tmp_path)
+
+    def place(*objects, without=None, shared=True):
+        cluster.add_dra_node("a", H100, H100, shared=shared)
+        grant_rights(cluster, without)
+        cluster.create(*objects)
+        (pod,) = cluster.placed(1)
+        return cluster.credentials(pod, tmp_path)
+
+    return place
+
+
+def allocated_bytes(environ):
+    return claimed_size(environ).bytes + HEADROOM_BYTES
+
+
+def refusal(environ):
+    with pytest.raises(CommandError) as caught:
+        claimed_size(environ)
+    return str(caught.value)
+
+
+def request(memory, **fields):
+    return {"deviceClassName": DRIVER, "capacity": {"requests": {"memory": memory}}} | fields
+
+
+def pod_with_claim(requests, **uses):
+    """A claim that comes from no template, and a pod with a container for each list of uses."""
+    claim = named("resource.k8s.io/v1", "ResourceClaim", "own")
+    claim["spec"] = {"devices": {"requests": requests}}
+    pod = pod_of(engine("chat")[1])
+    pod["spec"]["resourceClaims"] = [{"name": "gpu", "resourceClaimName": "own"}]
+    pod["spec"]["containers"] = [
+        {"name": name, "image": "registry.example/engine", "resources": {"claims": claims}}
+        for name, claims in uses.items()
+    ]
+    return claim, pod
+
+
+@pytest.mark.parametrize(
+    ("memory", "size_bytes"),
+    [
+        ("12Gi", 12 * GIB),
+        ("2.5Gi", 2560 * MIB),
+        ("12G", 11445 * MIB),  # rounded up to the device's step
+        ("12e9", 11445 * MIB),
+        ("32768M", 32_768_000_000),
+        ("32768e6", 32_768_000_000),
+    ],
+)
+def test_the_size_is_the_allocation_less_the_headroom(place, memory, size_bytes):
+    assert allocated_bytes(place(*engine("chat", memory))) == size_bytes
+
+
+def test_a_claim_that_asks_for_no_size_gets_the_card(place):
+    requests = [{"name": "gpu", "exactly": {"deviceClassName": DRIVER}}]
+    environ = place(*pod_with_claim(requests, vllm=[{"name": "gpu"}], proxy=[]))
+    assert allocated_bytes(environ) == H100.total_mib * MIB
+
+
+def test_each_container_reads_its_own_requests(place):
+    choices = [request("500Gi", name="large"), request("7Gi", name="small")]
+    requests = [
+        {"name": "first", "exactly": request("20Gi")},
+        {"name": "second", "firstAvailable": choices},
+    ]
+    uses = {name: [{"name": "gpu", "request": name}] for name in ("first", "second")}
+    environ = place(*pod_with_claim(requests, **uses, both=[{"name": "gpu"}], proxy=[]))
+    for name, size_gib in {"first": 20, "second": 7, "both": 27}.items():
+        assert allocated_bytes(environ | {"CONTAINER_NAME": name}) == size_gib * GIB
+    assert "container proxy has no GPU" in refusal(environ | {"CONTAINER_NAME": "proxy"})
+    for unclear in ({}, {"CONTAINER_NAME": "third"}):
+        assert "set CONTAINER_NAME to one of first, second, both" in refusal(environ | unclear)
+
+
+def test_a_claim_on_two_gpus_gives_the_size_on_each(place):
+    requests = [{"name": "gpu", "exactly": request("20Gi", count=2)}]
+    claim, pod = pod_with_claim(requests, vllm=[{"name": "gpu"}])
+    # Without this, the scheduler may put both shares on one GPU.
+    claim["spec"]["devices"]["constraints"] = [{"distinctAttribute": f"{DRIVER}/uuid"}]
+    assert allocated_bytes(place(claim, pod)) == 20 * GIB
+
+
+def test_with_no_claim_it_says_so(place):
+    _, pod = pod_with_claim([], vllm=[])
+    del pod["spec"]["resourceClaims"]
+    assert "container vllm has no GPU from a ResourceClaim: give it one" in refusal(place(pod))
+
+
+def test_a_driver_that_shares_no_gpu_is_named(place):
+    assert "--consumable-shares=memory" in refusal(place(*engine("chat"), shared=False))
+
+
+def test_a_claim_with_no_room_for_the_context_is_refused(place):
+    assert "has 1.5 GiB, and the CUDA context" in refusal(place(*engine("chat", "1536Mi")))
+
+
+@pytest.mark.parametrize("resource", ["pods", "resourceclaims"])
+def test_each_right_in_the_example_is_needed(place, cluster, resource):
+    words = f"{cluster.namespace}/gpuledger-engine may not get {resource}: bind it to the Role"
+    assert words in refusal(place(*engine("chat"), without=resource))
+
+
+def test_the_example_cannot_list_or_change_anything(cluster):
+    grant_rights(cluster)
+    for group, resource in (("", "pods"), ("resource.k8s.io", "resourceclaims")):
+        assert not any(may(cluster, verb, group, resource) for verb in ("list", "patch", "delete"))
+
+
+def test_outside_a_pod_or_with_no_token_it_says_so(place, tmp_path):
+    environ = place(*engine("chat"))
+    assert "works only in a Kubernetes pod" in refusal({})
+    (tmp_path / "token").write_text("not.a.token")
+    assert "automountServiceAccountToken: true" in refusal(environ)
+    (tmp_path / "token").unlink()
+    assert "automountServiceAccountToken: true" in refusal(environ)
+
+
+def test_an_api_server_that_is_down_hung_or_not_the_clusters_own_is_named(place, cluster, tmp_path):
+    def unreachable(port):
+        with pytest.raises(Failure) as caught:
+            claimed_size(environ | {"KUBERNETES_SERVICE_PORT": str(port)}, patience_seconds=1)
+        (line,) = caught.value.lines
+        assert caught.value.status == 69
+        assert f"the API server at 127.0.0.1:{port} within 1 s" in line
+        return line
+
+    environ = place(*engine("chat"))
+    assert "refused" in unreachable(free_port())
+    with socket.create_server(("127.0.0.1", 0)) as hung:
+        assert "timed out" in unreachable(hung.getsockname()[1])
+    (other := tmp_path / "other").mkdir()
+    stranger = ControlPlane(None, other, other)
+    (tmp_path / "ca.crt").write_text(stranger.certificate.read_text())
+    assert "CERTIFICATE_VERIFY_FAILED" in unreachable(cluster.plane.port)
+
+
+@contextlib.contextmanager
+def failing_first(plane, replies):
+    """A server that gives these replies, and then the API server's. Gives its variables."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, body = replies.pop(0) if replies else plane.request("GET", self.path)[:2]
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(plane.certificate, plane.key)
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield {"KUBERNETES_SERVICE_PORT": str(server.server_port)}
+        finally:
+            server.shutdown()
+
+
+def test_a_busy_api_server_is_asked_again_and_a_wrong_answer_is_not_believed(place, plane):
+    environ = place(*engine("chat"))
+    with failing_first(plane, [(503, {}), (429, {})]) as variables:
+        assert allocated_bytes(environ | variables) == 12 * GIB
+    with failing_first(plane, [(200, ["a pod"]), (404, {})]) as variables:
+        assert "does not answer as a Kubernetes API server does" in refusal(environ | variables)
+        assert "answered 404 for pods/chat-" in refusal(environ | variables)
