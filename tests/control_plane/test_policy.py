@@ -90,6 +90,11 @@ def test_a_pod_with_nothing_but_a_command_is_wrapped(cluster):
     assert options(admitted(cluster, pod).body)
 
 
+def test_an_argument_that_only_names_gpuledger_is_no_wrapper(cluster):
+    pod = pod_of(stock(command=["vllm", "serve"], args=["m", "--download-dir", "/data/gpuledger"]))
+    assert options(admitted(cluster, pod).body)
+
+
 def test_annotations_choose_the_container_and_add_options(cluster):
     annotations = {
         "gpuledger/container": "vllm",

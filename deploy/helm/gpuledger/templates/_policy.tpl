@@ -18,8 +18,8 @@ They follow `pod`: a Pod, or a workload's pod template.
   expression: variables.candidates[0]
 - name: isWrapped
   expression: >-
-    variables.candidates.exists(c, (c.?command.orValue([]) + c.?args.orValue([])).exists(word,
-      word.matches('gpuledger[.]pyz|(^|[/ ])gpuledger( run |$)')))
+    variables.candidates.exists(c,
+      (c.?command.orValue([]) + c.?args.orValue([])).join(' ').matches('gpuledger([.]pyz)?\\s+run\\s'))
 - name: security
   expression: >-
     namespaceObject.metadata.?labels[?'pod-security.kubernetes.io/enforce'].orValue('privileged')
