@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from gpuledger.engines.messages import StartStage, unknown, vllm
+from gpuledger.engines.messages import StartStage, libraries, sglang, unknown, vllm
 from gpuledger.explain.diagnosis import levers, spill
 from gpuledger.explain.diagnosis.evidence import Evidence, movements, names
 from gpuledger.explain.log.starts import LoggedStart
 from gpuledger.explain.report import gib, steps, table, wrap
 
+_KILLS = (vllm.WORKER_VANISHED, sglang.CHILD_KILLED, libraries.KILLED)
 _LOOK_FOR_A_KILL = "look for a kill by the host's OOM killer (`dmesg`) or by a probe"
 
 
@@ -40,11 +41,15 @@ def lines(case: Evidence, width: int) -> list[str]:
     figures = case.figures
     outcome = "started" if case.start.is_ready else "was still starting where its lines end"
     sentences = [f"{case.start.name or 'The engine'} {outcome}."]
-    if tokens := figures.get("kv_cache_tokens"):
-        # Tokens over length is wrong for a model with sliding windows or state layers.
-        concurrency, length = figures.get("concurrency"), figures.get("max_model_len")
-        requests = f": {concurrency:.2f} requests of {length:,}" if concurrency and length else ""
-        sentences.append(f"Its KV cache holds {tokens:,} tokens{requests}.")
+    # Tokens over length is not the concurrency of a model with sliding windows or state layers.
+    tokens, concurrency, length = map(
+        figures.get, ("kv_cache_tokens", "concurrency", "max_model_len")
+    )
+    holds = [f"{tokens:,} tokens"] if tokens else []
+    if concurrency and length:
+        holds.append(f"{concurrency:.2f} requests of {length:,}")
+    if holds:
+        sentences.append(f"Its KV cache holds {': '.join(holds)}.")
     sentences += filter(None, [case.fullest_sentence(), *_warnings(case)])
     return (
         wrap(" ".join(sentences), width) + table(case.budget_rows()) + steps(_advice(case), width)
@@ -84,15 +89,15 @@ def remark(start: LoggedStart) -> str:
     if not start.death:
         return ""
     died = f"{who} died after it had started, with no GPU memory error"
-    if start.death.message is vllm.WORKER_VANISHED:
-        return f"{died}: `{start.death.quote}` A worker vanished, so {_LOOK_FOR_A_KILL}."
+    if start.death.message in _KILLS:
+        return f"{died}: `{start.death.quote}` A process vanished, so {_LOOK_FOR_A_KILL}."
     return f"{died}: `{(start.exception or start.death).quote}`"
 
 
 def _unexplained(start: LoggedStart, who: str) -> str:
     failed = f"{who} failed to start, but the log shows no GPU memory error"
-    if start.death and start.death.message is vllm.WORKER_VANISHED:
-        return f"{failed}. A worker vanished, so {_LOOK_FOR_A_KILL}."
+    if start.death and start.death.message in _KILLS:
+        return f"{failed}. A process vanished, so {_LOOK_FOR_A_KILL}."
     if last_words := start.exception or start.death:
         return f"{failed}: `{last_words.quote}`"
     if start.stage is StartStage.UNKNOWN:

@@ -57,6 +57,7 @@ TERMINATED = slog(
     "sched.go:40",
     "ERROR",
 )
+RETRYING = "compute buffer allocation failed, retrying without pipeline parallelism"
 TRT = "[04/17/2025-21:05:30] [TRT-LLM] [E]"
 
 # name: (log, its one failure's kind, what the answer must say)
@@ -152,6 +153,51 @@ FAILURES = {
         lines(frame("generate_segments"), "RuntimeError: CUDA failed with error out of memory"),
         "oom_serving",
         ["while serving", "beam_size"],
+    ),
+    "ollama, no line from the allocator": (
+        lines("llama-server process has terminated: error loading model: unable to allocate ROCm0"),
+        "oom_loading",
+        ["while loading weights", "num_gpu"],
+    ),
+    "ollama, only its runner's lines": (
+        lines(MALLOC, '[GIN] 2025/04/17 - 21:05:30 | 500 | 2.1s | ::1 | POST "/api/generate"'),
+        "oom_serving",
+        ["OLLAMA_GPU_OVERHEAD"],
+    ),
+    "llama, a buffer for a request": (
+        lines(*load(41), LISTENING, MALLOC, "graph_reserve: failed to allocate compute buffers"),
+        "oom_serving",
+        ["while serving"],
+    ),
+    "llama, a failed retry": (
+        lines(*load(41), MALLOC, RETRYING, MALLOC),
+        "oom_warmup",
+        ["--ubatch-size"],
+    ),
+    "tensorrt, building the model": (
+        lines(f"{TRT} Failed to initialize executor", frame("_load_model"), oom()),
+        "oom_loading",
+        ["while loading weights"],
+    ),
+    "tensorrt, under Triton": (
+        lines(
+            f"error when creating modelInstanceState: {TRT} CUDA runtime error in f: out of memory"
+        ),
+        "oom_loading",
+        ["2. Run fewer sequences at once, with a lower --max_batch_size"],
+    ),
+    "tgi, the router's line": (
+        lines("Unable to warmup model: Allocation would exceed allowed memory. Requested : 2 GiB"),
+        "oom_warmup",
+        ["2.00 GiB more", "--max-batch-prefill-tokens"],
+    ),
+    "whisper, encoding": (
+        lines(
+            '  File "faster_whisper/transcribe.py", line 9, in encode',
+            "RuntimeError: CUDA failed with error out of memory",
+        ),
+        "oom_serving",
+        ["while serving"],
     ),
     "rocm": (
         lines(

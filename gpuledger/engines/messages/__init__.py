@@ -10,4 +10,10 @@ from gpuledger.engines.messages.message import Message, Role, StartStage
 VLLM, SGLANG, LLAMA, OLLAMA = "vLLM", "SGLang", "llama.cpp", "Ollama"
 TENSORRT, TGI, CTRANSLATE2 = "TensorRT-LLM", "TGI", "CTranslate2"
 
+# Marks a line in which vLLM or SGLang quotes a request or an answer, which may say anything.
+QUOTES_A_CLIENT = (
+    r"Received request \S+ prompt:|Request \S+ details: prompt:|Generated response \S+"
+    r"|(?:Receive|Finish): obj="
+)
+
 __all__ = ["Message", "Role", "StartStage"]

@@ -24,6 +24,10 @@ _PYTORCH = (
     r"and <<idle_bytes>> is reserved by PyTorch but unallocated",
 )
 
+KILLED = died(
+    StartStage.UNKNOWN, "Killed", only_after=r": line \d{1,6}: \d{1,9}"
+)  # a shell says so
+
 MESSAGES = (
     oom(
         StartStage.UNKNOWN,
@@ -37,6 +41,7 @@ MESSAGES = (
         *_PYTORCH,
         library=ROCM,
     ),
+    oom(StartStage.UNKNOWN, "would exceed allowed memory", r"Requested : <<tried_bytes>>"),
     oom(StartStage.UNKNOWN, "CUDA runtime error", only_if=r".{0,300}?: out of memory"),
     oom(StartStage.UNKNOWN, "Requested amount of GPU memory", r"^\D{1,40} \(<<tried_bytes>>\)"),
     oom(
@@ -47,11 +52,13 @@ MESSAGES = (
     ),
     place(
         StartStage.LOADING,
-        ", in load_model|, in load_weights|, in from_pretrained|, in load_state_dict",
+        ", in load_model|, in load_weights|, in from_pretrained|, in load_state_dict"
+        "|, in _load_model|, in make_layers|, in create_weights|, in process_weights_after_loading",
     ),
     Message(Role.EXCEPTION, StartStage.UNKNOWN, "Error:|Exception:|CUDA error:"),
     stopping("KeyboardInterrupt"),
     died(StartStage.UNKNOWN, "Segmentation fault|(core dumped)|[Errno 98]"),
+    KILLED,
 )
 
 

@@ -14,14 +14,14 @@ from gpuledger.engines.messages.message import (
 
 ARGUMENTS = opens(
     StartStage.CONFIGURED,
-    "server_args=ServerArgs(",
-    r"\bmodel_path='(?P<model>[^']{1,200})'",
-    r"mem_fraction_static=<<fraction>>[,)]",
-    r"max_running_requests=<<max_num_seqs>>[,)]",
-    r"\btp_size=<<tensor_parallel_size>>[,)]",
-    r"disable_cuda_graph=(?P<eager>True)",
-    r"\bquantization='?(?!None)(?P<quantization>[\w-]{1,40})",
-    r"kv_cache_dtype='?(?P<kv_dtype>fp8)",
+    "server_args=ServerArgs(|server_args={'",
+    r"\bmodel_path(?:=|':)'(?P<model>[^']{1,200})'",
+    r"mem_fraction_static(?:=|':)<<fraction>>[,})]",
+    r"max_running_requests(?:=|':)<<max_num_seqs>>[,})]",
+    r"\btp_size(?:=|':)<<tensor_parallel_size>>[,})]",
+    r"disable_cuda_graph(?:=|':)(?P<eager>True)",
+    r"\bquantization(?:=|':)'?(?!None)(?P<quantization>[\w-]{1,40})",
+    r"kv_cache_dtype(?:=|':)'?(?P<kv_dtype>fp8)",
 )
 BEGUN = progress(StartStage.BEGUN, "Init torch distributed begin")
 # A rank may have several pools: a draft model's, or a sliding window's.
@@ -33,6 +33,8 @@ POOL = progress(
     r"|K size: <<kv_cache_bytes>>, V size: <<kv_cache_bytes>>)",
     is_pool=True,
 )
+# Its helpers, such as compilers, also end with other codes while it runs on.
+CHILD_KILLED = died(StartStage.UNKNOWN, "Child process unexpectedly failed", only_if=r"\D{1,60}9\.")
 READY = progress(StartStage.SERVING, "The server is fired up")
 
 MESSAGES = (
@@ -58,8 +60,10 @@ MESSAGES = (
     POOL,
     READY,
     traffic("Decode batch", r"req: <<running_requests>>,"),
+    traffic("Decode out of memory happened"),  # it puts requests back in the queue, and goes on
     failure(
-        "Loaded weights leave no GPU memory|Not enough memory. Please try to increase",
+        "Loaded weights leave no GPU memory|Not enough memory. Please try to increase"
+        "|is larger than the profiled value -",
         r"under --mem-fraction-static=<<fraction>>",
         r"Raise --mem-fraction-static above <<least_fraction>>",
         error="no_kv_memory",
@@ -70,6 +74,7 @@ MESSAGES = (
     place(StartStage.SERVING, ", in event_loop_normal|, in event_loop_overlap"),
     place(StartStage.ASLEEP, ", in resume_memory_occupation", is_late=True),
     stopping("SIGTERM received"),
+    CHILD_KILLED,
     died(
         StartStage.UNKNOWN,
         "Scheduler hit an exception|Received sigquit from a child|Watchdog timeout",

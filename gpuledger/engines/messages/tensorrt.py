@@ -14,10 +14,12 @@ def _not_created(stage: StartStage, *components: str) -> Message:
 
 
 MESSAGES = (
-    sign("[TRT-LLM]|[TensorRT-LLM]|-packages/tensorrt_llm/"),
+    sign("[TRT-LLM]|[TensorRT-LLM]|-packages/tensorrt_llm/|/cpp/tensorrt_llm/"),
+    # The weights and the buffers for the largest batch both follow this line.
     progress(
-        StartStage.LOADING, "Loaded engine size", r"^\D{1,30}: <<weights_bytes>>", is_common=True
+        StartStage.BEGUN, "Loaded engine size", r"^\D{1,30}: <<weights_bytes>>", is_common=True
     ),
+    progress(StartStage.PROFILING, "for execution context memory"),
     progress(
         StartStage.CACHING,
         "Memory usage when calculating max tokens",
@@ -41,8 +43,10 @@ MESSAGES = (
     ),
     _not_created(StartStage.CACHING, "KV cache"),
     _not_created(StartStage.WARMING, "Additional executor resources"),
-    place(StartStage.LOADING, "load_single_module"),
-    place(StartStage.LOADING, "Failed to deserialize cuda engine", is_late=True),
+    place(StartStage.BEGUN, "when creating modelInstanceState"),
+    place(StartStage.BEGUN, ", in from_dir", is_common=True),
+    place(StartStage.LOADING, "load_single_module|Loading weights concurrently"),
+    place(StartStage.LOADING, "Failed to deserialize cuda engine|[safeDeserialize.", is_late=True),
     place(StartStage.CACHING, "Manager::allocatePools", is_late=True),
     place(StartStage.CAPTURING, ", in _run_cuda_graph_warmup|, in _capture_generation_cuda_graphs"),
     place(StartStage.SERVING, ", in _executor_loop|Encountered an error in forward"),

@@ -22,7 +22,9 @@ MESSAGES = (
         r"^.{1,70}? <<step_tokens>> prefill tokens",
     ),
     place(StartStage.LOADING, "Error when initializing model", is_common=True),
-    place(StartStage.WARMING, "Method Warmup encountered an error"),
+    place(
+        StartStage.WARMING, "Method Warmup encountered an error|Unable to warmup model|}:warmup:"
+    ),
     place(StartStage.CAPTURING, ", in cuda_graph_warmup"),
     place(
         StartStage.SERVING,

@@ -25,7 +25,10 @@ _ADVICE = (
 _ROUTINE = r"\b(?:INFO|DEBUG)\b"
 _TROUBLE = r"Error|error|ERROR|Exception"
 _WARNING = r"\bWARN|\b[Ww]arning\b|\[W\]"
-_HOST = r"(?i)\b(?:host|pinned|heap|cpu|system memory|killed process|errno 12)\b|CPUAllocator"
+_HOST = (
+    r"(?i)\b(?:pinned|heap|system memory|killed process|errno 12)\b"
+    r"|(?:\b|_)(?:host|cpu)(?:\b|_buffer)|CPUAllocator"
+)
 _GPU = (
     r"(?i:cuda|gpu|vram|cublas|cudnn|cufft|rocm|vulkan|device|sycl|metal)"
     r"|\b(?:HIP|[XNH]PU|MPS|TRT|Xla)|\bhip[A-Z]|\bvk[A-Z:]|BFCArena|RESOURCE_EXHAUSTED"

@@ -67,7 +67,9 @@ GAVE_UP = Message(
     "Engine core initialization failed|Engine process failed to start",
 )
 WORKER_VANISHED = died(
-    StartStage.UNKNOWN, "died unexpectedly, shutting down executor|died, exit code: -9"
+    StartStage.UNKNOWN,
+    "died unexpectedly|died, exit code: -9",
+    only_after=r"(?:Worker|EngineCore).{0,40}",
 )
 
 MESSAGES = (
@@ -133,6 +135,11 @@ MESSAGES = (
         only_if=r"Available|.{1,30} on (?:http|unix)",
         only_after=r"\.py:\d{1,5}\]",
     ),
+    progress(
+        StartStage.SERVING,
+        "Application startup complete",
+        only_after=r"\(APIServer pid=\d{1,9}\) INFO:",
+    ),
     progress(StartStage.SERVING, "seconds to wake up"),
     progress(
         StartStage.ASLEEP, "Sleep mode freed", r"freed <<slept_bytes>> memory, <<kept_bytes>>"
@@ -196,7 +203,7 @@ MESSAGES = (
     died(
         StartStage.SERVING,
         "EngineCore encountered a fatal error|EngineDeadError|Engine background task failed"
-        "|Engine loop is not running",
+        "|Engine loop is not running|LLMEngine is already dead|AsyncLLMEngine has failed",
     ),
     GAVE_UP,
 )

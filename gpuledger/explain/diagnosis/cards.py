@@ -25,6 +25,11 @@ def largest_budget_bytes(total_bytes: float) -> float:
     return total_bytes - CONTEXT_BYTES - margin_bytes(total_bytes)
 
 
+def known_fraction(case: Evidence) -> float:
+    """Return the fraction in the log, or the default if its arguments set none. Otherwise 0."""
+    return case.figures.get("fraction", _DEFAULT_FRACTION if "arguments" in case.start.words else 0)
+
+
 def inferred_budget_bytes(case: Evidence) -> float | None:
     """Estimate vLLM's budget, which is its weights, overhead and cache.
 
@@ -32,8 +37,8 @@ def inferred_budget_bytes(case: Evidence) -> float | None:
     a fraction of 0.87, that is a card of about 14.7 GiB.
     """
     total = case.figures.get("total_bytes")
-    if total and "arguments" in case.start.words and "fraction" not in case.figures:
-        return total * _DEFAULT_FRACTION
+    if total and known_fraction(case):
+        return total * known_fraction(case)
     weights, cache = case.figures.get("weights_bytes"), case.figures.get("kv_cache_bytes")
     if weights is None or cache is None or weights + cache <= 0:
         return None

@@ -114,7 +114,7 @@ class Evidence:
         """Name the GPU that the figures are of, as the subject of a sentence."""
         if "gpu" in self.figures:
             return f"GPU {self.figures['gpu']}"
-        rank = self.start.fullest.partition("pid=")[0]
+        rank = self.start.fullest.partition("pid=")[0].rpartition("rank=")[2]
         return f"The GPU of rank {rank}" if rank else "The GPU"
 
     def fullest_sentence(self) -> str:

@@ -20,8 +20,7 @@ IN_TURN = (
 )
 RETRY = "Start it again while nothing else on the card is starting or stopping. Change no setting."
 FIND_NEIGHBOURS = "See who else is on the card (`gpuledger status`, or nvidia-smi)"
-
-HIGHEST_FRACTION = cards.HIGHEST_FRACTION
+_FOUR_BITS = "a 4-bit checkpoint, such as AWQ or GPTQ"
 
 
 def round_down(fraction: float) -> float:
@@ -46,7 +45,7 @@ def find_neighbours(case: Evidence) -> str:
 
 
 def at_its_highest(case: Evidence) -> bool:
-    return case.figures.get("fraction", 0) >= HIGHEST_FRACTION
+    return case.figures.get("fraction", 0) >= cards.HIGHEST_FRACTION
 
 
 def higher_fraction(case: Evidence, more_bytes: float | None, purpose: str) -> str:
@@ -222,14 +221,15 @@ def shorter_context(case: Evidence, tokens: float | None) -> str:
 def quantization(case: Evidence) -> str:
     if case.start.runs_on_ggml:
         return "Use a smaller quantization of the model (Q4_K_M, say). Costs some accuracy."
-    if "quantization" in case.start.words:
-        return ""
+    if method := case.start.words.get("quantization"):
+        four_bits = f"Quantize further ({_FOUR_BITS}): saves up to half. Costs some accuracy."
+        return four_bits if method.lower().endswith(("fp8", "int8", "eetq")) else ""
     weights, short = case.figures.get("weights_bytes", 0), case.figures.get("short_bytes", 0)
     if 0 < weights * 0.75 < short:
         return ""  # it would be short even with 4-bit weights
     how, saving = _settings(case).small_weights, "about half"
     if 0 < weights / 2 < short:
-        how = "a 4-bit checkpoint, such as AWQ or GPTQ, as 8 bits save too little"
+        how = f"{_FOUR_BITS}, as 8 bits save too little"
         saving = f"up to {gib(weights * 0.75)}"
     elif weights >= GIB:
         saving = f"about {gib(weights / 2)}"
@@ -245,4 +245,4 @@ def fewer_layers(case: Evidence) -> str:
 def more_gpus(case: Evidence) -> str:
     flag = _settings(case).split.format(int(case.figures.get("tensor_parallel_size", 1)) * 2)
     cost = "Takes those GPUs from other work."
-    return flag and f"Last, split the model over more GPUs: {flag}. {cost}"
+    return flag and f"Split the model over more GPUs: {flag}. {cost}"

@@ -3,7 +3,16 @@
 import math
 from typing import NamedTuple
 
-from gpuledger.engines.messages import OLLAMA, SGLANG, TGI, VLLM, StartStage, libraries, unknown
+from gpuledger.engines.messages import (
+    OLLAMA,
+    SGLANG,
+    TENSORRT,
+    TGI,
+    VLLM,
+    StartStage,
+    libraries,
+    unknown,
+)
 from gpuledger.explain.diagnosis import cards, levers
 from gpuledger.explain.diagnosis.evidence import Evidence, listed, movements, names
 from gpuledger.explain.report import Diagnosis, Row, gib
@@ -45,7 +54,6 @@ def out_of_memory(case: Evidence) -> Diagnosis:
             facts += f", with {format_size(figures['free_bytes'], 2)} free"
     cause = [f"{facts}.", _source(case), holders.sentence, situation.remark]
     memory, advice = situation.memory, [levers.defragment(case), *situation.advice]
-    advice.insert(2, levers.smaller_nccl_buffers(case))
     observed = holders.others_bytes is not None and not holders.guessed and bool(situation.when)
     serving = case.start.stopped_at is StartStage.SERVING
     # A lower bound on the bytes that the failed allocation lacked.
@@ -128,6 +136,9 @@ def _situation(case: Evidence) -> _Situation:
         situation = _Situation("activations", " in the profiling run", remark, advice)
     else:
         situation = _after_sizing(case)
+    if smaller := levers.smaller_nccl_buffers(case):
+        situation.advice.insert(1, smaller)
+        situation = situation._replace(memory="NCCL's buffers")
     return _weights_too_large(case, situation.when) or situation
 
 
@@ -140,6 +151,10 @@ def _loading(case: Evidence) -> _Situation:
             "weights", " while loading weights", remark, [*advice, levers.more_gpus(case)]
         )
     advice += [levers.shorter_context(case, None), levers.more_gpus(case)]
+    if case.start.engine == TENSORRT:
+        advice = [levers.fewer_sequences(case), levers.smaller_steps(case), *advice]
+        remark = "The log does not show at which step. It sets buffers aside for its largest batch."
+        return _Situation("weights or buffers", " during start-up", remark, advice)
     remark = "The log does not show at which step; weights come first."
     return _Situation("weights", " during start-up", remark, advice)
 
@@ -184,7 +199,7 @@ def _weights_too_large(case: Evidence, when: str) -> _Situation | None:
     had_room = figures.get("kv_cache_bytes", 0) > 0 or start.is_ready
     if start.engine not in (VLLM, SGLANG) or had_room or not weights or not total or total < 0:
         return None
-    budget = figures.get("budget_bytes") or total * figures.get("fraction", 0)
+    budget = figures.get("budget_bytes") or total * cards.known_fraction(case)
     if weights < (budget or cards.largest_budget_bytes(total)):
         return None
     limit = (

@@ -105,7 +105,7 @@ def _higher_static_fraction(case: Evidence) -> str:
         return f"Raise --mem-fraction-static. {cost}"
     if least >= 0.95:
         return ""
-    fraction = min(levers.HIGHEST_FRACTION, levers.round_up(least + 0.05))
+    fraction = min(cards.HIGHEST_FRACTION, levers.round_up(least + 0.05))
     figures["suggested_fraction"] = fraction
     return f"Raise to --mem-fraction-static {fraction:.2f}: the weights take {least:.2f}. {cost}"
 
@@ -139,13 +139,15 @@ def kv_cache_too_small(case: Evidence) -> Diagnosis:
 def _too_few_mamba_blocks(case: Evidence) -> Diagnosis:
     figures = case.figures
     blocks, sequences = figures["mamba_blocks"], figures["max_num_seqs"]
+    if not blocks:
+        return no_kv_memory(case)
     cause = [
         f"The cache has {blocks:,} Mamba blocks, and each of {sequences:,} sequences needs its own."
     ]
     # The number of blocks varies a little between starts.
     most = figures["suggested_max_num_seqs"] = max(1, int(blocks * 0.97))
     cache = figures.get("kv_cache_bytes")
-    more_bytes = cache * (sequences / blocks - 1) if cache and 0 < blocks < sequences else None
+    more_bytes = cache * (sequences / blocks - 1) if cache and blocks < sequences else None
     advice = [
         f"Set --max-num-seqs {most}, a little under the {blocks} that fit. Requests beyond that"
         " wait in the queue.",

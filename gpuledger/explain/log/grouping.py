@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from gpuledger.engines.messages import Role, StartStage
+from gpuledger.engines.messages import OLLAMA, Role, StartStage, llama
 from gpuledger.explain.log.recording import ASIDES, record
 from gpuledger.explain.log.scanner import Sighting
 from gpuledger.explain.log.starts import LoggedStart, Mark
@@ -83,6 +83,8 @@ def _is_over(start: LoggedStart, seen: Sighting, mark: Mark) -> bool:
     role, stage = seen.message.role, seen.message.stage
     if role in ASIDES:
         return False
+    if start.engine == OLLAMA and seen.message is llama.METADATA and not start.error:
+        return False  # it also reads a loaded model's vocabulary this way
     if start.gave_up:
         return True
     if seen.process.startswith("EngineCore") and start.core not in ("", seen.process):

@@ -10,6 +10,7 @@ from gpuledger.engines.messages import (
     Role,
     StartStage,
     libraries,
+    llama,
     unknown,
     vllm,
 )
@@ -37,8 +38,10 @@ def record(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
         case Role.TRAFFIC if not start.error and start.stage is not StartStage.ASLEEP:
             start.place = StartStage.SERVING
             start.figures |= message.read(seen.text)[0]
-        case Role.PLACE if not start.error or message.is_late:
+        case Role.PLACE if not start.error:
             start.place = message.stage
+        case Role.PLACE if message.is_late:
+            start.place = max(start.stopped_at, message.stage) if start.is_ready else message.stage
         case Role.ERROR:
             _record_error(start, seen, mark)
         case Role.SUSPECT if not start.error:
@@ -126,7 +129,10 @@ def _is_fuller(start: LoggedStart, seen: Sighting, figures: dict[str, float]) ->
     """
     if "free_bytes" not in figures or "free_bytes" not in start.figures:
         return "tried_bytes" not in figures.keys() & start.figures.keys()
-    room, earlier = (f["free_bytes"] + f.get("torch_bytes", 0) for f in (figures, start.figures))
+    room, earlier = _room(figures), _room(start.figures)
+    if figures.get("budget_bytes") and start.figures.get("budget_bytes"):
+        # One fraction serves all ranks, whatever their cards' sizes.
+        room, earlier = room / figures["budget_bytes"], earlier / start.figures["budget_bytes"]
     is_same_gpu = "gpu" in figures and figures["gpu"] == start.figures.get("gpu")
     if room == earlier or is_same_gpu:
         return False
@@ -138,10 +144,15 @@ def _is_fuller(start: LoggedStart, seen: Sighting, figures: dict[str, float]) ->
     return True
 
 
+def _room(figures: dict[str, float]) -> float:
+    return figures["free_bytes"] + figures.get("torch_bytes", 0)
+
+
 def _record_progress(start: LoggedStart, seen: Sighting, mark: Mark) -> None:
     figures, words = seen.message.read(seen.text)
     stage = seen.message.stage
-    if start.error and not start.error.raised and stage is StartStage.SERVING:
+    goes_on = stage is StartStage.SERVING or seen.message is llama.RETRYING
+    if start.error and not start.error.raised and goes_on:
         start.error = None  # it was a warning, or the engine found another way
     if start.error:
         if start.runs_on_ggml:

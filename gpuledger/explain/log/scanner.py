@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from gpuledger.engines.messages import Message, Role
+from gpuledger.engines.messages import QUOTES_A_CLIENT, Message, Role
 from gpuledger.engines.messages.message import squeezed
 from gpuledger.explain.log import lines
 from gpuledger.explain.log.phrases import BY_PHRASE
@@ -29,13 +29,14 @@ _INSIDE_OTHERS = {
 _QUOTED = (Role.SUSPECT, Role.EXCEPTION, Role.DIED)
 _UNTIMED = (Role.TRAFFIC, Role.SIGN, Role.EXCEPTION)
 _PROCESS_TAG = re.compile(
-    r".*(?:\((\w{1,40}pid=\d{1,9})\)|:\d\d(?:\.\d{1,6})?((?:[A-Z_]{0,6}P\d{1,4}){1,6})\])"
+    r".*(?:\(([\w=]{1,40}pid=\d{1,9})\)|:\d\d(?:\.\d{1,6})?((?:[A-Z_]{0,6}P\d{1,4}){1,6})\])"
 )
 _ENGINE_STAMP = re.compile(
     r".*(?:(?:INFO|ERROR|WARNING|DEBUG)(\d\d-\d{4}:\d\d:\d\d)|\[(\d{4}-\d\d-\d{4}:\d\d:\d\d))"
 )
 # A traceback quotes the `raise` statement with its message. That quotation is not a sighting.
 _SOURCE_CODE = re.compile(r"""(?:raise[\w.]{1,60}\(|,\(|[\])])f?["']$""")
+_CLIENT = re.compile(QUOTES_A_CLIENT)
 _HEAD_CHARS = 300
 _QUOTE_CHARS = 160
 _MESSAGE_CHARS = 4096
@@ -146,12 +147,12 @@ class Scanner:
             return
         text = self._buffer[start : min(end, start + _MESSAGE_CHARS)]
         meaning = next((m for m in BY_PHRASE[match[0]] if m.message.fits(head, text)), None)
-        if not meaning:
+        index = bisect_right(self._offsets, start) - 1
+        line = self._lines[index]
+        if not meaning or _CLIENT.search(line.text, 0, _HEAD_CHARS):
             return
         role = meaning.message.role
         tag = _PROCESS_TAG.match(head)
-        index = bisect_right(self._offsets, start) - 1
-        line = self._lines[index]
         clock = stamp = None
         if role not in _UNTIMED:
             own = _ENGINE_STAMP.match(head)

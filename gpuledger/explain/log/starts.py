@@ -67,11 +67,11 @@ class LoggedStart:
 
     @property
     def has_spilled(self) -> bool:
-        """Whether part of the model is on the CPU. One split layer may just span two GPUs."""
+        """Whether part of the model is on the CPU."""
         on_gpu, layers = self.figures.get("gpu_layers"), self.figures.get("model_layers")
         if on_gpu is None or layers is None:
             return False
-        return on_gpu < layers or self.figures.get("split_layers", 0) > 1
+        return on_gpu < layers or "split_layers" in self.figures
 
     @property
     def name(self) -> str:
@@ -92,6 +92,10 @@ class LoggedStart:
             )
             if error == "kv_cache_too_small" or (not error and too_few):
                 return "block_override_too_small"
+        elif not error and not self.is_ready:
+            # A log that was cut off before its traceback still shows this.
+            cache = figures.get("final_cache_bytes", figures.get("kv_cache_bytes", 0))
+            return "no_kv_memory" if cache < 0 else None
         return error
 
     @property
