@@ -60,7 +60,7 @@ class Client:
         return self._call(History, "GET", f"/v1/history?{urlencode(_given(query))}")
 
     def events(self) -> Iterator[tuple[str, str]]:
-        """Yield each event's name and JSON, until the stream ends. The first is `open`, with none."""
+        """Yield the name and JSON of each event, after an empty `open`, until the stream ends."""
         address, kind = self.socket, ""
         connection = _Connection(address, timeout=_SILENCE_SECONDS)
         with contextlib.closing(connection), _translating_errors(address):

@@ -12,7 +12,7 @@ from gpuledger.units import GIB
 from tests.core.rig import Rig
 from tests.daemon.holders import holder
 
-SERVED = [*(route.returns for route in read_routes.ROUTES), *read_routes._EVENT_TYPES.values()]
+SERVED = [*(route.returns for route in read_routes.ROUTES), *read_routes._ALL_EVENTS.values()]
 DAEMON = Daemon(version="1.2.3", driver_version=None, host_pids=True, simulated=None)
 
 
