@@ -1,4 +1,4 @@
-"""What `gpuledger run` adds to a command: time to start, and memory under a flood of output.
+"""What `gpuledger run` adds to a command: time to start, memory, and CPU while an engine serves.
 
     python -m benchmarks.wrapper [--starts 15] [--flood-mib 256] [--python OTHER_PYTHON]
 
@@ -18,9 +18,9 @@ import psutil
 
 from benchmarks.rig import heading, host, line
 from gpuledger.units import GIB, MIB
-from tests.harness import GPULEDGER
+from tests.harness import GPULEDGER, free_port
 
-TARGET_MS, TARGET_MIB = 300, 40
+TARGET_MS, TARGET_MIB, TARGET_CORES = 300, 40, 0.005
 
 # Read as vLLM's command line. It stamps its start, floods before and after it is ready, and stays.
 ENGINE = """#!/bin/sh
@@ -95,14 +95,42 @@ def measure(folder, environ, options):
         line(f"{name}: output", f"{rate:.0f} MiB/s")
 
 
+def own_cpu_seconds(job):
+    """The wrapper's and its keeper's, without the command's."""
+    processes = [job.pid, *(child.pid for child in psutil.Process(job.pid).children())]
+    tasks = (task for pid in processes for task in Path(f"/proc/{pid}/task").iterdir())
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+
+
+def watch(on, options):
+    """The cost of watching a script for further engines, on a machine with many processes."""
+    crowd = f"for n in $(seq {options.processes}); do sleep 1d & done; echo up; wait"
+    on.spawn("sh", "-c", crowd).says("up")
+    for name, more in (("spelled out", ""), ("in a script", "$MORE")):
+        script = f"vllm serve m --port {free_port()} --gpu-memory-utilization 0.3 {more}"
+        job = on.spawn(GPULEDGER, "run", "--", "sh", "-c", script).says("ready after")
+        before = own_cpu_seconds(job)
+        time.sleep(options.seconds)
+        cores = (own_cpu_seconds(job) - before) / options.seconds
+        line(
+            f"serving, {name}, {len(psutil.pids()):,} processes",
+            f"{cores:.2%} of a core",
+            f"under {TARGET_CORES:.1%}",
+            cores < TARGET_CORES,
+        )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--starts", type=int, default=15)
     parser.add_argument("--flood-mib", type=int, default=256)
+    parser.add_argument("--processes", type=int, default=1000, help="idle ones, beside the engine")
+    parser.add_argument("--seconds", type=float, default=30, help="for which the engine serves")
     parser.add_argument("--python", help="also run the launcher on this other Python")
     options = parser.parse_args()
     with host([80 * GIB]) as on:
         measure(Path(on.socket).parent, on.environ, options)
+        watch(on, options)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ FROM $BASE AS build
 COPY . /src
 RUN python -m venv --without-pip /opt/gpuledger \
     && pip --python /opt/gpuledger/bin/python install --no-cache-dir /src
+# A copy of this Python, which the daemon publishes for engines' images that have none.
+RUN /opt/gpuledger/bin/python -m gpuledger.daemon.portable
 
 FROM $BASE
 # A new volume takes its owner and mode from these folders.

@@ -107,6 +107,8 @@ class Session:
         self._reported: Ticket | None = None  # the ticket for which `ready` was acknowledged
         self.claims: dict[str, int] = {}  # by GPU, to register with: see `note_claim`
         self._is_stopping = self._was_far_over = False
+        self._member_pid: int | None = None
+        self._member_of: Ticket | None = None  # the ticket for which the daemon has heard of it
         self._reminder = 0, 0.0  # a turn's number, and its age at the next look at the queue
         self._drained_at: float | None = None
         self._refusal_code: str | None = None  # why the daemon last refused to register it
@@ -281,6 +283,17 @@ class Session:
                     self._owner.warn(f"cannot tell the daemon that it is ready: {error}")
         return self.lease if self._reported is self.ticket else None
 
+    def pass_turn(self) -> Flow[None]:
+        """End the turn of a start that will not be ready, or that must not be called clean."""
+        if self._phase is _Phase.LOADING:
+            self._phase = _Phase.TURN_OVER
+            yield from self.poll()
+
+    def add_member(self, pid: int) -> Flow[None]:
+        """Make a container's first process a member of this lease, and of any that replaces it."""
+        self._member_pid = pid
+        yield from self.poll()
+
     def stop(self) -> Flow[None]:
         """Begin the drain. An engine that is loading may defer the signal, so it keeps its turn."""
         self._is_stopping = True
@@ -321,6 +334,7 @@ class Session:
             return
         lease = (yield from self.ticket.refresh()) if self.ticket else None
         if self.outer:
+            yield from self._report_member()
             yield from self._report_ready()
         elif self._drained_at is not None:
             self._follow_drain(lease, self._drained_at)
@@ -338,6 +352,7 @@ class Session:
         ticket = self.ticket
         assert ticket
         is_starting = (lease["turn"], lease["state"]) == (1, "starting")
+        yield from self._report_member()
         self.note_claim(lease)
         if lease["state"] == "running" or is_starting:
             self._warn_if_far_over(lease)
@@ -386,6 +401,16 @@ class Session:
         is_draining = lease and lease["state"] == "draining"
         if not is_draining and self._clock() - since >= _SHUTDOWN_SECONDS:
             self.ticket, self._drained_at, self._is_stopping = None, None, False
+
+    def _report_member(self) -> Flow[None]:
+        ticket, lease, pid = self.ticket, self.lease, self._member_pid
+        if pid and ticket and lease and self._member_of is not ticket:
+            try:
+                yield from call(lambda api: api.join(lease["id"], ticket.token, pid=pid))
+            except ApiError as error:
+                why = "upgrade the daemon" if error.code == "invalid_request" else error
+                self._owner.warn(f"its container's memory counts as unleased: {why}")
+            self._member_of = ticket
 
     def _report_ready(self) -> Flow[None]:
         ticket, (kv_cache_bytes, corrections) = self.ticket, self._figures

@@ -65,8 +65,10 @@ class LaterTurn:
                 turned_away(lease)
             yield from self._waiter.retry(self.withdraw)  # the turn was passed on, so ask again
 
-    def end(self, *, succeeded: bool) -> Flow[LeaseState]:
-        return self._ready(self._claim_bytes, self._hand_to) if succeeded else self._pass_on()
+    def end(self, *, succeeded: bool, kv_cache_bytes: int | None = None) -> Flow[LeaseState]:
+        if not succeeded:
+            return self._pass_on()
+        return self._ready(self._claim_bytes, self._hand_to, kv_cache_bytes)
 
     def withdraw(self) -> Flow[LeaseState | None]:
         """Take the request back, and the raise of the claim if it has been granted meanwhile."""
@@ -130,10 +132,19 @@ class LaterTurn:
         except ApiError as error:
             raise LeaseGone(str(error)) if error.code == "unknown_lease" else error from None
 
-    def _ready(self, claim_bytes: int | None, hand_to: str | None = None) -> Flow[LeaseState]:
+    def _ready(
+        self, claim_bytes: int | None, hand_to: str | None = None, kv_cache_bytes: int | None = None
+    ) -> Flow[LeaseState]:
         lease_id, token, number = self._id, self._token, self._number
         return call(
-            lambda api: api.ready(lease_id, token, turn=number, bytes=claim_bytes, hand_to=hand_to)
+            lambda api: api.ready(
+                lease_id,
+                token,
+                turn=number,
+                bytes=claim_bytes,
+                hand_to=hand_to,
+                kv_cache_bytes=kv_cache_bytes,
+            )
         )
 
     def _pass_on(self) -> Flow[LeaseState]:

@@ -17,6 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from py_compile import PycInvalidationMode
 
+from gpuledger.daemon import portable
+
 NAME = "gpuledger.pyz"
 
 _PACKAGES = ("gpuledger", "charset_normalizer", "pynvml", "yaml")
@@ -65,8 +67,9 @@ except ModuleNotFoundError as error:
 
 
 def publish(folder: Path) -> None:
-    """Run `write` in a child process. Raises OSError, whose text is the same for the same cause.
+    """Publish the launcher, and any portable entry point, in a child process.
 
+    Raises OSError, whose text is the same for the same cause.
     A build takes about 18 MiB, and the process that does it never gets all of that back.
     """
     try:
@@ -137,5 +140,6 @@ def _files() -> Iterator[tuple[str, bytes]]:
 if __name__ == "__main__":
     try:
         write(Path(sys.argv[1]))
+        portable.publish(Path(sys.argv[1]))
     except OSError as error:
         sys.exit(error.strerror or str(error))  # without the file's name, which is a random one

@@ -15,7 +15,7 @@ from pathlib import Path
 import structlog
 
 from gpuledger.api.address import private_folder
-from gpuledger.daemon import bundle, listeners
+from gpuledger.daemon import bundle, listeners, portable
 from gpuledger.daemon.listeners import SetupFailed
 
 log = structlog.get_logger()
@@ -62,7 +62,8 @@ class SocketFolder:
         other's launcher for ever.
         """
         path = self.path.with_name(bundle.NAME)
-        return self._has_published and os.path.isfile(path) and zipfile.is_zipfile(path)
+        is_whole = self._has_published and os.path.isfile(path) and zipfile.is_zipfile(path)
+        return is_whole and portable.is_published(path.parent)
 
     def publish_launcher(self) -> bool:
         """Write the launcher, and return whether that worked. Each new reason is logged once."""

@@ -5,7 +5,18 @@ questions. interface.py lists those questions. Each engine has one module, and p
 shared helpers. docs/engines.md says how to add an engine.
 """
 
-from gpuledger.engines.command import Command, read_command
+from gpuledger.engines.command import Command, ContainerCommand, read_command
 from gpuledger.engines.interface import Demand, Engine, Probe, Progress, Setting
+from gpuledger.engines.parsing.container import Image
 
-__all__ = ["Command", "Demand", "Engine", "Probe", "Progress", "Setting", "read_command"]
+__all__ = [
+    "Command",
+    "ContainerCommand",
+    "Demand",
+    "Engine",
+    "Image",
+    "Probe",
+    "Progress",
+    "Setting",
+    "read_command",
+]

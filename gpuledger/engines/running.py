@@ -7,7 +7,7 @@ because the command is another user's and may be in another mount namespace.
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gpuledger.engines.command import read_command
+from gpuledger.engines.command import ContainerCommand, read_command
 from gpuledger.engines.unknown import Unknown
 from gpuledger.errors import CommandError
 
@@ -27,10 +27,11 @@ class RunningEngine(NamedTuple):
 def recognise(argv: Sequence[str], environ: Mapping[str, str]) -> RunningEngine | None:
     """Return the engine that these arguments run, or None if it is not a known one."""
     try:
-        engine = read_command(argv, environ, reads_files=False).engine
+        command = read_command(argv, environ, reads_files=False)
     except CommandError:
         return None
-    if isinstance(engine, Unknown):
+    engine = command.engine
+    if isinstance(engine, Unknown) or isinstance(command, ContainerCommand):
         return None
     probe, has_config = engine.probe(), any("--config" in word for word in argv)
     return RunningEngine(

@@ -21,8 +21,8 @@ _OVERRIDDEN = "Overriding num_gpu_blocks"
 class Unknown(Engine):
     """Watches the output for vLLM or SGLang. A script may start several engines."""
 
-    def __init__(self, found: Invocation) -> None:
-        self._found = found
+    def __init__(self, found: Invocation, name: str | None = None) -> None:
+        self._found, self._name = found, name
         self._reader: Engine | None = None
         self._unfinished = self._finished = 0
         self._kv_cache_bytes: int | None = None
@@ -35,14 +35,14 @@ class Unknown(Engine):
     def name(self) -> str | None:
         # The first word of an unparsed string may be an assignment that holds an API key.
         strange = self._found.opaque or "=" in "".join(self._found.words[:1])
-        return None if strange else model_name(self._found.program)
+        return self._name or (None if strange else model_name(self._found.program))
 
     def warnings(self, *, shared: bool, sized: bool) -> list[str]:
         if not self._found.opaque or not any(f"{VISIBLE}=" in w for w in self._found.words):
             return []
         return [
-            f"the shell string sets {VISIBLE} and cannot be read for certain, so the claim may be"
-            " on the wrong GPU: take that out and use --gpus"
+            f"the shell string sets {VISIBLE} and cannot be read for certain, so unless it starts a"
+            " known engine the claim may be on the wrong GPU: take that out and use --gpus"
         ]
 
     def read(self, line: str) -> Progress:
@@ -79,4 +79,6 @@ class Unknown(Engine):
 
 def _new_reader(kind: str) -> Engine:
     """Make an engine that only reads output. It gets no flags, since they are not known."""
-    return (Vllm if kind == "vllm" else Sglang)([], Invocation([kind], {}, list, on_path=False))
+    return (Vllm if kind == "vllm" else Sglang)(
+        [], Invocation([kind], {}, lambda _: [], on_path=False)
+    )

@@ -4,7 +4,10 @@ wrapper     the course of a run, and signals
 demand      what to ask for
 admission   the wait for a turn, through the client's session
 command     what the command is given after the grant
-start       one start, until it is ready (readiness/) and until it has gone (process/)
+attempt     one run of the command, until it has gone (process/)
+start       one start, until it is ready (readiness/) and has its verdict
+following/  the engines that a script starts
+container   the container of a `docker run`
 """
 
 from gpuledger.errors import Failure

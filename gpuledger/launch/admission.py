@@ -1,17 +1,18 @@
 """The wrapper as the owner of a session: what it asks for, what it says, and its permit.
 
-Everything here runs on the session's thread.
+Its flows, and what the session calls, run on the session's thread.
 """
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Protocol
 
 from gpuledger import sizing
 from gpuledger.api import environment
 from gpuledger.api.documents import LeaseState, Status
 from gpuledger.api.errors import ApiError, CannotServe, DaemonUnavailable, Refused
-from gpuledger.client.runner import Driver
+from gpuledger.client.runner import Driver, Runner
 from gpuledger.client.session import REGISTER_SECONDS, TURN_SECONDS, Session
 from gpuledger.client.socket_lock import SocketLock
 from gpuledger.client.ticket import ExitFields, LeaseFields
@@ -33,27 +34,35 @@ class MakeRequest(Protocol):
 class Admission:
     """Serves every start of one run. Call `wait`, then `ready` if it gets there, then `release`."""
 
-    def __init__(
-        self, options: Options, driver: Driver, console: Console, make_request: MakeRequest
-    ) -> None:
-        self._options, self._client = options, driver.client
-        self._console, self._make_request = console, make_request
+    def __init__(self, options: Options, driver: Driver, console: Console) -> None:
+        self._options, self._client, self._console = options, driver.client, console
         self.is_cancelled = False
-        self._waiter = driver.waiter(lambda: self.is_cancelled, self._tell)
+        self._is_withdrawn: Callable[[], bool] = lambda: False
+        self._waiter = driver.waiter(lambda: self.is_cancelled or self._is_withdrawn(), self._tell)
         self.session = Session(self, self._waiter, SocketLock(driver.client), advice=_ADVICE)
+        self.runner = Runner(driver, self.session)
         self._sibling_locks: nested.Locks | None = None
-        self._reset()
-
-    def _reset(self) -> None:
         self._asked: StartRequest | None = None
+
+    def _reset(self, make_request: MakeRequest) -> None:
+        self._make_request, self._asked = make_request, None
         self._status: Status | None = None
         self._budget_bytes: int | None = None
         self._announced: set[str] = set()
-        self._has_waited = self._is_unreadable = False
+        self._has_waited = self._is_unreadable = self._is_doubted = False
 
-    def wait(self) -> Flow[tuple[StartRequest, Permit]]:
+    def wait(
+        self, make_request: MakeRequest, is_withdrawn: Callable[[], bool] = lambda: False
+    ) -> Flow[tuple[StartRequest, Permit]]:
         """Return once the command may start."""
-        self._reset()
+        self._reset(make_request)
+        self._is_withdrawn = is_withdrawn
+        try:
+            return (yield from self._wait())
+        finally:
+            self._is_withdrawn = lambda: False
+
+    def _wait(self) -> Flow[tuple[StartRequest, Permit]]:
         if outer := environment.wrapper():
             with contextlib.suppress(DaemonUnavailable):
                 yield from self.session.join(outer, 0)  # the outer wrapper must see it soon
@@ -65,11 +74,46 @@ class Admission:
         self.session.begin()
         return asked, permit
 
-    def skip(self) -> Flow[tuple[StartRequest, Permit]]:
+    def skip(self, make_request: MakeRequest) -> Flow[tuple[StartRequest, Permit]]:
         """In place of `wait`, for a command that is shown no GPU."""
-        self._reset()
+        self._reset(make_request)
         yield 0
         return self._announce(None), Permit(self._client.socket, None, ())
+
+    def register(self, make_request: MakeRequest) -> Flow[None]:
+        """In place of `wait`, for an engine that has started already."""
+        self._reset(make_request)
+        yield from self.session.release()
+        with contextlib.suppress(DaemonUnavailable):
+            self._status = yield from call(lambda api: api.status())
+        self._announce(self._status)
+        self.session.begin()
+        yield from self.session.poll()
+
+    def can_keep(self, asked: StartRequest) -> bool:
+        """Whether the start in progress may go on as this one. Any thread may ask."""
+        if not self._asked or self._asked.placement.needs_no_gpu:
+            return False
+        return not self.session.lease or asked.terms == self._asked.terms
+
+    def keep(self, make_request: MakeRequest, status: Status | None) -> Flow[None]:
+        """In place of `wait`, for an engine that goes on with the start in progress."""
+        self._make_request, self._asked = make_request, make_request(status)
+        if not self.session.lease and self._asked.size_flag is None:
+            self._budget_bytes = None
+        self._console.say(*report.warnings(self._asked, status))
+        yield 0
+
+    def doubt_if_in_use(self) -> bool:
+        """Just after a grant: if the lease holds memory already, keep its verdict from `clean`."""
+        lease = self.session.lease
+        self._is_doubted = bool(lease and any(lease["used_bytes"].values()))
+        return self._is_doubted
+
+    def end_turn(
+        self, kv_cache_bytes: int | None, corrections: Mapping[str, int]
+    ) -> Future[LeaseState | None]:
+        return self.runner.submit(self.ready(kv_cache_bytes, corrections))
 
     def ready(
         self, kv_cache_bytes: int | None, corrections: Mapping[str, int]
@@ -78,6 +122,8 @@ class Admission:
         self._release_siblings()
         if self.session.outer:
             return None
+        if self._is_doubted:
+            yield from self.session.pass_turn()
         return (yield from self.session.ready(kv_cache_bytes, corrections))
 
     def release(self, ending: ExitFields | None = None) -> Flow[LeaseState | None]:

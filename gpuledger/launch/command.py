@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuledger.correction.notes import FOLDER_VARIABLE
-from gpuledger.engines import Setting
+from gpuledger.engines import ContainerCommand, Setting
 from gpuledger.errors import MISCONFIGURED, NO_ROOM, Failure
 from gpuledger.gpus.model import GpuMemory
 from gpuledger.launch.demand import StartRequest
@@ -30,11 +30,16 @@ class Launch(NamedTuple):
     note: str | None  # what to tell the user about that
 
 
-def prepare(asked: StartRequest, permit: Permit) -> Launch:
+def prepare(asked: StartRequest, permit: Permit, container_options: Sequence[str] = ()) -> Launch:
     is_sized = asked.resizes and not asked.placement.needs_no_gpu
     setting, note = _setting(asked, permit) if is_sized else (None, None)
-    argv, variables = asked.placement.command.launch(setting)
-    merged = asked.placement.environ | variables | _exports(asked, permit)
+    command, exports = asked.placement.command, _exports(asked, permit)
+    if isinstance(command, ContainerCommand):
+        # By name alone, to keep the token off the command line. The socket's path is the host's.
+        names = [n for n, value in exports.items() if value is not None and n != "GPULEDGER_SOCKET"]
+        command = command.adding(*container_options, *(f"--env={name}" for name in names))
+    argv, variables = command.launch(setting)
+    merged = asked.placement.environ | variables | exports
     environ = {name: str(value) for name, value in merged.items() if value is not None}
     if not permit.joined:
         environ.pop(FOLDER_VARIABLE, None)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from gpuledger.api.codes import MAX_LABELS
 from gpuledger.client.ticket import LeaseFields, config_key
 from gpuledger.correction.notes import UNIFIED_UNCORRECTABLE
-from gpuledger.engines import Engine
+from gpuledger.engines import ContainerCommand, Engine
 from gpuledger.errors import MISCONFIGURED, Failure
 from gpuledger.launch.options import Options
 from gpuledger.launch.placement import Placement
@@ -20,7 +20,8 @@ _NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 class StartRequest:
     """What one command needs, on its GPUs as they were last read."""
 
-    def __init__(self, options: Options, placement: Placement) -> None:
+    def __init__(self, options: Options, placement: Placement, *, is_hidden: bool = False) -> None:
+        self.is_hidden = is_hidden  # it is an engine that a script has started, and takes no flag
         self.options, self.placement = options, placement
         self.engine: Engine = placement.command.engine
         self.name = options.name or self.engine.name() or self.engine.kind
@@ -37,7 +38,8 @@ class StartRequest:
         if options.min_memory:
             self.size_flag = "--min-memory"
         # A floor makes the size vary, so the engine has to be told what it got.
-        self.resizes = options.memory is not None or bool(options.min_memory and given is None)
+        is_sized = options.memory is not None or bool(options.min_memory and given is None)
+        self.resizes = is_sized and not is_hidden
         self.wanted_bytes = self.sizing.wanted_bytes(placement.rooms)
         self.floor_bytes = self.sizing.floor_bytes(placement.rooms)
         if self.engine.needs_size and self.sizing.is_rest and not placement.needs_no_gpu:
@@ -50,6 +52,11 @@ class StartRequest:
             raise Failure(MISCONFIGURED, f"--min-memory {problem} ({self.source}): lower it")
         self.uncorrectable = self._uncorrectable() if options.exact else None
         self.is_exact = options.exact and not self.uncorrectable
+
+    @property
+    def terms(self) -> object:
+        """What must be equal for one lease to serve two requests."""
+        return self.name, self.sizing, [device.uuid for device in self.placement.devices]
 
     def fields(self) -> LeaseFields:
         placement, sizing = self.placement, self.sizing
@@ -85,6 +92,8 @@ class StartRequest:
     def _uncorrectable(self) -> str | None:
         if any(room.unified for room in self.placement.rooms):
             return UNIFIED_UNCORRECTABLE
+        if isinstance(self.placement.command, ContainerCommand):
+            return "the plugin cannot enter a container: run the wrapper inside it"
         for name in ("PYTHONPATH", "VLLM_PLUGINS", "SGLANG_PLUGINS"):
             if not self.placement.command.passes_on(name):
                 return f"the command resets {name}, which would drop the plugin: set it outside"

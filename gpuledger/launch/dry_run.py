@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from gpuledger import sizing
 from gpuledger.api.documents import Status
+from gpuledger.engines import ContainerCommand, Engine
 from gpuledger.errors import MISCONFIGURED, NO_ROOM
 from gpuledger.gpus.model import GpuMemory
 from gpuledger.launch import report
@@ -47,6 +48,10 @@ def preview(asked: StartRequest, status: Status | None, socket: str, console: Co
     readiness = signs.describe(asked.options, asked.engine)
     notes.append(f"it counts as ready {readiness}")
     notes.append(_outcome(asked, code, min(available) if is_checked else None))
+    if asked.engine.kind == Engine.kind and not isinstance(
+        asked.placement.command, ContainerCommand
+    ):
+        notes.append("an engine that it starts is checked only then, and may be refused")
     if asked.options.json:
         document = {
             "name": asked.name,

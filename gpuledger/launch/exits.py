@@ -4,7 +4,7 @@ import signal
 from typing import TYPE_CHECKING
 
 from gpuledger.client.ticket import ExitFields
-from gpuledger.launch.start import StartResult
+from gpuledger.launch.process.log_tail import LogTail
 
 if TYPE_CHECKING:
     from gpuledger.explain import Transcript
@@ -13,26 +13,34 @@ if TYPE_CHECKING:
 _STOPS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
-def describe(result: StartResult, *, failed: bool) -> ExitFields:
+def describe(status: int, excerpt: LogTail, *, failed: bool) -> ExitFields:
     """`failed` says that the status is not 0, and that the wrapper did not stop the command."""
     # A shell reports its child's death by signal N as 128 + N, and so does the subreaper.
-    number = result.status - 128 if result.status - 128 in signal.valid_signals() else None
+    number = status - 128 if status - 128 in signal.valid_signals() else None
     if not failed or number in _STOPS:
-        return ExitFields(outcome="stopped", status=result.status, signal=number)
-    failures = transcript(result).report().failures
-    failure = failures[-1].kind if failures else None
-    return ExitFields(outcome="failed", status=result.status, signal=number, failure=failure)
+        return ExitFields(outcome="stopped", status=status, signal=number)
+    failure = memory_failure(excerpt)
+    return ExitFields(outcome="failed", status=status, signal=number, failure=failure)
 
 
-def is_about_memory(result: StartResult) -> bool:
-    """Whether the output shows a failure that a neighbour's memory could have caused."""
-    return bool(transcript(result).report().failures)
+def describe_hidden(excerpt: LogTail, *, was_ready: bool, stopped: bool) -> ExitFields:
+    """For an engine inside a script, which alone gets its status."""
+    if stopped:
+        return ExitFields(outcome="stopped")
+    failure = memory_failure(excerpt)
+    return ExitFields(outcome="failed" if failure or not was_ready else "unknown", failure=failure)
 
 
-def transcript(result: StartResult) -> "Transcript":
+def memory_failure(excerpt: LogTail) -> str | None:
+    """The kind of the last failure in the output that a neighbour's memory could have caused."""
+    failures = transcript(excerpt).report().failures
+    return failures[-1].kind if failures else None
+
+
+def transcript(excerpt: LogTail) -> "Transcript":
     from gpuledger.explain import Transcript  # slow to import, and only a failure needs it
 
     found = Transcript()
-    for line in result.excerpt.lines():
+    for line in excerpt.lines():
         found.feed(line)
     return found

@@ -47,10 +47,12 @@ class Siblings:
         return time.monotonic() < self._seen_until
 
 
+def first_keeper(processes: Iterable[proc.Stat]) -> proc.Stat | None:
+    return next((p for p in processes if p.name == os.fsdecode(KEEPER_NAME)), None)
+
+
 def _locks(processes: Iterable[proc.Stat]) -> Locks | None:
-    """Return the locks of the first keeper among the processes."""
-    for process in processes:
-        if process.name == os.fsdecode(KEEPER_NAME):
-            folder = f"/proc/{process.id.pid}"
-            return Locks(FolderLock(folder), FolderLock(os.path.join(folder, "task")))
-    return None
+    if not (keeper := first_keeper(processes)):
+        return None
+    folder = f"/proc/{keeper.id.pid}"
+    return Locks(FolderLock(folder), FolderLock(os.path.join(folder, "task")))

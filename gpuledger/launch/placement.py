@@ -1,12 +1,12 @@
 """Works out which GPUs the wrapped command will use."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpuledger.api.documents import Status
 from gpuledger.client.gpus import listed_gpus, shares_numbering
-from gpuledger.engines import Command, read_command
+from gpuledger.engines import Command
 from gpuledger.errors import CommandError
 from gpuledger.gpus import selection
 from gpuledger.gpus.model import Device, GpuMemory
@@ -31,11 +31,15 @@ class Placement(NamedTuple):
 
 
 def place(
-    options: Options, environ: Mapping[str, str], local: LocalGpus, status: Status | None
+    options: Options,
+    environ: Mapping[str, str],
+    local: LocalGpus,
+    status: Status | None,
+    read: Callable[[Mapping[str, str]], Command],
 ) -> Placement:
     """Choose among the GPUs that this container's NVML lists or, failing that, the daemon's."""
     environ = with_simulation(environ, status)
-    command = read_command(options.command, environ)
+    command = read(environ)
     if command.hides_gpus and not options.gpus:
         return Placement(environ, command, needs_no_gpu=True)
     choice = options.gpus or command.environ.get(VISIBLE, "")
@@ -48,15 +52,16 @@ def place(
         else:
             found = f"{local}, and only a UUID in --gpus says which of the daemon's GPUs is meant"
     if isinstance(found, str):
-        environ |= selection.showing(options.gpus) if options.gpus else {}
-        return Placement(environ, read_command(options.command, environ), unreadable=found)
+        variables = selection.showing(options.gpus) if options.gpus else {}
+        return Placement(environ | variables, command.given(variables), unreadable=found)
     known = devices_of(found)
+    known = {device: known[device] for device in command.shown(list(known))}
     if options.gpus:
         visible, variables = selection.select_devices(list(known), options.gpus)
         if by_uuid and isinstance(local, str) and not simulated:
             variables[VISIBLE] = ",".join(d.uuid for d in visible)  # the indices are the daemon's
         environ |= variables
-        command = read_command(options.command, environ)
+        command = command.given(variables)
         if VISIBLE in command.sets and visible_devices(list(known), command.environ) != visible:
             raise CommandError(f"the command sets {VISIBLE}, which overrides --gpus: use only one")
     else:

@@ -45,16 +45,15 @@ def warnings(asked: StartRequest, status: Status | None) -> list[str]:
     found = asked.engine.warnings(shared=shared, sized=asked.resizes)
     given_fraction = asked.engine.demand().fraction
     own_fraction = given_fraction or asked.engine.default_fraction()
-    if asked.options.claim is not None and own_fraction and placement.rooms:
+    if asked.size_flag and not asked.resizes and own_fraction and placement.rooms:
         own_bytes = int(own_fraction * min(room.capacity_bytes for room in placement.rooms))
         if own_bytes > (asked.wanted_bytes or own_bytes):
             size = format_size(own_bytes)
             if not given_fraction:
                 size = f"its default, {own_fraction:g} of the card ({size}) or more"
-            found.append(
-                f"the command will take {size}, which is more than --claim:"
-                " use --memory to hold it to the claim"
-            )
+            fix = "lower its share" if asked.is_hidden else "use --memory to hold it to the claim"
+            option = "--claim" if asked.options.claim is not None else asked.size_flag
+            found.append(f"the command will take {size}, which is more than {option}: {fix}")
     if asked.uncorrectable:
         found.append(f"{asked.name} takes an ordinary turn, uncorrected: {asked.uncorrectable}")
     elif asked.options.overlap and not asked.engine.known:

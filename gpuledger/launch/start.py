@@ -1,21 +1,24 @@
-"""One start of the command, from its launch until it and all that it left behind have gone."""
+"""One start of the command, or of an engine inside it: from its go-ahead to its verdict."""
 
 import threading
 import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from enum import Enum, auto
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from gpuledger import sizing
-from gpuledger.client.runner import Runner, result_within
+from gpuledger.api.documents import LeaseState
+from gpuledger.client.runner import result_within
+from gpuledger.client.session import Session
 from gpuledger.launch import report
-from gpuledger.launch.admission import Admission
-from gpuledger.launch.command import Launch
 from gpuledger.launch.console import Console
 from gpuledger.launch.demand import StartRequest
 from gpuledger.launch.process.log_tail import LogTail
 from gpuledger.launch.process.relay import Relay
 from gpuledger.launch.process.subreaper import Subreaper
-from gpuledger.launch.readiness.signs import Readiness
+from gpuledger.launch.readiness.signs import Readiness, Route
+from gpuledger.linux.proc import Stat
 
 if TYPE_CHECKING:
     from gpuledger.correction.ranks import Correction
@@ -30,71 +33,64 @@ class Restart(Enum):
     UNCORRECTED = auto()
 
 
-class StartResult(NamedTuple):
-    status: int
-    was_ready: bool
-    restart: Restart | None
-    output: list[threading.Event]  # set once all of it has been passed on
-    excerpt: LogTail
+class TurnHolder(Protocol):
+    """Whoever has the turn that a start runs in."""
+
+    @property
+    def session(self) -> Session: ...
+
+    def end_turn(
+        self, kv_cache_bytes: int | None, corrections: Mapping[str, int]
+    ) -> Future[LeaseState | None]: ...
+
+
+class StartContext(NamedTuple):
+    keeper: Subreaper
+    console: Console
+    settle: Callable[[], None]  # waits until the output so far has been heard
+    correction: "Correction | None" = None
+    restart_if_shrunk: bool = False
 
 
 class Start:
     def __init__(
         self,
+        context: StartContext,
         asked: StartRequest,
-        keeper: Subreaper,
-        console: Console,
-        admission: Admission,
-        runner: Runner,
-        correction: "Correction | None",
+        holder: TurnHolder,
+        processes: Callable[[], list[Stat]],
+        excerpt: LogTail,
     ) -> None:
-        self._keeper, self._console = keeper, console
-        self._admission, self._runner, self._session = admission, runner, admission.session
-        self._readiness = Readiness(asked.options, asked.engine, keeper.descendants)
-        self.relay = Relay(console.stderr, self._readiness.hear)
+        self._context, self._holder, self._session = context, holder, holder.session
+        self._say = (lambda *_: None) if asked.placement.needs_no_gpu else context.console.say
+        self.readiness = Readiness(asked.options, asked.engine, processes, excerpt)
         self._began = time.monotonic()
-        self._correction, self._needs_no_gpu = correction, asked.placement.needs_no_gpu
         self._is_shared = bool((lease := self._session.lease) and lease["overlapped"])
-        self._restart: Restart | None = None
-        self._reported = threading.Event()
+        self.restart: Restart | None = None
+        self.reported = threading.Event()  # its turn has ended, and the user has the verdict
         self._ending = threading.Lock()
-        self._has_ended = False
+        self.has_ended = False
 
-    def begin(self, launch: Launch) -> None:
-        environ = self._correction.environ(launch.environ) if self._correction else launch.environ
-        self._keeper.start(launch.argv, environ, self.relay.child_fds)
-        self.relay.begin()
-
-    def follow(self, *, restart_if_shrunk: bool) -> StartResult:
-        """Wait until the command has gone. Meanwhile, another thread waits until it is ready."""
-        threading.Thread(target=self._watch, args=(restart_if_shrunk,), daemon=True).start()
-        try:
-            status, leftovers = self._keeper.wait()
-        finally:
-            with self._ending:
-                self._has_ended = True
-            output = self.relay.finish()
-            self.relay.settle()
-            was_ready = self._readiness.end()
-        if was_ready:
-            self._reported.wait(0.5)
-        if self._correction and not was_ready and (problem := self._correction.problem()):
-            self._console.say(f"its measurement was not corrected: {problem}")
-        if leftovers:
-            processes = "1 process" if leftovers == 1 else f"{leftovers} processes"
-            self._console.say(f"stopped {processes} that the command left behind")
-        return StartResult(status, was_ready, self._restart, output, self._readiness.excerpt)
-
-    def _watch(self, restart_if_shrunk: bool) -> None:
-        allocated = self._correction.all_allocated if self._correction else lambda: False
-        say = (lambda _: None) if self._needs_no_gpu else self._console.say
-        if not self._readiness.wait(say, self._used_bytes, allocated, self.relay.settle):
+    def watch(self, route: Route | None = None) -> None:
+        """Block until it is ready and has its verdict, or has ended."""
+        correction, settle = self._context.correction, self._context.settle
+        allocated = correction.all_allocated if correction else lambda: False
+        if not self.readiness.wait(self._say, self._used_bytes, allocated, settle, route):
             return
         if self._session.outer:
-            self._runner.submit(self._admission.ready(None, {}))
-            self._reported.set()
+            self._holder.end_turn(None, {})
+            self.reported.set()
         else:
-            self._end_turn(restart_if_shrunk)
+            self._end_turn()
+
+    def end(self, wait_seconds: float = _VERDICT_SECONDS) -> bool:
+        """Stop watching, and return whether it had become ready. If so, wait for its verdict."""
+        with self._ending:
+            self.has_ended = True
+        self._context.settle()
+        if was_ready := self.readiness.end():
+            self.reported.wait(wait_seconds)
+        return was_ready
 
     def _used_bytes(self) -> int | None:
         """The most that the lease uses on any one GPU, as of the last poll."""
@@ -102,39 +98,98 @@ class Start:
         figures = [sizing.used_bytes(lease, uuid) for uuid in lease["gpus"]] if lease else [None]
         return None if None in figures else max(figure or 0 for figure in figures)
 
-    def _end_turn(self, restart_if_shrunk: bool) -> None:
-        console, correction = self._console, self._correction
-        seconds, kv_cache_bytes = time.monotonic() - self._began, self._readiness.kv_cache_bytes
+    def _end_turn(self) -> None:
+        keeper, _, _, correction, restart_if_shrunk = self._context
+        seconds, kv_cache_bytes = time.monotonic() - self._began, self.readiness.kv_cache_bytes
         corrections, problem = correction.outcome() if correction else ({}, None)
         is_exposed = self._is_shared and not corrections
         if not (restart_if_shrunk or is_exposed):
             self._tell_systemd()  # which need not wait for the daemon
-        verdict = self._runner.submit(self._admission.ready(kv_cache_bytes, corrections))
+        verdict = self._holder.end_turn(kv_cache_bytes, corrections)
         lease = result_within(verdict, _VERDICT_SECONDS if self._session.lease else 0)
-        if not self._needs_no_gpu:
-            console.say(*report.ready(seconds, kv_cache_bytes, lease))
+        self._say(*report.ready(seconds, kv_cache_bytes, lease))
         if problem:
-            console.say(f"its measurement was not corrected: {problem}")
-        self._reported.set()
+            self._say(f"its measurement was not corrected: {problem}")
+        self.reported.set()
         with self._ending:
-            if self._has_ended or not (restart_if_shrunk or is_exposed):
+            if self.has_ended or not (restart_if_shrunk or is_exposed):
                 return
             if is_exposed and not (lease and lease["verdict"] == "clean"):
-                console.say("it shared its turn uncorrected, so it is started again, alone")
-                self._restart = Restart.UNCORRECTED
+                self._say("it shared its turn uncorrected, so it is started again, alone")
+                self.restart = Restart.UNCORRECTED
             elif restart_if_shrunk and lease and report.is_shrunk(kv_cache_bytes, lease):
-                console.say("restarting it, once, for its full cache (--restart-if-shrunk)")
-                self._restart = Restart.SHRUNK
-            if self._restart:
-                self._keeper.stop()
+                self._say("restarting it, once, for its full cache (--restart-if-shrunk)")
+                self.restart = Restart.SHRUNK
+            if self.restart:
+                keeper.stop()
             else:
                 self._tell_systemd()
 
     def _tell_systemd(self) -> None:
         def tell() -> None:
-            self._readiness.wait_until_serving()
-            if not self._has_ended:
-                self._console.notify("READY=1", "STATUS=ready")
+            self.readiness.wait_until_serving()
+            if not self.has_ended:
+                self._context.console.notify("READY=1", "STATUS=ready")
 
-        if self._console.systemd_socket:
+        if self._context.console.systemd_socket:
             threading.Thread(target=tell, daemon=True).start()
+
+
+class StartGroup:
+    """The starts of one run of the command, which share its output.
+
+    `main` is the latest start under the wrapper's own lease. At first it is the command's.
+    """
+
+    main: Start
+
+    def __init__(
+        self,
+        keeper: Subreaper,
+        console: Console,
+        correction: "Correction | None",
+        *,
+        restart_if_shrunk: bool,
+    ) -> None:
+        self.relay = Relay(console.stderr, self._hear)
+        self.context = StartContext(
+            keeper, console, self.relay.settle, correction, restart_if_shrunk
+        )
+        self._others: list[Start] = []
+        self._lock = threading.Lock()
+
+    def replace_main(
+        self,
+        asked: StartRequest,
+        holder: TurnHolder,
+        processes: Callable[[], list[Stat]],
+        excerpt: LogTail | None = None,
+    ) -> Start:
+        """Call it once the earlier main start has ended."""
+        context = self.context if asked.is_exact else self.context._replace(correction=None)
+        with self._lock:
+            self.main = Start(context, asked, holder, processes, excerpt or LogTail())
+            return self._note(self.main)
+
+    def add(
+        self, asked: StartRequest, holder: TurnHolder, processes: Callable[[], list[Stat]]
+    ) -> Start:
+        context = self.context._replace(correction=None, restart_if_shrunk=False)
+        with self._lock:
+            start = Start(context, asked, holder, processes, LogTail())
+            self._others = [*(other for other in self._others if not other.has_ended), start]
+            return self._note(start)
+
+    def pending(self) -> list[Start]:
+        """The starts that are neither ready nor over."""
+        return [start for start in (self.main, *self._others) if start.readiness.is_pending]
+
+    def _note(self, new: Start) -> Start:
+        if len(pending := self.pending()) > 1:  # nothing says which of them wrote a line
+            for start in pending:
+                start.readiness.ignore_log()
+        return new
+
+    def _hear(self, lines: bytes, unfinished: bytes) -> None:
+        for start in (self.main, *self._others):
+            start.readiness.hear(lines, unfinished)

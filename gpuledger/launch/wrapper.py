@@ -9,32 +9,37 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 from gpuledger.api.documents import LeaseState, Status
 from gpuledger.api.errors import DaemonUnavailable, LedgerError
-from gpuledger.client.runner import Driver, Runner, result_within
+from gpuledger.client.runner import Driver, result_within
 from gpuledger.client.ticket import ExitFields
 from gpuledger.client.waiting import Cancelled
-from gpuledger.engines import Setting, read_command
+from gpuledger.engines import Command, ContainerCommand, Image, Setting, read_command
 from gpuledger.errors import MISCONFIGURED, NO_DAEMON, CommandError, Failure
 from gpuledger.gpus.nvidia.discovery import LocalGpus
-from gpuledger.launch import command, exits, report
+from gpuledger.launch import command, container, exits, report
 from gpuledger.launch.admission import Admission
+from gpuledger.launch.attempt import Attempt, AttemptResult
 from gpuledger.launch.console import Console
 from gpuledger.launch.demand import StartRequest
+from gpuledger.launch.following.follower import Follower
+from gpuledger.launch.following.terms import EngineTerms
 from gpuledger.launch.options import Options
 from gpuledger.launch.placement import place
 from gpuledger.launch.process import execution, signals, tree
 from gpuledger.launch.process.execution import Inherited
 from gpuledger.launch.process.subreaper import Subreaper
-from gpuledger.launch.start import Restart, Start, StartResult
+from gpuledger.launch.start import Restart, StartGroup
 
 if TYPE_CHECKING:
     from gpuledger.correction.ranks import Correction
 
 _STOPS = {signal.SIGTERM, signal.SIGINT}
+_ENDINGS = {*_STOPS, signal.SIGHUP, signal.SIGQUIT}
 # These would not have ended the command, so they do not end its wait.
 _HARMLESS = {signal.SIGCONT, signal.SIGTSTP, signal.SIGURG, signal.SIGWINCH}
 
@@ -48,11 +53,12 @@ class Wrapper:
         self._options, self._inherited, self._keeper = options, inherited, keeper
         self._console = Console(inherited.environ)
         self._driver = Driver(options.socket, options.connect_seconds)
-        self._admission = Admission(options, self._driver, self._console, self._make_request)
-        self._runner = Runner(self._driver, self._admission.session)
+        self._admission = self._new_admission()
+        self._runner = self._admission.runner
+        self._image: Image | None = None  # that of a `docker run`
         self._local: LocalGpus = ""
         self._setting: Setting | None = None  # what was added to the latest start for its size
-        self._start: Start | None = None  # None while it waits
+        self._start: Attempt | None = None  # None while it waits
         self._starting = threading.Lock()
         self._stop_signal = 0
 
@@ -78,22 +84,24 @@ class Wrapper:
             if self._options.require_daemon:
                 raise Failure(NO_DAEMON, f"{error} (--require-daemon)") from None
             status = None
+        self._read_image()
         asked = self._make_request(status)
         return preview(asked, status, self._driver.client.socket, self._console)
 
     def _run(self) -> int:
         self._check_command()
+        self._read_image()
         retries, restart_if_shrunk = self._options.retries, self._options.restart_if_shrunk
         while True:
             outcome = self._attempt(restart_if_shrunk)
             failed = outcome.status != 0 and not (self._stop_signal or outcome.restart)
-            ending = exits.describe(outcome, failed=failed)
+            ending = exits.describe(outcome.status, outcome.excerpt, failed=failed)
             lease = self._release(_VERDICT_SECONDS if failed else _GOODBYE_SECONDS, ending)
             self._flush(outcome.output)
             disturbed = not outcome.was_ready and lease and lease["verdict"] == "disturbed"
             if outcome.restart:
                 restart_if_shrunk &= outcome.restart is not Restart.SHRUNK
-            elif failed and disturbed and retries and exits.is_about_memory(outcome):
+            elif failed and disturbed and retries and ending.get("failure"):
                 retries -= 1
                 self._console.say(
                     f"the start failed (status {outcome.status}) in a disturbed turn, so it is"
@@ -113,38 +121,62 @@ class Wrapper:
 
     def _check_command(self) -> None:
         """Find what is wrong with the command before waiting for anything."""
-        argv, variables = read_command(self._options.command, self._inherited.environ).launch(None)
+        argv, variables = self._read(self._inherited.environ).launch(None)
         if argv[0] != "vllm":  # a daemon with simulated cards brings its own
             execution.require(argv[0], self._inherited.environ | variables)
 
-    def _needs_no_gpu(self) -> bool:
-        return place(self._options, self._inherited.environ, "", None).needs_no_gpu
+    def _read(self, environ: Mapping[str, str]) -> Command:
+        return read_command(self._options.command, environ, image=self._image)
+
+    def _read_image(self) -> None:
+        found = self._read(self._inherited.environ)
+        if not isinstance(found, ContainerCommand):
+            return
+        self._image = container.read_image(found)
+        if not (self._image or self._options.dry_run):
+            self._image = container.pull_image(found, self._keeper, self._console)
+        if not self._image:
+            self._console.say(
+                "warning: its image cannot be read, so its engine may go unrecognised"
+            )
+
+    def _new_admission(self) -> Admission:
+        return Admission(self._options, self._driver, self._console)
 
     def _make_request(self, status: Status | None, *, is_running: bool = False) -> StartRequest:
         """Work out what to ask for. Once the command runs, only a failed NVML is asked again."""
         if not is_running or isinstance(self._local, str):
             self._local = self._keeper.discover_gpus()
-        placement = place(self._options, self._inherited.environ, self._local, status)
+        placement = place(self._options, self._inherited.environ, self._local, status, self._read)
         if not (is_running or self._options.dry_run):
             argv, variables = placement.command.launch(None)
             execution.require(argv[0], placement.environ | variables)
         return StartRequest(self._options, placement)
 
-    def _attempt(self, restart_if_shrunk: bool) -> StartResult:
-        flow = self._admission.skip() if self._needs_no_gpu() else self._admission.wait()
+    def _attempt(self, restart_if_shrunk: bool) -> AttemptResult:
+        admission = self._admission
+        is_free = place(self._options, self._inherited.environ, "", None, self._read).needs_no_gpu
+        flow = (admission.skip if is_free else admission.wait)(self._make_request)
         asked, permit = self._runner.submit(flow).result()
-        launch = command.prepare(asked, permit)
+        given = asked.placement.command
+        box = container.Container(given) if isinstance(given, ContainerCommand) else None
+        launch = command.prepare(asked, permit, box.options if box else ())
         self._setting = launch.setting
         self._console.say(*filter(None, [launch.note]))
         with self._correction(asked, permit) as correction:
             self._console.flushed().wait(_GOODBYE_SECONDS)
-            start = Start(
-                asked, self._keeper, self._console, self._admission, self._runner, correction
+            starts = StartGroup(
+                self._keeper, self._console, correction, restart_if_shrunk=restart_if_shrunk
             )
+            terms = EngineTerms(asked, permit.budget_bytes, lambda: self._local)
+            follower = partial(
+                Follower, terms, starts, admission, self._driver, self._new_admission
+            )
+            attempt = Attempt(asked, admission, starts, box, follower)
             with self._starting:
-                start.begin(launch)
-                self._start = start
-            return start.follow(restart_if_shrunk=restart_if_shrunk)
+                attempt.begin(launch)
+                self._start = attempt
+            return attempt.follow()
 
     def _release(self, wait_seconds: float, ending: ExitFields | None = None) -> LeaseState | None:
         """Release the lease and the locks. Return the lease if the daemon answers in time."""
@@ -166,10 +198,10 @@ class Wrapper:
             return Correction.prepare(gpus, ranks, asked.placement.environ)
         return contextlib.nullcontext()
 
-    def _explain(self, outcome: StartResult, lease: LeaseState | None) -> None:
+    def _explain(self, outcome: AttemptResult, lease: LeaseState | None) -> None:
         if lease and lease["verdict"] == "disturbed" and not outcome.was_ready:
             self._console.say("the start failed in a disturbed turn", *report.movers(lease))
-        if lines := exits.transcript(outcome).summary(lease):
+        if lines := exits.transcript(outcome.excerpt).summary(lease):
             lines += report.size_hint(self._setting, lines)
             self._console.report_failure(lines)
 
@@ -195,12 +227,14 @@ class Wrapper:
             if number == signal.SIGTSTP and not ignored:
                 signals.suspend()
 
-    def _forward(self, start: Start, info: signal.struct_siginfo, ignored: bool) -> None:
+    def _forward(self, start: Attempt, info: signal.struct_siginfo, ignored: bool) -> None:
         number = info.si_signo
         if number == signal.SIGWINCH:
             start.relay.resize()
         if number in _STOPS and not ignored:
             self._stop_signal = number
+        if number in _ENDINGS and not ignored and start.follower:
+            start.follower.stop()
         if number == signal.SIGTERM and not ignored:  # a prompt takes SIGINT and carries on
             self._runner.submit(self._admission.session.stop())
             self._console.notify("STOPPING=1")

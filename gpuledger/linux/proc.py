@@ -126,6 +126,14 @@ def descendants(pid: int | None = None, since_ticks: int = 0) -> list[Stat]:
     return found
 
 
+def family(pid: int) -> list[Stat]:
+    """A live process, followed by its descendants. It never raises."""
+    with suppress(OSError):
+        if (root := stat(pid)) and not root.exited:
+            return [root, *descendants(pid)]
+    return []
+
+
 def now_ticks() -> int:
     """The current time, in the unit and on the clock of `ProcessId.start_ticks`."""
     return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import gpuledger
-from gpuledger.daemon import bundle
+from gpuledger.daemon import bundle, portable
 from gpuledger.daemon.bundle import NAME, publish
 from gpuledger.units import GIB, MIB
 from tests.harness import needs_namespaces
@@ -197,3 +197,21 @@ def test_an_old_python_is_told_so(published):
     job = published.job(*launcher(published, find_python("3.8")), "run", "--", "true")
     assert job.wait() == 78
     assert "needs Python 3.10" in job.err
+
+
+def test_the_portable_entry_point_keeps_the_runtimes_that_wrappers_may_be_using(tmp_path):
+    folder = tmp_path / "run"
+    folder.mkdir()
+    assert portable.is_published(folder, tmp_path / "none")
+    for version in range(5):
+        packed = tmp_path / str(version)
+        loader = packed / f"runtime-{version}" / "ld.so"
+        loader.parent.mkdir(parents=True)
+        loader.write_text(f'#!/bin/sh\nshift 7; echo {version} "$@"\n')
+        loader.chmod(0o755)
+        assert not portable.is_published(folder, packed)
+        portable.publish(folder, packed)
+        os.utime(folder / loader.parent.name, (version, version))
+        assert portable.is_published(folder, packed)
+    assert sorted(os.listdir(folder)) == ["gpuledger", "runtime-2", "runtime-3", "runtime-4"]
+    assert subprocess.check_output([folder / "gpuledger", "run", "a b"]) == b"4 run a b\n"

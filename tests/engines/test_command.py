@@ -145,8 +145,8 @@ def test_a_variable_is_accepted_only_where_it_would_reach_the_engine(prefix, acc
 @pytest.mark.parametrize(
     "line",
     [
-        "docker run --gpus all -e HF_TOKEN=hush vllm/vllm-openai --api-key hush",
-        "sudo /usr/bin/podman --log-level debug run image",
+        "docker -H ssh://box run --gpus all -e HF_TOKEN=hush vllm/vllm-openai --api-key hush",
+        "sudo /usr/bin/nerdctl --log-level debug run image",
         "docker compose up",
         "docker exec box vllm serve M",
         "bash -c 'exec docker run -e KEY=$KEY image'",

@@ -21,6 +21,7 @@ from gpuledger.units import GIB
 from tests import fake_nvml
 from tests.faults import evidence
 from tests.faults.evidence import Broken
+from tests.faults.pauses import PauseChaos
 from tests.harness import GPULEDGER, Host, free_port
 
 CAPACITIES = (32 * GIB, 32 * GIB, GIB)  # the last is the clerk's
@@ -228,19 +229,25 @@ def _generation(wrapper, depth):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.faults.chaos", description=__doc__)
     parser.add_argument("--rounds", type=int, default=200, help="one fault each (default 200)")
+    parser.add_argument("--loop-rounds", type=int, default=24, help="on restart loops (default 24)")
     parser.add_argument("--seed", type=int, default=0, help="(default 0)")
     arguments = parser.parse_args()
     began, folder = time.monotonic(), tempfile.mkdtemp(prefix="gl-")
-    with contextlib.closing(Host(folder, fake_nvml.build(folder), CAPACITIES)) as host:
-        try:
-            tally = Chaos(host, arguments.seed).run(arguments.rounds)
-        except Broken as error:
-            sys.exit(f"seed {arguments.seed}: {error}\nthe logs are in {folder}")
+    library, seed = fake_nvml.build(folder), arguments.seed
+    try:
+        with contextlib.closing(Host(folder, library, CAPACITIES)) as host:
+            tally = Chaos(host, seed).run(arguments.rounds) if arguments.rounds else Counter()
+        with contextlib.closing(Host(f"{folder}-loops", library, CAPACITIES[:1])) as host:
+            tally += PauseChaos(host, seed).run(arguments.loop_rounds)
+    except Broken as error:
+        sys.exit(f"seed {seed}: {error}\nthe logs are in {folder}*")
+    shutil.rmtree(host.folder)
     shutil.rmtree(folder)
     for what, count in sorted(tally.items()):
         print(f"{count:>7,} {what}")
     seconds = time.monotonic() - began
-    print(f"{arguments.rounds} rounds of seed {arguments.seed} held, in {seconds:.0f} s")
+    rounds = f"{arguments.rounds} + {arguments.loop_rounds}"
+    print(f"{rounds} rounds of seed {seed} held, in {seconds:.0f} s")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import pytest
 from tests.faults import evidence
 from tests.faults.chaos import CAPACITIES, Chaos
 from tests.faults.evidence import Broken
+from tests.faults.pauses import PauseChaos
 from tests.harness import until
 
 
@@ -53,6 +54,18 @@ def test_control_a_daemon_that_hears_of_no_exit_leaks_claims(make_host):
     serve = serve_with(sabotage)
     with pytest.raises(Broken, match=r"^leaked"):
         Chaos(make_host(*CAPACITIES), seed=1, serve=serve, patience_seconds=8).run(1)
+
+
+@pytest.mark.longest
+def test_control_without_the_kernels_signal_a_kill_of_both_leaves_an_engine_paused(make_host):
+    *python, _ = serve_with(
+        "import contextlib; from gpuledger.linux import exit_signal\n"
+        "exit_signal.on_exit = lambda *_: contextlib.nullcontext()"
+    )
+    both = ["wrapper and keeper"]
+    chaos = PauseChaos(make_host(), seed=1, run=(*python, "run"), targets=both, resume_seconds=2)
+    with pytest.raises(Broken, match=r"^paused"):
+        chaos.run(10)
 
 
 def test_control_the_log_alone_shows_an_overlap_on_a_shared_gpu_only():

@@ -1,9 +1,11 @@
 """An engine on any compute instance of a MIG GPU instance gets its lease on that GPU instance."""
 
 import sys
+from functools import partial
 
 import pytest
 
+from gpuledger.engines import read_command
 from gpuledger.gpus.model import Gpu
 from gpuledger.launch import Options
 from gpuledger.launch.placement import place
@@ -59,7 +61,8 @@ def test_the_daemon_names_the_instance_for_a_container_that_sees_only_the_second
     host.serve()
     only_second = {Gpu(host.second, 0, "MIG 1c.3g.40gb", 16 << 30): 16 << 30}
     options = Options(**dict.fromkeys(Options._fields) | {"command": ["true"]})
-    placement = place(options, {}, only_second, host.client.status())
+    read = partial(read_command, options.command)
+    placement = place(options, {}, only_second, host.client.status(), read)
     assert [device.uuid for device in placement.devices] == [host.first]
 
 

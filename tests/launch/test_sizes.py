@@ -145,7 +145,7 @@ def test_api_keys_reach_no_log_store_or_listing(bench):
         bench.run("--claim", "1GiB", "--", *opaque),  # the rest would leave the dry run no room
         bench.run("--dry-run", "--json", "--", *command),
         bench.run(*command),  # with no --
-        bench.run("--memory", "1GiB", "--", "docker", "run", "-e", f"KEY={secret}", "image"),
+        bench.run("--memory", "1GiB", "--", "docker", "run", "-d", "-e", f"KEY={secret}", "image"),
     ]
     jobs[0].sees("ready after")
     assert [job.wait() for job in jobs[1:]] == [1, 0, 2, 78]

@@ -17,6 +17,7 @@ PYTHON = re.search(r"ARG BASE=(\S+)", (_DEPLOY / "Dockerfile").read_text())[1]
 VLLM = re.sub(r"\$\{\w+:-(.*)\}", r"\1", _SERVICES["chat"]["image"])
 PROMETHEUS = _SERVICES["prometheus"]["image"]
 PAUSE = "localhost/pause:1"
+NO_PYTHON = "localhost/no-python:1"
 GPULEDGER = f"localhost/gpuledger:{__version__}"
 
 
@@ -33,7 +34,7 @@ def install(node):
     disk.write("/etc/docker/daemon.json", json.dumps(settings))
     node.run(f"""
         systemctl enable --now docker || {{ journalctl --unit docker --lines 20; exit 1; }}
-        build-images {PYTHON} {VLLM} {PROMETHEUS} {PAUSE}
+        build-images {PYTHON} {VLLM} {PROMETHEUS} {PAUSE} {NO_PYTHON}
         cd {CLONE}
         docker build -f deploy/Dockerfile -t {GPULEDGER} .
     """)

@@ -115,7 +115,7 @@ def test_a_container_with_no_lease_is_named_as_the_cause_of_a_disturbed_start(co
         compose.says("chat", race.AT_THE_GATE)
         notebook = compose.node.run(
             "docker run --detach --name notebook --env PYTHONPATH=/opt/model-engine"
-            f" {docker.VLLM} python3 -m gpuledger.sim hold 3GiB"
+            f" --entrypoint python3 {docker.VLLM} -m gpuledger.sim hold 3GiB"
         )
         eventually(holds)
     lease = compose.running("chat")["chat"]
@@ -129,8 +129,8 @@ def test_an_engine_that_is_not_root_needs_the_sockets_group(compose):
     def claim(options):
         return compose.node.run(
             f"docker run --rm --user 1234 --cap-drop ALL {options}"
-            f" --volume gpuledger_run:/run/gpuledger:ro {docker.VLLM}"
-            " python3 /run/gpuledger/gpuledger.pyz run --claim 1GiB -- printenv GPULEDGER_BYTES"
+            f" --volume gpuledger_run:/run/gpuledger:ro --entrypoint python3 {docker.VLLM}"
+            " /run/gpuledger/gpuledger.pyz run --claim 1GiB -- printenv GPULEDGER_BYTES"
         )
 
     assert int(claim("--group-add 10127")) == GIB

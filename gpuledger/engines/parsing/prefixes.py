@@ -15,6 +15,8 @@ _SHELL_OPTION = re.compile(r"-[celuxv]+|--(login|noprofile|norc|posix)")
 _SET_OPTIONS = re.compile(r"set( [-+][euxv]*o (pipefail|errexit|nounset|xtrace)| [-+][euxv]+)+")
 _MOST_PREFIXES = 32
 
+Edits = Mapping[int, Sequence[str]]
+
 
 @dataclass
 class Invocation:
@@ -22,13 +24,14 @@ class Invocation:
 
     words: list[str]
     environ: dict[str, str]
-    # Returns the whole argv, with the given words in place of the program's last word.
-    rewrite: Callable[[Sequence[str]], list[str]]
+    # Returns the whole argv, with new words in place of those at these indices from the end.
+    rewrite: Callable[[Edits], list[str]]
     sets: set[str] = field(default_factory=set)  # variables that the prefixes set or unset
     inherits: bool = True  # false after `env -i`
     folder: str = ""  # its working directory, relative to ours
     python: str | None = None  # the interpreter, where one is named
     on_path: bool = True  # false under uv or conda, which choose an environment themselves
+    has_prefix: bool = False
     opaque: bool = False  # the words come from a shell string that could not be parsed
     reads_files: bool = True  # false if the files that it names are not this process's to read
 
@@ -108,12 +111,17 @@ _PREFIXES = {
 }
 
 
-def unwrap(argv: Sequence[str], environ: Mapping[str, str]) -> Invocation:
+def unwrap(argv: Sequence[str], environ: Mapping[str, str], folder: str = "") -> Invocation:
     """Skip every known prefix, and stop at the first word that is not one."""
-    found = Invocation(list(argv), dict(environ), lambda words: [*argv[:-1], *words])
+
+    def rewrite(edits: Edits) -> list[str]:
+        return [new for at, word in enumerate(argv, -len(argv)) for new in edits.get(at, [word])]
+
+    found = Invocation(list(argv), dict(environ), rewrite, folder=folder)
     for _ in range(_MOST_PREFIXES):
         if found.opaque or not (_enter_shell(found) or _skip_prefix(found)):
             break
+        found.has_prefix = True
     if _PYTHON.fullmatch(found.program):
         _skip_python(found)
     return found
@@ -226,10 +234,15 @@ def _is_preamble(words: list[str]) -> bool:
 
 
 def _enter_command(found: Invocation, script: str, command: list[Word]) -> None:
-    outer, last = found.rewrite, command[-1]
+    outer = found.rewrite
+
+    def rewrite(edits: Edits) -> list[str]:
+        text = script
+        for at in sorted(edits, reverse=True):
+            text = text[: command[at].start] + shlex.join(edits[at]) + text[command[at].end :]
+        return outer({-1: [text]})
+
     while command and command[0].assigns:
         found.assign(command.pop(0).text)
     found.words = [word.text for word in command]
-    found.rewrite = lambda words: outer(
-        [script[: last.start] + shlex.join(words) + script[last.end :]]
-    )
+    found.rewrite = rewrite

@@ -1,8 +1,9 @@
-"""The keeper: a small process between the wrapper and the command. It exists for three reasons.
+"""The keeper: a small process between the wrapper and the command. It exists for four reasons.
 
 - It is the command's parent and subreaper. So its descendants are exactly the command's, even
   those that detach.
-- It outlives a wrapper that is killed, and then kills those descendants.
+- It outlives a wrapper that is killed, and then kills those descendants and their container.
+- It runs on while the wrapper is stopped, and then resumes the engines that the wrapper paused.
 - It has one thread, so it can fork safely at any time. The wrapper cannot.
 """
 
@@ -22,8 +23,11 @@ from gpuledger.errors import Failure
 from gpuledger.gpus.nvidia import discovery
 from gpuledger.launch.process import execution, tree
 from gpuledger.launch.process.execution import Inherited
+from gpuledger.launch.process.runtime import ContainerHandle
 from gpuledger.linux import prctl, proc
 from gpuledger.linux.identity import ProcessId
+
+PAUSE_LAPSE_SECONDS = 5
 
 _LEFTOVER_GRACE_SECONDS = 3
 _STOP_GRACE_SECONDS = 30
@@ -38,8 +42,8 @@ class Exit(NamedTuple):
 class Subreaper:
     """The wrapper's end. Any thread may call any method, but only one may `start` and `wait`."""
 
-    def __init__(self, keeper: Connection, since_ticks: int) -> None:
-        self._keeper, self._since_ticks = keeper, since_ticks
+    def __init__(self, keeper: Connection, since_ticks: int, *, on_terminal: bool) -> None:
+        self._keeper, self._since_ticks, self.on_terminal = keeper, since_ticks, on_terminal
         self._sending = threading.Lock()
         self._program = ""
         self._finder = discovery.GpuFinder(lambda fd: self._send("discover_gpus", fds=[fd]))
@@ -59,7 +63,7 @@ class Subreaper:
                 os._exit(0)
         theirs.close()
         try:
-            yield cls(ours, since_ticks)
+            yield cls(ours, since_ticks, on_terminal=inherited.on_terminal)
         finally:
             ours.close()
             with contextlib.suppress(ChildProcessError):
@@ -80,6 +84,19 @@ class Subreaper:
     def stop(self) -> None:
         """End the command: SIGTERM, and SIGKILL if that is not enough."""
         self._send("stop")
+
+    def guard_container(self, container: ContainerHandle | None) -> None:
+        """Have the keeper kill this container if the wrapper dies."""
+        self._send("container", container)
+
+    @contextlib.contextmanager
+    def guarding_pause(self, process: ProcessId) -> Iterator[None]:
+        """Have the keeper resume this process if the wrapper is stopped within the block."""
+        self._send("paused", process)
+        try:
+            yield
+        finally:
+            self._send("resumed", process)
 
     def wait(self) -> Exit:
         """Wait until the command and all that it started have gone."""
@@ -112,6 +129,9 @@ class _Keeper:
         self._child = 0
         self._kill_at: float | None = None
         self._stuck: set[ProcessId] = set()  # earlier processes that SIGKILL did not end
+        self._container: ContainerHandle | None = None
+        self._paused: set[ProcessId] = set()
+        self._wrapper_ran_at = 0.0
         # At a terminal the command stays in the wrapper's process group, so that Ctrl-C, Ctrl-Z and
         # reading stdin work as usual. Elsewhere it gets its own group. Otherwise a signal to the
         # wrapper's group would reach it twice.
@@ -133,16 +153,19 @@ class _Keeper:
         poller.register(self._wrapper, select.POLLIN)
         try:
             while True:
-                ready = dict(poller.poll(None if self._kill_at is None else 100))
+                ready = dict(poller.poll(100 if self._kill_at or self._paused else None))
                 if woken in ready:
                     os.read(woken, 4096)
                 if self._wrapper.fileno() in ready:
                     self._handle_request()
                 self._check_command()
+                self._check_wrapper()
         finally:
             if self._child:
                 tree.stop(self._workers, grace_seconds=0)
                 list(tree.reap())
+            if self._container:
+                self._container.close()
 
     def _handle_request(self) -> None:
         request, fd_count = self._wrapper.recv()
@@ -156,6 +179,13 @@ class _Keeper:
                 self._start(argv, environ, fds)
             case ("signal", number):
                 self._signal(number)
+            case ("container", container):
+                self._container = container
+            case ("paused", process):
+                self._paused.add(process)
+                self._wrapper_ran_at = time.monotonic()
+            case ("resumed", process):
+                self._paused.discard(process)
             case ("stop",) if self._child:
                 self._signal(signal.SIGTERM)
                 self._kill_at = time.monotonic() + _STOP_GRACE_SECONDS
@@ -176,6 +206,17 @@ class _Keeper:
                 leftovers = tree.stop(self._workers, _LEFTOVER_GRACE_SECONDS)
                 list(tree.reap())
             self._wrapper.send(("exited", status, leftovers))
+
+    def _check_wrapper(self) -> None:
+        """At a terminal, a stopped wrapper is part of a job that the user will resume."""
+        if not self._paused or self._inherited.on_terminal:
+            return
+        with contextlib.suppress(OSError):
+            if not ((wrapper := proc.stat(self._wrapper_pid)) and wrapper.is_stopped):
+                self._wrapper_ran_at = time.monotonic()
+        if time.monotonic() - self._wrapper_ran_at >= PAUSE_LAPSE_SECONDS:
+            for process in self._paused:
+                tree.send(process, signal.SIGCONT)
 
     def _workers(self) -> list[proc.Stat]:
         """The command and its descendants. The NVML child is not the command's."""

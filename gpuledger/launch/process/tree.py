@@ -30,16 +30,17 @@ def stop(find: Callable[[], list[proc.Stat]], grace_seconds: float) -> int:
     while (left := find() or find()) and time.monotonic() < kill_at + _UNKILLABLE_SECONDS:
         for process in left:
             if time.monotonic() >= kill_at:
-                _signal(process.id, signal.SIGKILL)
+                send(process.id, signal.SIGKILL)
             elif process.id not in signalled:
-                _signal(process.id, signal.SIGTERM)
-                _signal(process.id, signal.SIGCONT)
+                send(process.id, signal.SIGTERM)
+                send(process.id, signal.SIGCONT)
             signalled.add(process.id)
         time.sleep(0.02)
     return len(signalled)
 
 
-def _signal(process: ProcessId, number: int) -> None:
+def send(process: ProcessId, number: int) -> None:
+    """Signal a process, if it is still there and this user may."""
     with contextlib.suppress(OSError):
         # An open /proc/PID pins the process, so the signal cannot reach one that reuses its PID.
         handle = os.open(f"/proc/{process.pid}", os.O_RDONLY)

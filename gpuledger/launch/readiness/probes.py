@@ -20,9 +20,10 @@ class Prober:
 
     If the probe has no path, a port that accepts a connection is enough.
     If the server's owner is hidden, an answer counts only after the address has once been down.
+    With no `descendants`, the address is known to be the command's.
     """
 
-    def __init__(self, probe: Probe, descendants: Callable[[], list[Stat]]) -> None:
+    def __init__(self, probe: Probe, descendants: Callable[[], list[Stat]] | None) -> None:
         self._probe, self._descendants = probe, descendants
         self._was_down = False
         self._ours: set[str] = set()  # a cache of the sockets that the command has open
@@ -74,6 +75,8 @@ class Prober:
 
     def _owners(self, connection: socket.socket) -> tuple[bool, bool]:
         """Whether (the command, another process) listens there. Both are False if unknown."""
+        if self._descendants is None:
+            return True, False
         if connection.family == socket.AF_UNIX:
             credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
             ours = struct.unpack("3i", credentials)[0] in {p.id.pid for p in self._descendants()}

@@ -19,6 +19,9 @@ _SERVING_SECONDS = 120
 # An engine that is being replaced frees its GPU memory a moment before it closes its port.
 _FOREIGN_GRACE_SECONDS = 3
 
+# Moves a probe, which the user gave or not, to an address that is a container's alone.
+Route = Callable[[Probe, bool], Probe | None]
+
 
 class Readiness:
     """Waits for a sign that the command is ready.
@@ -28,7 +31,11 @@ class Readiness:
     """
 
     def __init__(
-        self, options: Options, engine: Engine, descendants: Callable[[], list[Stat]]
+        self,
+        options: Options,
+        engine: Engine,
+        descendants: Callable[[], list[Stat]],
+        excerpt: LogTail,
     ) -> None:
         self._options, self._engine, self._descendants = options, engine, descendants
         given = _given_probe(options)
@@ -38,15 +45,24 @@ class Readiness:
         self._prober = self._probe and Prober(self._probe, descendants)
         self._progress = Progress()
         self._reading = threading.Lock()
-        self._matched = self._is_ready = self._is_over = False
+        self._is_ready = self._is_over = False
+        # A script may have printed the line while its engine waited.
+        self._matched = bool(
+            options.ready_log and any(map(options.ready_log.search, excerpt.lines()))
+        )
         self._warn_at = time.monotonic() + _FOREIGN_GRACE_SECONDS
         self._changed = threading.Event()
         self._sampled_at, self._listens = 0.0, ""
-        self.excerpt = LogTail()
+        self.excerpt = excerpt
+        self._trusts_log = True
 
     @property
     def kv_cache_bytes(self) -> int | None:
         return self._progress.kv_cache_bytes
+
+    @property
+    def is_pending(self) -> bool:
+        return not (self._is_ready or self._is_over)
 
     @property
     def _guesses(self) -> bool:
@@ -57,15 +73,21 @@ class Readiness:
     def _logged(self) -> bool:
         return self._matched or (self._automatic and self._progress.allocated)
 
+    def ignore_log(self) -> None:
+        """Another engine starts too, so the engine's own lines cannot be told from that one's."""
+        with self._reading:
+            self._trusts_log, self._progress = False, Progress()
+
     def hear(self, lines: bytes, unfinished: bytes) -> None:
         """Scan the command's output. Once the command is ready, output is only copied."""
         self.excerpt.add(lines, started=self._is_ready)
-        if self._is_ready:
+        if not self.is_pending:
             return
         pattern = self._options.ready_log
         with self._reading:
             for line in split(lines):
-                self._progress = self._engine.read(line)
+                if self._trusts_log:
+                    self._progress = self._engine.read(line)
                 self._matched |= bool(pattern and pattern.search(line))
             self._matched |= bool(pattern and any(map(pattern.search, split(unfinished))))
         if self._logged:
@@ -77,14 +99,17 @@ class Readiness:
         used_bytes: Callable[[], int | None],
         allocated: Callable[[], bool],
         settle: Callable[[], None],
+        route: Route | None = None,
     ) -> bool:
         """Block until the command is ready (True) or has ended (False).
 
         `allocated` says whether every rank of a corrected engine has finished allocating.
         `settle` waits until the output so far has reached `hear`.
         """
+        if route and self._probe and (routed := route(self._probe, not self._automatic)):
+            self._prober = Prober(routed, None)
         plateau = Plateau(self._options.plateau_seconds, time.monotonic())
-        if self._guesses:
+        if self._guesses and self.is_pending:
             say(
                 f"guessing: it counts as ready {describe(self._options, self._engine)}."
                 " --ready-url, --ready-port or --ready-log would make that certain"

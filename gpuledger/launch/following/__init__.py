@@ -1,0 +1,7 @@
+"""Follows the engines that a script starts, since reading shell syntax cannot find them all.
+
+scanner       finds them among the command's descendants
+terms         what each would claim, given the user's options
+follower      gets each a turn, and pauses it meanwhile
+shared_turn   a further turn, for an engine that stays under the command's lease
+"""
