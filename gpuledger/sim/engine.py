@@ -1,17 +1,10 @@
 """The model engine's front end. It steps the workers through start-up, then serves HTTP."""
 
-import json
 import os
 import signal
-import socket
-import threading
-import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
-from http.server import BaseHTTPRequestHandler
 from pathlib import Path
-from socketserver import ThreadingTCPServer
 from typing import NoReturn
 
 from gpuledger.gpus.selection import ORDER, devices_of, visible_devices
@@ -19,7 +12,8 @@ from gpuledger.sim.executor import STOP_SIGNALS, Executor, WorkerFailed
 from gpuledger.sim.log import log
 from gpuledger.sim.node import SimulatedNode
 from gpuledger.sim.options import EngineOptions, parse_options
-from gpuledger.sim.worker import OpenDevice, Worker, WorkerDevice
+from gpuledger.sim.server import EngineServer
+from gpuledger.sim.worker import TOKEN_BYTES, OpenDevice, Worker, WorkerDevice
 from gpuledger.units import CONTEXT_BYTES
 
 _log = partial(log, "APIServer")
@@ -52,9 +46,8 @@ def main(argv: Sequence[str], open_device: OpenDevice = open_simulated) -> int:
         for rank in range(options.tensor_parallel_size):
             executor.start(Worker(rank, options, open_device))
         # As in vLLM, the port is bound before start-up, and listens only after it.
-        server = _Server(options, executor)
-        _start_up(options, executor)
-        server.start()
+        server = EngineServer(options, executor)
+        server.start(_start_up(options, executor) // TOKEN_BYTES)
         failure = "EngineCore encountered a fatal error."
         executor.watch(None)
     except WorkerFailed:
@@ -67,13 +60,16 @@ def main(argv: Sequence[str], open_device: OpenDevice = open_simulated) -> int:
     return 1
 
 
-def _start_up(options: EngineOptions, executor: Executor) -> None:
+def _start_up(options: EngineOptions, executor: Executor) -> int:
+    """Return the size of the cache."""
     executor.call("snapshot")
     _wait_at(options.sim_gate, "Snapshot taken", executor)
     executor.call("load")
     _wait_at(options.sim_profile_gate, "Weights loaded", executor)
-    executor.call("allocate_cache", min(executor.call("profile")))
+    cache_bytes: int = min(executor.call("profile"))
+    executor.call("allocate_cache", cache_bytes)
     executor.call("announce")
+    return cache_bytes
 
 
 def _wait_at(gate: Path | None, done: str, executor: Executor) -> None:
@@ -92,71 +88,3 @@ def _shut_down(*_: object) -> NoReturn:
 def _on_stop_signals(handler: Callable[..., None] | signal.Handlers) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, handler)
-
-
-class _Server(ThreadingTCPServer):
-    allow_reuse_address = True
-    daemon_threads = True
-
-    def __init__(self, options: EngineOptions, executor: Executor) -> None:
-        self.address_family = socket.AF_INET6 if ":" in options.host else socket.AF_INET
-        super().__init__((options.host, options.port), _Handler, bind_and_activate=False)
-        self.server_bind()
-        self.asleep = False
-        self._executor = executor
-        self._changing = threading.Lock()
-
-    def start(self) -> None:
-        self.server_activate()
-        threading.Thread(target=self.serve_forever, daemon=True).start()
-        host, port = self.socket.getsockname()[:2]
-        _log(f"Starting vLLM server on http://{f'[{host}]' if ':' in host else host}:{port}")
-
-    def set_asleep(self, asleep: bool) -> None:
-        with self._changing:
-            if asleep == self.asleep:
-                return
-            began = time.monotonic()
-            self._executor.call("sleep" if asleep else "wake_up")
-            self.asleep = asleep
-            change = "fall asleep" if asleep else "wake up tags {'weights', 'kv_cache'}"
-            _log(f"It took {time.monotonic() - began:.6f} seconds to {change}.")
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: _Server
-
-    def handle(self) -> None:
-        # A readiness probe may hang up without reading its answer.
-        with suppress(ConnectionError):
-            super().handle()
-
-    def do_GET(self) -> None:
-        match self.path.partition("?")[0]:
-            case "/health":
-                self._reply(200)
-            case "/is_sleeping":
-                self._reply(200, json.dumps({"is_sleeping": self.server.asleep}))
-            case _:
-                self._reply(404)
-
-    def do_POST(self) -> None:
-        path = self.path.partition("?")[0]
-        if path not in ("/sleep", "/wake_up"):
-            self._reply(404)
-            return
-        try:
-            self.server.set_asleep(path == "/sleep")
-        except WorkerFailed:
-            self._reply(500)
-        else:
-            self._reply(200)
-
-    def _reply(self, status: int, body: str = "") -> None:
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body.encode())
-
-    def log_message(self, *_: object) -> None:
-        """Keep requests out of the log."""

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from gpuledger.sim.models import ANY_OTHER_MODEL, MODELS, Model
 from gpuledger.text import plain
-from gpuledger.units import parse_duration, parse_size
+from gpuledger.units import MIB, parse_duration, parse_size
 
 
 class EngineOptions(argparse.Namespace):
@@ -15,10 +15,13 @@ class EngineOptions(argparse.Namespace):
     model: Model
     gpu_memory_utilization: float
     tensor_parallel_size: int
+    max_num_seqs: int
     host: str
     port: int
     sim_load_seconds: float
     sim_lag_seconds: float
+    sim_request_memory: int
+    sim_token_seconds: float
     sim_gate: Path | None
     sim_profile_gate: Path | None
     ignored_flags: list[str]
@@ -72,6 +75,8 @@ def parse_options(argv: Sequence[str]) -> EngineOptions:
         parser.error("--gpu-memory-utilization must be above 0 and at most 1")
     if not 1 <= args.tensor_parallel_size <= 64:
         parser.error("--tensor-parallel-size must be from 1 to 64")
+    if args.max_num_seqs < 1:
+        parser.error("--max-num-seqs must be 1 or more")
     if not 0 <= args.port <= 65535:
         parser.error("--port must be from 0 to 65535")
     model = MODELS.get(args.name, ANY_OTHER_MODEL)
@@ -100,6 +105,7 @@ def _parser() -> EngineParser:
     add("--served-model-name", nargs="+", help=argparse.SUPPRESS)
     add("--gpu-memory-utilization", type=float, default=0.92, metavar="F", help="(default: 0.92)")
     add("--tensor-parallel-size", "-tp", type=int, default=1, metavar="N", help="how many GPUs")
+    add("--max-num-seqs", type=int, default=256, metavar="N", help="(default: 256)")
     add("--host", default="127.0.0.1", help="(default: 127.0.0.1)")
     add("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
     checked("--sim-weights", parse=parse_bytes, meaning="the weights on each GPU: 4GiB")
@@ -108,6 +114,13 @@ def _parser() -> EngineParser:
     checked(
         "--sim-lag-seconds", parse=parse_duration, default=0, meaning="how long memory outlives it"
     )
+    checked(
+        "--sim-request-memory",
+        parse=parse_bytes,
+        default=64 * MIB,
+        meaning="what each running request takes outside the cache",
+    )
+    checked("--sim-token-seconds", parse=parse_duration, default=0.002, meaning="time per token")
     add("--sim-gate", type=Path, metavar="PATH", help="after the snapshot, wait for this file")
     add("--sim-profile-gate", type=Path, metavar="PATH", help="after loading, wait for this file")
     return parser

@@ -10,7 +10,7 @@ from gpuledger.sim.options import EngineOptions
 
 _SHARDS = 4
 _PROFILE_SECONDS = 0.1
-_TOKEN_BYTES = 112 * 1024
+TOKEN_BYTES = 112 * 1024
 
 
 class WorkerDevice(Protocol):
@@ -35,6 +35,7 @@ class Worker:
         self._rank = rank
         self._options = options
         self._open_device = open_device
+        self._requests_bytes = 0
 
     def snapshot(self) -> None:
         """Record the card's free memory. Any later change by a neighbour distorts the cache."""
@@ -101,7 +102,7 @@ class Worker:
                 " `gpu_memory_utilization` when initializing the engine."
             )
         weights_bytes, activations_bytes = self._options.model
-        self._log(f"GPU KV cache size: {cache_bytes // _TOKEN_BYTES:,} tokens")
+        self._log(f"GPU KV cache size: {cache_bytes // TOKEN_BYTES:,} tokens")
         self._device.allocate(cache_bytes)
         self._device.allocate(activations_bytes)
         self._awake_bytes = weights_bytes + cache_bytes + activations_bytes
@@ -119,8 +120,16 @@ class Worker:
         seconds = time.monotonic() - self._loaded
         self._log(f"init engine (profile, create kv cache, warmup model) took {seconds:.2f} s")
 
+    def serve(self, requests: int) -> None:
+        """Make room for this many running requests. Like torch, keep what was once allocated."""
+        more_bytes = requests * self._options.sim_request_memory - self._requests_bytes
+        if more_bytes > 0:
+            self._device.allocate(more_bytes)
+            self._requests_bytes += more_bytes
+
     def sleep(self) -> None:
-        self._device.free(self._awake_bytes)
+        self._device.free(self._awake_bytes + self._requests_bytes)
+        self._requests_bytes = 0
         free_bytes, total_bytes = self._device.mem_get_info()
         self._log(
             f"Sleep mode freed {gib(self._awake_bytes)} GiB memory,"

@@ -198,3 +198,19 @@ def test_a_bad_command_line_gets_one_line(line, capsys):
     with pytest.raises(SystemExit, match="2"):
         parse_options(line.split())
     assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def complete(port, body):
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST", "/v1/completions", body)
+        return connection.getresponse().status
+
+
+def test_a_request_takes_memory_that_is_kept_until_the_engine_sleeps(node, serve):
+    port = port_of(serve("--sim-request-memory", "1GiB", "--sim-token-seconds", "0"))
+    for _ in range(2):
+        assert complete(port, '{"prompt": "a b"}') == 200
+        assert used(node)[0] == ASR_BYTES + GIB
+    assert complete(port, '{"prompt": "a b", "max_tokens": 99999}') == complete(port, "{") == 400
+    request(port, "POST", "/sleep")
+    assert (complete(port, '{"prompt": "a"}'), used(node)[0]) == (503, CONTEXT_BYTES)
