@@ -18,8 +18,10 @@ from gpuledger.text import plain
 
 _COMMANDS = {
     "serve": "run the daemon",
+    "plan": "say what a model needs, and how to split cards among engines",
     "run": "start an engine in its turn, with a claim on its memory",
     "turn": "run a command inside another turn of a running lease",
+    "ramp": "find the safe concurrency of a running engine, under load",
     "status": "show the ledger",
     "top": "show the ledger, live",
     "history": "show past turns, starts, exits, refusals and findings",
