@@ -112,4 +112,4 @@ def test_every_flag_that_the_planner_reads_is_one_of_vllms(tmp_path):
     Release("vllm", "0.35.0").run(HERE / "real_parser.py", "vllm", tmp_path / "out", stdin="[]")
     real = {flag for flags in json.loads((tmp_path / "out").read_text())["flags"] for flag in flags}
     ours = {flag for entry in (*SYNTAX.single, *SYNTAX.switches) for flag in entry.split()}
-    assert ours <= real
+    assert ours - {"--omni"} <= real  # that one is vllm-omni's
