@@ -64,6 +64,12 @@ def fit(card: TrackedGpu, lease: LeaseEntry, reserve_bytes: int) -> Fit:
     return Fit(card, *sizing.first_claim(size, want.min_bytes, available), True)
 
 
+def never_fits(fit: Fit, lease: LeaseEntry, reserve_bytes: int) -> bool:
+    """Whether the request would not fit even if the GPU were empty."""
+    is_too_large = fit.least_bytes > fit.card.gpu.capacity_bytes - reserve_bytes
+    return is_too_large and fit.raises and lease.asked.want.free_fraction is None
+
+
 def rooms(cards: Sequence[TrackedGpu], lease: LeaseEntry, reserve_bytes: int) -> dict[str, Room]:
     """How much room each GPU has for the lease now."""
     found = {}

@@ -102,6 +102,9 @@ class Ledger(LeaseTable):
         liveness = ByPidfd(request.holder, now) if request.holder else ByTtl(now)
         claim, asked = Claim(dict.fromkeys(request.gpus, 0)), self.queue_entry(want)
         lease = LeaseEntry(lease_id, request, liveness, claim, asked, scheduler.UNREAD, now)
+        if count and (uuids := placement.candidates(lease, cards, count, self.rules)):
+            lease.request = replace(request, gpus=tuple(uuids))
+            lease.claim = Claim(dict.fromkeys(uuids, 0))
         self.add(lease)
         return lease
 

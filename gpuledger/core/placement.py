@@ -12,7 +12,7 @@ from gpuledger.core.lease import LeaseEntry
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.rules import Rules
 
-_Rank = tuple[bool, bool, bool, bool, bool, int]
+_Rank = tuple[bool, bool, bool, bool, int]
 
 
 def groups(cards: Sequence[TrackedGpu], count: int) -> list[list[TrackedGpu]]:
@@ -22,6 +22,16 @@ def groups(cards: Sequence[TrackedGpu], count: int) -> list[list[TrackedGpu]]:
         gpu = card.gpu
         by_model.setdefault(gpu.name if gpu.mig_slot is None else gpu.uuid, []).append(card)
     return [group for group in by_model.values() if len(group) >= count]
+
+
+def candidates(
+    lease: LeaseEntry, cards: Sequence[TrackedGpu], count: int, rules: Rules
+) -> list[str]:
+    """The GPUs that a lease could ever get. It waits, and holds room, on these only."""
+    fits = (admission.fit(card, lease, rules.reserve_bytes) for card in cards)
+    large = [x.card for x in fits if not admission.never_fits(x, lease, rules.reserve_bytes)]
+    usable = {card for group in groups(large, count) for card in group}
+    return [card.gpu.uuid for card in cards if card in usable]
 
 
 def choose(
@@ -42,15 +52,17 @@ def _rank(
 ) -> _Rank:
     """Less is better. A GPU that is free now comes before one with more room, except to pack."""
     fit, usage = admission.fit(card, lease, rules.reserve_bytes), card.usage
-    never = fit.least_bytes > card.gpu.capacity_bytes - rules.reserve_bytes
     is_short = fit.claim_bytes is None
     packs = lease.request.placement is PlacementPolicy.PACK and not is_short
     turns = [x.turn for x in usage.starters] + [start.turn for start in card.starts.blocking]
     if packs:
-        is_busy = any(turn.seconds(now) > rules.place_seconds for turn in turns)
+        waits = [turn.seconds(now) for turn in turns]
+        if not turns and card.gpu.uuid in taken:  # by a waiter that is held up elsewhere
+            waits.append(now - lease.changed_at)
+        is_busy = any(seconds > rules.place_seconds for seconds in waits)
     else:
         is_busy = not is_short and bool(turns or usage.drainers or card.gpu.uuid in taken)
     available = admission.available_bytes(card, rules.reserve_bytes, lease)
     has_own_room = bool(usage.rooms_for(lease))
     is_stale = card.stale(now) is not None
-    return never, is_stale, is_short, not has_own_room, is_busy, available if packs else -available
+    return is_stale, is_short, not has_own_room, is_busy, available if packs else -available

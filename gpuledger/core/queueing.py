@@ -12,17 +12,19 @@ class QueueServer:
         self._served_revisions: dict[str, int] = {}
 
     def serve(self, now: float) -> None:
-        while not self._pass(now):
-            pass
+        is_done = False
+        while not is_done:
+            revisions = {uuid: card.revision for uuid, card in self._table.cards.items()}
+            is_done = self._pass(now)
+        self._served_revisions = revisions  # a pass that is cut short has not served everybody
 
     def _pass(self, now: float) -> bool:
         """Go through the queue. Return False at a grant that frees room for earlier waiters."""
         table, ahead, served = self._table, scheduler.Ahead(), self._served_revisions
-        self._served_revisions = {uuid: card.revision for uuid, card in table.cards.items()}
         skip = scheduler.SkipUnchanged(table.cards, served, now)
         for lease in list(table.queue.values()):
             ahead.note_room_held_against(lease)
-            if not ahead.outranking(lease, lease.gpus) and (reason := skip.known_wait(lease)):
+            if reason := skip.known_wait(lease, ahead):
                 if reason != lease.reason:
                     transitions.keep_waiting(table, lease, scheduler.Wait(reason), now)
                 ahead.add(lease, ())
@@ -30,10 +32,10 @@ class QueueServer:
             pause = table.adoptions.pause(lease, now)
             match scheduler.decide(lease, table.cards_of(lease), ahead, pause, table.rules, now):
                 case scheduler.Grant() as decision:
-                    claims, reservations = lease.claim.by_gpu, len(table.reservations)
+                    claims, reservations = lease.claim.by_gpu, dict(table.reservations)
                     transitions.grant(table, lease, decision, now)
                     is_lower = any(n < claims[uuid] for uuid, n in lease.claim.by_gpu.items())
-                    if is_lower or len(table.reservations) < reservations:
+                    if is_lower or table.reservations != reservations:
                         return False
                     skip = scheduler.SkipUnchanged(table.cards, served, now)
                 case scheduler.Refuse() as decision:

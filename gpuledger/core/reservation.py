@@ -34,15 +34,23 @@ class ReservationEntry:
     root: ProcessId | None = None  # the process of its `pid:` selector
     expires_at: float | None = None
 
-    def is_for(self, lease: LeaseEntry) -> bool:
-        """Whether the lease may use this room. A name is not enough: any user can choose any."""
-        uid = lease.request.uid
+    @property
+    def lease_names(self) -> list[str]:
         if self.origin.is_for_one_grant:
-            may_wake = self.origin is Origin.HANDED and lease.phase is Phase.REQUEUED
-            is_waiting = lease.phase is Phase.NEW or may_wake
-            return is_waiting and (lease.name, uid) == (self.name, self.uid)
-        may = uid in (0, self.uid) or Selector("user", str(uid)) in self.selectors
-        return may and Selector("lease", lease.name) in self.selectors
+            return [self.name]
+        return [selector.value for selector in self.selectors if selector.kind == "lease"]
+
+    def admits(self, name: str, uid: int) -> bool:
+        """Whether it is for leases of this name and user. Any user can choose any name."""
+        is_listed = uid == 0 or Selector("user", str(uid)) in self.selectors
+        may = uid == self.uid or (is_listed and not self.origin.is_for_one_grant)
+        return may and name in self.lease_names
+
+    def is_for(self, lease: LeaseEntry) -> bool:
+        """Whether the lease may use this room now."""
+        may_wake = self.origin is Origin.HANDED and lease.phase is Phase.REQUEUED
+        may = not self.origin.is_for_one_grant or lease.phase is Phase.NEW or may_wake
+        return may and self.admits(lease.name, lease.request.uid)
 
     def rank_for(self, process: Process) -> tuple[int, int] | None:
         """How specifically it matches a process with no lease; less is more. None for no match."""
@@ -52,6 +60,11 @@ class ReservationEntry:
         return min(
             ((KINDS.index(s.kind), 0) for s in self.selectors if _matches(s, process)), default=None
         )
+
+
+def room_id(lease_id: str, origin: Origin, turn: int = 0) -> str:
+    """The id of the room that a lease keeps at its end, or hands over in a turn."""
+    return f"{lease_id}-{origin.value}-{turn}"
 
 
 def _matches(selector: Selector, process: Process) -> bool:

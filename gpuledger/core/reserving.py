@@ -1,9 +1,12 @@
 """Makes and ends reservations. `reservation.py` has what counts inside one."""
 
+from dataclasses import replace
+
+from gpuledger.api.codes import Code
 from gpuledger.core import admission
 from gpuledger.core.effects import Rejected
 from gpuledger.core.lease import Basis, LeaseEntry
-from gpuledger.core.reservation import Origin, ReservationEntry
+from gpuledger.core.reservation import Origin, ReservationEntry, room_id
 from gpuledger.core.rules import HANDED_SECONDS, MAX_RESERVATIONS
 from gpuledger.core.table import LeaseTable
 from gpuledger.linux.identity import ProcessId
@@ -13,9 +16,9 @@ from gpuledger.units import format_size
 def reserve(table: LeaseTable, entry: ReservationEntry, now: float) -> None:
     """Admit a reservation like a claim. It replaces an operator's of the same name."""
     table.check_gpus(entry.by_gpu)
-    same = (x for x in table.reservations.values() if x.name == entry.name)
-    old = next((x for x in same if not x.origin.is_for_one_grant), None)
-    if not old and _count(table, for_one_grant=False) >= MAX_RESERVATIONS:
+    standing = [x for x in table.reservations.values() if not x.origin.is_for_one_grant]
+    old = next((x for x in standing if x.name == entry.name), None)
+    if not old and len(standing) >= MAX_RESERVATIONS:
         detail = f"the node has {MAX_RESERVATIONS} reservations: release some"
         raise Rejected("too_many_reservations", detail)
     if entry.origin is not Origin.CONFIG:  # the file's hold even on a card that is too full now
@@ -27,31 +30,52 @@ def reserve(table: LeaseTable, entry: ReservationEntry, now: float) -> None:
 
 def keep_room(table: LeaseTable, lease: LeaseEntry, now: float) -> None:
     """Keep an ending lease's claim for its successor, if it asked for that."""
-    # A claim on the rest that never settled says nothing of what the engine needs.
-    by_gpu = lease.peak_bytes if lease.claim.basis is Basis.REST else lease.claim.by_gpu
+    by_gpu = lease.claim.by_gpu
+    if lease.claim.basis is Basis.REST:  # it never settled, so it is not what the engine needs
+        by_gpu = {uuid: min(n, lease.peak_bytes.get(uuid, 0)) for uuid, n in by_gpu.items()}
     if seconds := lease.request.keep_room_seconds:
-        _set_aside(table, lease, lease.name, dict(by_gpu), Origin.KEPT, now + seconds)
+        _set_aside(table, lease, lease.name, by_gpu, Origin.KEPT, now + seconds)
 
 
 def hand_over(
     table: LeaseTable, lease: LeaseEntry, before: dict[str, int], name: str, now: float
 ) -> None:
-    """Keep what a lease's claim has just fallen by for the lease with this name."""
+    """Keep what a lease's claim has just fallen by for the lease with this name.
+
+    What falls back into an operator's reservation is handed only to a lease that it is for.
+    """
+    table.amend(lease)
     freed = {uuid: n - lease.claim.by_gpu[uuid] for uuid, n in before.items()}
+    for card in table.cards_of(lease):
+        uuid, uid = card.gpu.uuid, lease.request.uid
+        home = card.usage.home_of(lease.name, uid)
+        if home and home is not card.usage.home_of(name, uid):
+            freed[uuid] = max(0, freed[uuid] - home.unused_bytes)
     _set_aside(table, lease, name, freed, Origin.HANDED, now + HANDED_SECONDS)
 
 
 def take(table: LeaseTable, lease: LeaseEntry) -> None:
-    """End the kept or handed room that a grant is about to turn into a claim."""
-    taken = {x.id: x for card in table.cards_of(lease) for x in card.usage.rooms_for(lease)}
-    for entry in taken.values():
+    """End the kept or handed room that a grant is about to turn into a claim.
+
+    Its part on other GPUs stays, as another replica may come for that.
+    """
+    taken = {card.gpu.uuid: card.usage.rooms_for(lease) for card in table.cards_of(lease)}
+    for entry in {x.id: x for rooms in taken.values() for x in rooms}.values():
         if entry.origin.is_for_one_grant:
             table.end_reservation(entry, f"{lease.name} has taken it")
+            if rest := {
+                key: n for key, n in entry.by_gpu.items() if entry not in taken.get(key, ())
+            }:
+                table.add_reservation(replace(entry, by_gpu=rest))
 
 
 def expire(table: LeaseTable, now: float) -> None:
     for entry in list(table.reservations.values()):
-        if entry.expires_at is not None and now >= entry.expires_at:
+        if (
+            entry.expires_at is not None
+            and now >= entry.expires_at
+            and not _is_awaited(table, entry)
+        ):
             table.end_reservation(entry, "its time is up")
 
 
@@ -60,8 +84,15 @@ def process_gone(table: LeaseTable, process: ProcessId) -> None:
         table.end_reservation(entry, f"pid {process.pid} has gone")
 
 
-def _count(table: LeaseTable, *, for_one_grant: bool) -> int:
-    return sum(x.origin.is_for_one_grant is for_one_grant for x in table.reservations.values())
+def _is_awaited(table: LeaseTable, entry: ReservationEntry) -> bool:
+    """Whether a lease has come for kept or handed room, and only waits for its turn."""
+    cards = [table.cards[uuid] for uuid in entry.by_gpu.keys() & table.cards.keys()]
+    return entry.origin.is_for_one_grant and any(
+        lease.reason.code is not Code.WAITING_FOR_ROOM and entry in card.usage.rooms_for(lease)
+        for card in cards
+        for lease in card.leases.values()
+        if lease.name == entry.name
+    )
 
 
 def _set_aside(
@@ -73,8 +104,9 @@ def _set_aside(
     expires_at: float,
 ) -> None:
     by_gpu = {uuid: size_bytes for uuid, size_bytes in by_gpu.items() if size_bytes}
-    if by_gpu and _count(table, for_one_grant=True) < MAX_RESERVATIONS:
-        entry_id, uid = f"{lease.id}-{origin.value}-{lease.turns_granted}", lease.request.uid
+    uid, rooms = lease.request.uid, table.reservations.values()
+    if by_gpu and sum(x.uid == uid and x.origin.is_for_one_grant for x in rooms) < MAX_RESERVATIONS:
+        entry_id = room_id(lease.id, origin, lease.turns_granted if origin is Origin.HANDED else 0)
         if earlier := table.reservations.get(entry_id):  # one turn has lowered the claim twice
             by_gpu = {uuid: n + earlier.by_gpu.get(uuid, 0) for uuid, n in by_gpu.items()}
             table.end_reservation(earlier, "it was replaced")

@@ -93,12 +93,12 @@ class SkipUnchanged:
 
     def __init__(self, cards: Mapping[str, TrackedGpu], served: Mapping[str, int], now: float):
         self._cards, self._served, self._now = cards, served, now
-        self._blocked: dict[tuple[str, ...], Reason | None] = {}
+        self._blocked: dict[tuple[tuple[str, ...], int, bool], Reason | None] = {}
 
-    def known_wait(self, lease: LeaseEntry) -> Reason | None:
+    def known_wait(self, lease: LeaseEntry, ahead: Ahead) -> Reason | None:
         """Why the lease goes on waiting, holding no place. None if `decide` must be asked."""
         gpus, reason, now = lease.request.gpus, lease.reason, self._now
-        if reason.code is Code.WAITING_FOR_ROOM:
+        if reason.code is Code.WAITING_FOR_ROOM and not ahead.outranking(lease, gpus):
             same = all(
                 self._cards[uuid].revision == self._served.get(uuid)
                 and not self._cards[uuid].stale(now)
@@ -107,12 +107,16 @@ class SkipUnchanged:
             return reason if same and not _wait_is_over(lease, now) else None
         if reason.code not in _BLOCKED:
             return None
-        if gpus not in self._blocked:
-            # If every one of these GPUs is busy, it does not matter who holds a place on them.
-            cards = [self._cards[uuid] for uuid in gpus]
-            all_busy = all(_busy([card], shared=True) and not card.stale(now) for card in cards)
-            self._blocked[gpus] = _busy(cards, shared=True) if all_busy else None
-        return self._blocked[gpus]
+        if (key := (gpus, lease.request.priority, lease.adopting)) not in self._blocked:
+            # If each of these GPUs is closed to all later waiters, nobody needs a place on them.
+            cards, higher = [self._cards[uuid] for uuid in gpus], ahead.outranking(lease, gpus)
+            is_closed = all(
+                (card.gpu.uuid in higher or _busy([card], shared=True)) and not card.stale(now)
+                for card in cards
+            )
+            why = _behind(lease, cards, higher) or _busy(cards, shared=True)
+            self._blocked[key] = why if is_closed else None
+        return self._blocked[key]
 
 
 def decide(
@@ -133,10 +137,11 @@ def decide(
         cards, rules, now
     )
     if not decision and (reason := _behind(lease, cards, ahead.outranking(lease, uuids))):
-        decision = Wait(reason, holds_place=all(fit.claim_bytes is not None for fit in fits))
+        has_room = all(fit.claim_bytes is not None for fit in fits)
+        decision = Wait(reason, holds_place=has_room and not _is_held_up(lease, cards, rules, now))
     if not decision and (short := next((fit for fit in fits if fit.claim_bytes is None), None)):
-        readable = [card for card in candidates if not card.stale(now)]
-        decision = _without_room(lease, short, readable, rules, now)
+        awaited = [card for card in candidates if not (card.stale(now) or _is_lost(lease, card))]
+        decision = _without_room(lease, short, awaited, rules, now)
         if isinstance(decision, Wait):
             return decision  # any of its GPUs may come to have room
     decision = decision or _obstacle(lease, fits, ahead, pause, rules, now)
@@ -162,7 +167,7 @@ def _obstacle(
     """What keeps a lease that fits from its turn."""
     cards, shared = [fit.card for fit in fits], _is_shared(lease, fits, rules)
     if busy := _busy(cards, shared=shared) or _unleased_start(lease, cards, rules):
-        return Wait(busy, holds_place=len(cards) == 1 or not _is_held_up(lease, cards, rules, now))
+        return Wait(busy, holds_place=not _is_held_up(lease, cards, rules, now))
     obstacle = _behind(lease, cards, ahead.places) or pause
     if not obstacle and not shared:
         obstacle = _unquiet(lease, cards, rules, now)
@@ -175,7 +180,7 @@ def _never_fits(lease: LeaseEntry, fits: Sequence[Fit], rules: Rules) -> Refuse 
     for fit in fits:
         gpu = fit.card.gpu
         most = gpu.capacity_bytes - rules.reserve_bytes
-        if fit.raises and fit.least_bytes > most and lease.asked.want.free_fraction is None:
+        if admission.never_fits(fit, lease, rules.reserve_bytes):
             sentence = (
                 f"{lease.name} can never fit on {gpu.label}: it needs {_sizes(fit, most)} is"
                 f" all there is{' beside the reserve' if rules.reserve_bytes else ''}"
@@ -215,6 +220,20 @@ def _without_room(
         return Wait(UNREAD)
     refusal = admission.refusal(short, lease, rules.reserve_bytes)
     return Refuse(Reason(Code.NO_ROOM, f"no room for {lease.name} {figures}"), refusal)
+
+
+def _is_lost(lease: LeaseEntry, card: TrackedGpu) -> bool:
+    """Whether a GPU that a lease might choose has gone to later requests, after its wait was over.
+
+    A refusal does not wait for those turns: on a busy node, the GPUs are never all idle at once.
+    """
+    starters = card.usage.starters
+    return bool(lease.request.gpu_count and starters) and all(
+        other.asked.place > lease.asked.place
+        and _wait_is_over(lease, other.turn.began_at)
+        and not other.claim.provisional
+        for other in starters
+    )
 
 
 def _wait_is_over(lease: LeaseEntry, now: float) -> bool:
@@ -269,7 +288,9 @@ def _unsettled(lease: LeaseEntry, card: TrackedGpu, rules: Rules, now: float) ->
 
 
 def _is_held_up(lease: LeaseEntry, cards: Sequence[TrackedGpu], rules: Rules, now: float) -> bool:
-    """Whether a turn on one of its GPUs has outlasted the lease's patience."""
+    """Whether a turn on one of its several GPUs has outlasted the lease's patience."""
+    if len(cards) == 1:
+        return False
     began = [x.turn.began_at for c in cards for x in c.usage.starters]
     began += [start.turn.began_at for card in cards for start in card.starts.blocking]
     return any(now - at > max(rules.place_seconds, at - lease.changed_at) for at in began)

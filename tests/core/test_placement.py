@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from gpuledger.api.codes import PlacementPolicy
+from gpuledger.core import scheduler
 from gpuledger.core.effects import Rejected
 from gpuledger.units import GIB
 from tests.core.rig import Rig, states
@@ -99,3 +100,58 @@ def test_a_refusal_says_when_another_gpu_has_room():
     rig.running("b", 20, used=1, gpus="1")
     assert rig.ask("c", 20).reason.sentence.endswith("; there is room on GPU 2")
     assert "there is room" not in rig.ask("d", 40).reason.sentence
+
+
+def test_a_waiter_holds_no_room_on_gpus_that_it_could_never_take():
+    rig = Rig(gpus=2)
+    rig.gpus[1] = replace(rig.gpus[1], name="large", capacity_bytes=80 * GIB)
+    rig.wait()
+    rig.running("a", 60, used=1, gpus="1")
+    big = rig.ask("big", 40, "01", gpu_count=1, priority=1, wait=60)
+    assert states(big, rig.ask("small", 4)) == "queued starting"
+
+
+def test_a_request_with_no_room_is_refused_though_its_gpus_are_never_all_idle():
+    rig = Rig(gpus=2)
+    for gpu in "01":
+        rig.running("resident", 20, used=1, gpus=gpu)
+    first = rig.ask("first", 1)
+    auto = rig.ask("auto", 20, "01", gpu_count=1)
+    later = rig.ask("later", 1, "1")
+    assert states(first, auto, later) == "starting queued starting"
+    rig.ready(first)
+    rig.wait()
+    assert states(auto, later) == "refused starting"
+
+
+def test_a_waiter_behind_a_higher_priority_gives_up_its_place_on_an_idle_gpu():
+    rig = Rig(gpus=2, place_seconds=1)
+    rig.ask("slow", 1, "1")
+    rig.ask("high", 1, "1", priority=1)
+    pair, single = rig.ask("pair", 1, "01"), rig.ask("single", 1)
+    assert states(pair, single) == "queued queued"
+    rig.wait(1)
+    assert states(pair, single) == "queued starting"
+
+
+def test_pack_does_not_wait_for_ever_for_an_idle_gpu_that_another_waiter_holds():
+    rig = Rig(gpus=3, place_seconds=1)
+    rig.running("a", 20, used=1)
+    rig.ask("slow", 1, "1")
+    rig.ask("high", 1, "01", priority=1)
+    lease = rig.ask("auto", 8, "02", gpu_count=1, placement=PlacementPolicy.PACK)
+    assert states(lease) == "queued"
+    rig.wait(1.1)
+    assert (states(lease), lease.gpus) == ("starting", ("2",))
+
+
+@pytest.mark.parametrize("gpus", ["0", "01"])
+def test_a_long_queue_behind_a_higher_priority_is_not_decided_again_at_each_step(monkeypatch, gpus):
+    rig, decided, decide = Rig(gpus=2), [], scheduler.decide
+    rig.ask("slow", 1, gpus[-1])
+    rig.ask("high", 1, gpus, priority=1)
+    waiters = [rig.ask("low", 1) for _ in range(5)]
+    monkeypatch.setattr(scheduler, "decide", lambda x, *rest: decided.append(x) or decide(x, *rest))
+    rig.wait()
+    assert {lease.name for lease in decided} <= {"high"}
+    assert "behind high" in waiters[-1].reason.sentence

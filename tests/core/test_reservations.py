@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from gpuledger.api.selectors import parse_selector
+from gpuledger.core import reserving
 from gpuledger.core.effects import Rejected
 from gpuledger.core.lease import Want
 from gpuledger.core.memory import tenants
@@ -158,3 +159,78 @@ def test_room_that_a_sleep_frees_goes_to_the_named_wake_which_needs_no_size(hand
     rig.wait()
     assert states(batch, b) == expected
     assert (b.claim.by_gpu["0"], b.asleep) == ((24 * GIB, False) if hand_to else (GIB, True))
+
+
+def test_room_kept_for_a_lease_inside_a_reservation_counts_inside_it_too():
+    rig = Rig()
+    reserve(rig, "room", 20, "lease:chat")
+    crash(rig, *rig.running("chat", 20, used=20, keep_room_seconds=60))
+    assert (len(rig.ledger.reservations), rig.available()) == (2, 12)
+    assert (states(rig.ask("chat", 33)), states(rig.ask("chat", 32))) == ("refused", "starting")
+
+
+@pytest.mark.parametrize(("selectors", "handed"), [(["lease:a"], 4), (["lease:a", "lease:b"], 23)])
+def test_a_sleep_hands_reserved_room_only_to_a_lease_that_it_is_reserved_for(selectors, handed):
+    rig = Rig()
+    reserve(rig, "room", 20, *selectors)
+    lease, worker = rig.running("a", 24, used=24)
+    rig.again(lease)
+    rig.hold(worker, 1)
+    rig.ready(lease, claim_bytes=GIB, hand_to="b")
+    sizes = [entry.by_gpu["0"] / GIB for entry in rig.ledger.reservations.values()]
+    assert (sizes, rig.available()) == ([20, handed], 8)
+
+
+def test_what_outlives_a_lease_counts_inside_its_kept_room():
+    rig = Rig(drain_grace_seconds=1)
+    lease, orphan = rig.running("chat", 20, used=20, keep_room_seconds=60)
+    rig.die(lease)
+    rig.wait(2)
+    assert (states(lease), rig.available()) == ("ended", 12)
+    assert sum(t["bytes"] for t in rig.ask("big", 13).answer.refusal["tenants"]) == 20 * GIB
+    rig.kill(orphan)
+    assert rig.available() == 12
+
+
+@pytest.mark.parametrize(("gib", "expected"), [(20, "queued starting"), (32, "starting queued")])
+def test_kept_room_outlasts_its_time_while_its_successor_waits_only_for_a_turn(gib, expected):
+    rig = Rig()
+    engine = rig.running("chat", 20, used=20, keep_room_seconds=5)
+    batch = rig.ask("batch", 20, wait=600)
+    crash(rig, *engine)
+    slow, successor = rig.ask("slow", 1), rig.ask("chat", gib, wait=600)
+    rig.wait(6)
+    rig.ready(slow)
+    rig.wait(0.2)
+    assert (states(batch, successor), rig.ledger.reservations) == (expected, {})
+
+
+def test_a_successor_takes_kept_room_only_on_its_own_gpus():
+    rig = Rig(gpus=4)
+    for gpus in ("01", "23"):
+        lease = rig.ask("chat", 20, gpus, keep_room_seconds=60)
+        rig.ready(lease)
+        rig.die(lease)
+    batch = rig.ask("batch", 20, "1", wait=600)
+    assert states(rig.ask("chat", 20, "02"), rig.ask("chat", 20, "13")) == "starting starting"
+    assert (states(batch), rig.ledger.reservations) == ("queued", {})
+
+
+def test_a_grant_into_kept_room_does_not_hide_room_that_came_free_on_another_gpu():
+    rig = Rig(gpus=2)
+    crash(rig, *rig.running("chat", 20, used=20, keep_room_seconds=60))
+    outsider = rig.outsider(20, "1")
+    slow, successor = rig.ask("slow", 1), rig.ask("chat", 20)
+    waiter = rig.ask("waiter", 20, "1", wait=600)
+    rig.wait(2)
+    rig.ledger.ready(slow, rig.now)
+    rig.kill(outsider, "1")
+    assert (states(successor), waiter.reason.code) == ("starting", "waiting_for_quiet")
+
+
+def test_one_users_kept_rooms_do_not_use_up_anothers(monkeypatch):
+    monkeypatch.setattr(reserving, "MAX_RESERVATIONS", 1)
+    rig = Rig()
+    for name, uid in ("a", 7), ("b", 7), ("chat", 8):
+        crash(rig, *rig.running(name, 1, used=1, keep_room_seconds=60, uid=uid))
+    assert [entry.name for entry in rig.ledger.reservations.values()] == ["a", "chat"]

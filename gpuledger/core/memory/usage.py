@@ -9,7 +9,7 @@ from gpuledger.core.memory.audit import Party
 from gpuledger.core.memory.membership import LeaseIndex
 from gpuledger.core.memory.unleased import UnleasedStarts
 from gpuledger.core.readings import Reading
-from gpuledger.core.reservation import Origin, ReservationEntry
+from gpuledger.core.reservation import Origin, ReservationEntry, room_id
 from gpuledger.linux.identity import ProcessId
 from gpuledger.units import STILL_BYTES
 
@@ -36,7 +36,9 @@ class ReservedShare:
     reserved_bytes: int
     members: list[Holding] = field(default_factory=list)  # processes with no lease
     leases: list[Share] = field(default_factory=list)
-    awaited_bytes: int = 0  # what a member that is starting has yet to take
+    # What is inside it and counted elsewhere: what a starting member has yet to take, the room that
+    # is kept or handed for its leases, and in kept room, what has outlived the lease.
+    counted_bytes: int = 0
 
     @property
     def own_bytes(self) -> int:
@@ -45,7 +47,7 @@ class ReservedShare:
     @property
     def unused_bytes(self) -> int:
         leased_bytes = sum(share.used_bytes + share.unused_bytes for share in self.leases)
-        return max(0, self.reserved_bytes - self.own_bytes - self.awaited_bytes - leased_bytes)
+        return max(0, self.reserved_bytes - self.own_bytes - self.counted_bytes - leased_bytes)
 
 
 class Usage:
@@ -98,7 +100,12 @@ class Usage:
             entry.id: ReservedShare(entry, entry.by_gpu[accounts.gpu.uuid])
             for entry in reservations
         }
-        self.unreserved, self.awaited_bytes = self._fill_reservations(starts)
+        self._by_lease_name: dict[str, list[ReservedShare]] = {}
+        for room in self.reserved.values():
+            for name in room.entry.lease_names:
+                self._by_lease_name.setdefault(name, []).append(room)
+        self.unreserved, self.awaited_bytes = self._fill_with_processes(starts)
+        self._fill_with_leases()
         promises: list[Share | ReservedShare] = [*self.shares.values(), *self.reserved.values()]
         self.unused_bytes = self.awaited_bytes + sum(x.unused_bytes for x in promises)
         self.unleased_bytes = sum(holding.listed_bytes for holding in self.unleased)
@@ -116,11 +123,16 @@ class Usage:
         Replicas share a name, so a lease gets one kept room and one operator's reservation at most.
         """
         found: dict[object, ReservationEntry] = {}
-        for entry in (share.entry for share in self.reserved.values()):
+        for entry in (room.entry for room in self._by_lease_name.get(lease.name, ())):
             if entry.is_for(lease):
                 kind = entry.origin if entry.origin.is_for_one_grant else None
                 found.setdefault(entry.id if kind is Origin.HANDED else kind, entry)
         return list(found.values())
+
+    def home_of(self, name: str, uid: int) -> ReservedShare | None:
+        """The operator's reservation inside which leases of this name and user count."""
+        rooms = (x for x in self._by_lease_name.get(name, ()) if x.entry.admits(name, uid))
+        return next((room for room in rooms if not room.entry.origin.is_for_one_grant), None)
 
     def members(self, lease: LeaseEntry) -> list[Holding]:
         return self._members.get(lease.id, [])
@@ -147,29 +159,40 @@ class Usage:
         pids, holdings = {h.process.id.pid for h in members}, self._accounts.holdings.items()
         return {self.party(holding): holding.held_bytes for n, holding in holdings if n not in pids}
 
-    def _fill_reservations(self, starts: UnleasedStarts) -> tuple[list[Holding], int]:
-        """Count each lease and process inside its reservation.
+    def _fill_with_leases(self) -> None:
+        """Count each lease inside its reservation, and so too the room set aside for one."""
+        for share in self.shares.values() if self.reserved else ():
+            if home := self.home_of(share.lease.name, share.lease.request.uid):
+                home.leases.append(share)
+        for room in self.reserved.values():
+            entry = room.entry
+            if entry.origin.is_for_one_grant and (home := self.home_of(entry.name, entry.uid)):
+                home.counted_bytes += max(room.reserved_bytes, room.counted_bytes)
+
+    def _fill_with_processes(self, starts: UnleasedStarts) -> tuple[list[Holding], int]:
+        """Count each process that has no lease inside its reservation.
 
         Return the processes that are in none, and what starting engines have yet to take.
         """
-        for share in self.shares.values() if self.reserved else ():
-            for entry in self.rooms_for(share.lease):
-                if not entry.origin.is_for_one_grant:
-                    self.reserved[entry.id].leases.append(share)
+        selecting = {key: room.entry for key, room in self.reserved.items() if room.entry.selectors}
         homes: dict[int, ReservedShare] = {}
         for pid, holding in self._accounts.holdings.items() if self.reserved else ():
-            ranks = {key: x.entry.rank_for(holding.process) for key, x in self.reserved.items()}
-            matches = {key: rank for key, rank in ranks.items() if rank}
-            if matches and pid not in self._leases:
+            if pid in self._leases:
+                continue
+            ranks = {key: entry.rank_for(holding.process) for key, entry in selecting.items()}
+            kept_id = room_id(holding.orphan_of[0], Origin.KEPT) if holding.orphan_of else None
+            if matches := {key: rank for key, rank in ranks.items() if rank}:
                 homes[pid] = self.reserved[min(matches, key=matches.__getitem__)]
                 homes[pid].members.append(holding)
+            elif kept_id in self.reserved:
+                self.reserved[kept_id].counted_bytes += holding.held_bytes
         awaited_bytes = 0
         for root, start in starts.by_root.items():
             if members := self.engines.get(root):
                 rest_bytes = max(0, start.claimed_bytes - sum(h.held_bytes for h in members))
                 awaited_bytes += rest_bytes
                 if home := homes.get(members[0].process.id.pid):
-                    home.awaited_bytes += rest_bytes
+                    home.counted_bytes += rest_bytes
         return [h for h in self.unleased if h.process.id.pid not in homes], awaited_bytes
 
     def _share(self, lease: LeaseEntry) -> Share:
