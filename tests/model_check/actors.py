@@ -1,7 +1,8 @@
 """Who comes and goes in the seeded simulation: engines, outsiders and faults.
 
 The referee knows nothing of these classes. Another kind of engine needs `holder`, `lease_id`,
-`stopped_until` and `crash`, and keeps `world.loading` and its processes' `lease_id` true.
+`stopped_until`, `is_restarting` and `crash`, and keeps `world.loading` and its processes'
+`lease_id` true.
 """
 
 from dataclasses import replace
@@ -15,16 +16,17 @@ from tests.model_check.world import Kind
 class Engine:
     """A holder, and the workers below it. It starts, serves, sleeps and wakes, and then goes."""
 
-    def __init__(self, world, daemon, name):
-        self.world, self.daemon, self.name = world, daemon, name
-        cards = list(world.cards.values())
-        count = world.random.randint(1, len(cards)) if world.chance(0.35) else 1
-        self.cards = world.random.sample(cards, count)
+    def __init__(self, world, daemon, name, cards=None):
+        self.world, self.daemon, self.name, self.uid = world, daemon, name, None
+        if not cards:
+            count = world.random.randint(1, len(world.cards)) if world.chance(0.35) else 1
+            cards = world.random.sample(list(world.cards.values()), count)
+        self.cards = cards
         # A holder in another PID namespace cannot be identified, nor its workers recognised.
         self.foreign = all(c.kind is not Kind.PLAIN for c in self.cards) and world.chance(0.3)
         self.holder = world.spawn(name, visible=not self.foreign)
         self.lease_id, self.workers, self.procs = None, {}, []
-        self.stopped_until = 0
+        self.stopped_until, self.is_restarting = 0, False
         self._adoption = None  # what to ask a daemon that has lost its lease
         self.task = world.start(self._obeying_stops(self._life()))
         self.keeper = world.start(self._obeying_stops(self._keep()))
@@ -91,9 +93,9 @@ class Engine:
             exact=overlap or world.chance(0.1),
             overlap=overlap,
         )
-        want, self.lease_id = self._want(), request.key
-        adoption = replace(request, adopt=True, exact=False, overlap=False)
-        if unleased := request.adopt or (not attempt and world.chance(0.05)):
+        request, want, self.lease_id = self._own(request), self._want(), request.key
+        adoption = replace(request, adopt=True, exact=False, overlap=False, gpu_count=None)
+        if unleased := request.adopt or (not (attempt or request.gpu_count) and world.chance(0.05)):
             if not request.adopt:  # its request arrived, but the answer never did
                 yield from daemon.create(self.lease_id, request, want)
                 yield daemon.rules.turn_seconds * world.random.choice([0, 0.9, 1.5])  # a pause
@@ -112,19 +114,33 @@ class Engine:
             yield from daemon.create(self.lease_id, request, want)
         if lease.state is not State.STARTING:
             return False
-        self._adoption, world.loading[self.lease_id] = (adoption, want), request.gpus
+        self.cards = [world.cards[uuid] for uuid in lease.gpus]
+        self._adoption = replace(adoption, gpus=lease.gpus), want
+        world.loading[self.lease_id] = lease.gpus
         if not unleased:
             yield from self._spawn_workers()
         share = world.random.uniform(0.1, 0.5) if want.basis is Basis.REST else 1
         yield from self._resize({uuid: int(n * share) for uuid, n in lease.claim.by_gpu.items()})
         yield world.random.choice([0] * 6 + [2, 6])  # a slow compile, or one that outlasts the turn
         del world.loading[self.lease_id]
-        for uuid in request.gpus if request.exact else ():
+        for uuid in lease.gpus if request.exact else ():
             yield from daemon.call(
                 self.lease_id, lambda x, y, now, u=uuid: x.allocated(y, u, 0, now), last_look=True
             )
         yield from daemon.ready(self.lease_id, turn=1, kv_cache_bytes=world.size(GIB, 1.1 * GIB))
         return True
+
+    def _own(self, request):
+        """The request as this kind of engine makes it."""
+        return request
+
+    def _hand_to(self):
+        return None
+
+    def _turn_want(self):
+        world = self.world
+        size = world.random.choice([None, world.size(GIB, 12 * GIB)])
+        return Want(bytes=size, wait_seconds=world.random.choice([0, 2]))
 
     def _want(self):
         world = self.world
@@ -146,6 +162,7 @@ class Engine:
         for card in self.cards:
             joins = not self.foreign and world.chance(0.15)
             worker = world.spawn("worker", None if joins else middle, **said)
+            worker.uid = self.uid
             self.procs.append(worker)
             if joins:
                 join = self.daemon.call(self.lease_id, lambda x, y, _, w=worker: x.join(y, w.id))
@@ -179,8 +196,7 @@ class Engine:
 
     def _another_turn(self):
         world, daemon, lease_id = self.world, self.daemon, self.lease_id
-        size = world.random.choice([None, world.size(GIB, 12 * GIB)])
-        want = Want(bytes=size, wait_seconds=world.random.choice([0, 2]))
+        want = self._turn_want()
         if not (yield from daemon.call(lease_id, lambda x, y, now: x.ask_turn(y, want, None, now))):
             return
         if world.chance(0.1):
@@ -191,7 +207,8 @@ class Engine:
         if lease and lease.state is State.STARTING:
             lower = min(lease.claim.by_gpu.values()) // 4 if world.chance(0.4) else None
             yield from self._resize({uuid: lower or n for uuid, n in lease.claim.by_gpu.items()})
-            yield from daemon.ready(lease_id, turn=lease.turns_granted, claim_bytes=lower)
+            said = {"claim_bytes": lower, "hand_to": lower and self._hand_to()}
+            yield from daemon.ready(lease_id, turn=lease.turns_granted, **said)
 
 
 def outsider(world):

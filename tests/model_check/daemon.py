@@ -2,6 +2,7 @@
 
 import contextlib
 from concurrent.futures import Future
+from dataclasses import replace
 
 from gpuledger.api.codes import State
 from gpuledger.core.effects import Rejected
@@ -34,13 +35,19 @@ class TappedLedger(Ledger):
     def __init__(self, rules):
         super().__init__(rules)
         self.heard = []  # (what, lease id, bytes), since the last step
+        self.requests = {}  # by lease id, since the last step
+        self.about_rooms = []  # (what, its details), since the last step
 
     def create(self, lease_id, request, want, now):
         lease = super().create(lease_id, request, want, now)
+        self.requests[lease.id] = request
         self.heard += [("adopt", lease.id, want.bytes)] if request.adopt else []
         return lease
 
     def ready(self, lease, now, **said):
+        is_current = said.get("turn") == lease.turns_granted
+        if is_current and said.get("hand_to") and lease.state in (State.STARTING, State.RUNNING):
+            self.about_rooms.append(("hand", (lease.id, said["hand_to"], said["claim_bytes"])))
         super().ready(lease, now, **said)
         self.heard.append(("ready", lease.id, said.get("claim_bytes")))
 
@@ -54,7 +61,7 @@ class Daemon:
 
     def __init__(self, world, rules, after_step, path=None):
         self.world, self.rules, self._after_step, self._path = world, rules, after_step, path
-        self.steps = self.stepped_at = self.hangs_until = 0
+        self.steps = self.stepped_at = self.hangs_until = self.frozen_seconds = 0
         self.up = False
         self.hang_seconds = 0  # how long the driver will take over its next answer
         self._wake, self._read_done = Signal(world), Signal(world)
@@ -72,6 +79,8 @@ class Daemon:
             saved = self._store.load()
             clock = saved.clock
             self.ledger.restore(saved.books, saved.leases, saved.usual, clock)
+            for entry in saved.reservations_at(clock):
+                self.ledger.add_reservation(entry)
         self._away_seconds = self.world.now - clock
         self.ledger.adoptions.suspect_all = bool(self.world.loading)  # they hold the start lock
         self.first_read_at = None
@@ -98,6 +107,7 @@ class Daemon:
         self._polling.cancel()
         yield seconds
         self._away_seconds += seconds - 1
+        self.frozen_seconds += seconds - 1
         self._poller.interrupt(self.now())
         self.read_at.clear()
         self._nvml = Nvml(self.world)
@@ -133,6 +143,26 @@ class Daemon:
         self.step()
         return lease
 
+    def reserve(self, entry, seconds):
+        while not self.up:
+            yield 0.1
+        entry = replace(entry, expires_at=seconds and self.now() + seconds)
+        try:
+            self.ledger.reserve(entry, self.now())
+        except Rejected as error:
+            self.ledger.about_rooms.append((error.code, (entry, seconds)))
+        else:
+            self.ledger.about_rooms.append(("reserve", (entry, seconds)))
+        self.step()
+
+    def release_reservation(self, entry_id):
+        while not self.up:
+            yield 0.1
+        if entry := self.ledger.reservations.get(entry_id):
+            self.ledger.end_reservation(entry, "root released it")
+            self.ledger.about_rooms.append(("release", entry_id))
+            self.step()
+
     def ready(self, lease_id, **said):
         return self.call(lease_id, lambda x, y, now: x.ready(y, now, **said), last_look=True)
 
@@ -157,8 +187,12 @@ class Daemon:
         self._wake.fire()
 
     def _exited(self, proc):
-        if self.up and any(x.request.holder == proc.id for x in self.ledger.leases.values()):
+        if self.up and proc.id in self._watched():
             self.step()
+
+    def _watched(self):
+        holders = [lease.request.holder for lease in self.ledger.leases.values()]
+        return holders + [entry.root for entry in self.ledger.reservations.values()]
 
     def _read_afresh(self, uuids):
         self._poller.request(uuids)
@@ -203,8 +237,7 @@ class Daemon:
 
     def _advance(self):
         ledger, now = self.ledger, self.now()
-        for lease in list(ledger.leases.values()):
-            holder = lease.request.holder
+        for holder in self._watched():
             if holder and not self.world.lives(holder):
                 ledger.holder_gone(holder, now)
         effects = ledger.advance(now)
@@ -212,4 +245,4 @@ class Daemon:
             self._store.save(ledger, effects, now)
         self.steps, self.stepped_at = self.steps + 1, self.world.now
         self._after_step(effects)
-        ledger.heard.clear()
+        ledger.heard, ledger.requests, ledger.about_rooms = [], {}, []

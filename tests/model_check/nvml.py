@@ -85,7 +85,9 @@ class Nvml:
                 known = self._known.get(proc.id.pid)
                 if proc.alive and not (known and known.id == proc.id):
                     ancestors = tuple(parent.id for parent in proc.ancestors())
-                    known = self._known[proc.id.pid] = Process(proc.id, None, proc.name, ancestors)
+                    unit = proc.unit and f"unit {proc.unit}"
+                    known = Process(proc.id, None, proc.name, ancestors, unit, uid=proc.uid)
+                    self._known[proc.id.pid] = known
                 if known and known.id == proc.id:
                     held[proc] = size
         return held

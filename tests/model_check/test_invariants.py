@@ -16,9 +16,9 @@ from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.polling import Poller
 from gpuledger.core.table import LeaseTable
 from tests.model_check import chaos
-from tests.model_check.invariants import Broken
+from tests.model_check.controls import require_caught, returns
 
-SEEDS = range(2, 14)
+SEEDS = (2, 4, 6, 7, 8, 32, 35, 38, 40, 52, 59)  # short ones, which have all the rare events
 _FOR_ROOM = Reason(Code.WAITING_FOR_ROOM, "waiting for room")
 
 
@@ -27,10 +27,13 @@ def test_every_invariant_holds_through_everything_that_can_happen():
     rare = {"ttl_expired", "gpu_unreadable", "never_fits", "no_room", "turn_released", "passed"}
     assert rare | {"overlapped", "corrected", "disturbed", "exact sums"} <= tally.keys()
     assert tally["forgotten starts"]
+    rooms = {"not reserved", "inside a reservation", "handed room taken", "kept room expired"}
+    assert rooms | {"kept room taken", "spread on 2", "pack on 2"} <= tally.keys()
 
 
-def test_a_seed_replays_exactly():
-    assert chaos.run(2) == chaos.run(2)
+@pytest.mark.parametrize("seed", [2, 59])
+def test_a_seed_replays_exactly(seed):
+    assert chaos.run(seed) == chaos.run(seed)
 
 
 # Each mutation stands in for one function of the core, and is given the real one first.
@@ -99,10 +102,6 @@ def _forgets_the_queue(real, table, accounts, leases, *rest):
     real(table, accounts, [x for x in leases if x.state is not State.QUEUED], *rest)
 
 
-def _returns(value):
-    return lambda *_, **__: value
-
-
 MUTATIONS = {
     "a turn does not exclude another": (
         scheduler, "_busy", _not_blocked_by(Code.WAITING_FOR_TURN), "two turns"
@@ -120,24 +119,24 @@ MUTATIONS = {
         admission, "fit", lambda real, card, lease, _: real(card, lease, 0), "beyond available"
     ),
     "a dead waiter stays queued": (transitions, "let_go", _keeps_dead_waiters, "dead holder"),
-    "an old list will do": (TrackedGpu, "fresh", _returns(True), "stale reading"),
-    "members count as unleased too": (LeaseIndex, "owners", _returns({}), "every byte once"),
+    "an old list will do": (TrackedGpu, "fresh", returns(True), "stale reading"),
+    "members count as unleased too": (LeaseIndex, "owners", returns({}), "every byte once"),
     "a known process is taken for a newcomer": (
         MemoryAccounts, "enter",
         lambda real, accounts, *rest: accounts.holdings.clear() or real(accounts, *rest),
         "every byte once",
     ),
-    "nobody holds a place": (scheduler, "_behind", _returns(None), "overtaken"),
+    "nobody holds a place": (scheduler, "_behind", returns(None), "overtaken"),
     "shared turns jump the queue": (
         scheduler, "decide", _overlap_jumps_the_queue, "starved by shared turns"
     ),
     "wait_seconds is ignored": (scheduler, "_without_room", _impatient, "wrong refusal"),
     "nobody is refused": (
-        scheduler, "_without_room", _returns(scheduler.Wait(_FOR_ROOM, False)), "needless wait"
+        scheduler, "_without_room", returns(scheduler.Wait(_FOR_ROOM, False)), "needless wait"
     ),
-    "a drain never ends": (transitions, "check_drain", _returns(None), "endless wait"),
+    "a drain never ends": (transitions, "check_drain", returns(None), "endless wait"),
     "a restart forgets the queue": (LeaseTable, "restore", _forgets_the_queue, "lost lease"),
-    "a restart is not a gap": (WatchedTurn, "miss", _returns(None), "gap"),
+    "a restart is not a gap": (WatchedTurn, "miss", returns(None), "gap"),
     "a turn that is passed on fixes the rest": (
         transitions, "check_timers", _settles_when_passed_on, "claim fell"
     ),
@@ -146,11 +145,11 @@ MUTATIONS = {
     ),
     "an adoption claims nothing": (admission, "fit", _adopts_with_nothing, "partial grant"),
     "the rest settles at nothing": (claims, "track_peaks", _forgets_the_peaks, "claim below use"),
-    "a place is held for ever": (scheduler, "_is_held_up", _returns(False), "needless wait"),
+    "a place is held for ever": (scheduler, "_is_held_up", returns(False), "needless wait"),
     "an adoption passes for a retry": (transitions, "adopt", _keeps_the_turn_watched, "unwatched"),
-    "a new daemon grants at once": (AdoptionWindow, "pause", _returns(None), "two loading"),
-    "a poll is always due": (Poller, "due_at", _returns(0), "busy loop"),
-    "ended leases are kept": (LeaseTable, "forget_finished", _returns(None), "growth"),
+    "a new daemon grants at once": (AdoptionWindow, "pause", returns(None), "two loading"),
+    "a poll is always due": (Poller, "due_at", returns(0), "busy loop"),
+    "ended leases are kept": (LeaseTable, "forget_finished", returns(None), "growth"),
 }  # fmt: skip
 
 
@@ -158,27 +157,19 @@ MUTATIONS = {
 FIRST_SEEDS = {
     "a turn does not exclude another": 1,
     "the reserve is granted": 5,
-    "nobody is refused": 5,
-    "a restart is not a gap": 2,
+    "a known process is taken for a newcomer": 38,
+    "wait_seconds is ignored": 2,
+    "nobody is refused": 59,
+    "a restart forgets the queue": 6,
+    "a restart is not a gap": 59,
     "a turn that is passed on fixes the rest": 3,
     "a turn that raises one claim lowers another": 11,
     "a place is held for ever": 11,
     "an adoption passes for a retry": 30,
+    "ended leases are kept": 2,
 }
 
 
 @pytest.mark.parametrize("mutation", MUTATIONS)
 def test_a_broken_rule_is_caught_with_the_seed_that_replays_it(monkeypatch, mutation):
-    owner, name, stand_in, invariant = MUTATIONS[mutation]
-    real = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args, **kwargs: stand_in(real, *args, **kwargs))
-    for seed in range(FIRST_SEEDS.get(mutation, 0), 200):
-        try:
-            chaos.run(seed)
-        except Broken as broken:
-            failure = broken
-            if failure.invariant == invariant:
-                break
-    else:
-        pytest.fail(f"no seed broke {invariant!r}")
-    assert str(failure).endswith(f"replay: python -m tests.model_check --seed {seed}")
+    require_caught(monkeypatch, *MUTATIONS[mutation], FIRST_SEEDS.get(mutation, 0))

@@ -39,6 +39,12 @@ class Proc:
     reparented: bool = False
     stray: bool = False  # its line to its holder broke before the daemon could have stored it
     first_listed_at: float | None = None
+    uid: int | None = None
+    unit: str | None = None
+
+    @property
+    def line(self):
+        return [proc.id for proc in (self, *self.ancestors())]
 
     def ancestors(self):
         return (self.parent, *self.parent.ancestors()) if self.parent else ()
@@ -79,7 +85,8 @@ class World(Clockwork):
 
     def add_card(self, kind, capacity_bytes=24 * GIB, base_bytes=0, profile=SLOW):
         index = len(self.cards)
-        gpu = Gpu(f"GPU-{index}", index, "Simulated", capacity_bytes, profile.unified)
+        model = f"Simulated {capacity_bytes // GIB}GB"
+        gpu = Gpu(f"GPU-{index}", index, model, capacity_bytes, profile.unified)
         card = self.cards[gpu.uuid] = Card(gpu, kind, base_bytes + profile.resting_bytes, profile)
         for resident in profile.residents:
             proc = self.spawn("resident")
