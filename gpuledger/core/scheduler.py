@@ -228,7 +228,7 @@ def _is_lost(lease: LeaseEntry, card: TrackedGpu) -> bool:
     A refusal does not wait for those turns: on a busy node, the GPUs are never all idle at once.
     """
     starters = card.usage.starters
-    return bool(lease.request.gpu_count and starters) and all(
+    return bool(lease.request.gpu_count and starters and not card.usage.drainers) and all(
         other.asked.place > lease.asked.place
         and _wait_is_over(lease, other.turn.began_at)
         and not other.claim.provisional

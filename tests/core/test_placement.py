@@ -155,3 +155,15 @@ def test_a_long_queue_behind_a_higher_priority_is_not_decided_again_at_each_step
     rig.wait()
     assert {lease.name for lease in decided} <= {"high"}
     assert "behind high" in waiters[-1].reason.sentence
+
+
+def test_a_refusal_waits_for_a_drain_even_on_a_gpu_that_a_later_request_has():
+    rig = Rig(gpus=2)
+    rig.running("resident", 20, used=1)
+    leaving, _ = rig.running("leaving", 20, used=20, gpus="1")
+    first = rig.ask("first", 1)
+    auto, later = rig.ask("auto", 20, "01", gpu_count=1), rig.ask("later", 1, "1")
+    rig.die(leaving)
+    rig.ready(first)
+    rig.wait()
+    assert states(leaving, later, auto) == "draining starting queued"
