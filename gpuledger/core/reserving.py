@@ -63,19 +63,15 @@ def take(table: LeaseTable, lease: LeaseEntry) -> None:
     for entry in {x.id: x for rooms in taken.values() for x in rooms}.values():
         if entry.origin.is_for_one_grant:
             table.end_reservation(entry, f"{lease.name} has taken it")
-            if rest := {
-                key: n for key, n in entry.by_gpu.items() if entry not in taken.get(key, ())
-            }:
+            rest = {uuid: n for uuid, n in entry.by_gpu.items() if entry not in taken.get(uuid, ())}
+            if rest:
                 table.add_reservation(replace(entry, by_gpu=rest))
 
 
 def expire(table: LeaseTable, now: float) -> None:
     for entry in list(table.reservations.values()):
-        if (
-            entry.expires_at is not None
-            and now >= entry.expires_at
-            and not _is_awaited(table, entry)
-        ):
+        is_due = entry.expires_at is not None and now >= entry.expires_at
+        if is_due and not _is_awaited(table, entry):
             table.end_reservation(entry, "its time is up")
 
 

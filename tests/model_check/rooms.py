@@ -138,11 +138,12 @@ class Rooms:
         known = {key: (x.origin.value, x.name, x.uid, x.by_gpu) for key, x in entries.items()}
         own = {key: (x.kind, x.name, x.uid, x.sizes) for key, x in self.by_id.items()}
         require(known == own, "wrong rooms", known, own)
+        if self._daemon.ledger.requests or self._daemon.ledger.heard:
+            return  # a successor may have come, and had its answer, within this step
         for room in self.by_id.values():
             late = self._world.now - (self._daemon.frozen_seconds - room.frozen_seconds)
             is_overdue = late > room.ends_at + 1e-3 and not any(
-                told.code is not Code.WAITING_FOR_ROOM or told.since == self._daemon.now()
-                for told in self._successors(room)
+                told.code is not Code.WAITING_FOR_ROOM for told in self._successors(room)
             )
             room.overdue_steps = room.overdue_steps + 1 if is_overdue else 0
             require(room.overdue_steps < 2, "room outlives its time", room)
