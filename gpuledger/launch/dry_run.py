@@ -51,7 +51,7 @@ def preview(asked: StartRequest, status: Status | None, socket: str, console: Co
     if asked.engine.kind == Engine.kind and not isinstance(
         asked.placement.command, ContainerCommand
     ):
-        notes.append("an engine that it starts is checked only then, and may be refused")
+        notes.append("an engine inside it is checked only as it starts, and may be refused then")
     if asked.options.json:
         document = {
             "name": asked.name,

@@ -229,7 +229,7 @@ def _generation(wrapper, depth):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.faults.chaos", description=__doc__)
     parser.add_argument("--rounds", type=int, default=200, help="one fault each (default 200)")
-    parser.add_argument("--loop-rounds", type=int, default=24, help="on restart loops (default 24)")
+    parser.add_argument("--loop-rounds", type=int, default=21, help="on restart loops (default 21)")
     parser.add_argument("--seed", type=int, default=0, help="(default 0)")
     arguments = parser.parse_args()
     began, folder = time.monotonic(), tempfile.mkdtemp(prefix="gl-")

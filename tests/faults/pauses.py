@@ -15,7 +15,8 @@ import psutil
 from tests.faults.evidence import Broken
 from tests.harness import GPULEDGER
 
-TARGETS = ("wrapper", "keeper", "wrapper and keeper", "daemon")
+_BOTH = "wrapper and keeper"
+TARGETS = ("wrapper", "keeper", _BOTH, "daemon")
 _WRAPPERS = 3
 _MARK = "CHAOS_WRAPPER"
 # In a session of its own, an engine is not resumed by the kernel's rule on orphaned groups.
@@ -35,23 +36,24 @@ class PauseChaos:
     def run(self, rounds):
         self._host.serve(fresh=True)
         try:
-            for _ in range(rounds):
-                self._round()
+            faults = [(target, is_kill) for target in self._targets for is_kill in (True, False)]
+            faults.remove((_BOTH, False))  # with both stopped, nobody is left to act
+            self._rng.shuffle(faults)
+            for number in range(rounds):
+                self._round(*faults[number % len(faults)])
         finally:
             for wrapper in self._wrappers.values():
                 wrapper.destroy()
             self._kill_strays()
         return self.tally
 
-    def _round(self):
+    def _round(self, target, is_kill):
         rng = self._rng
         while len(self._wrappers) < _WRAPPERS:
             self.tally["wrappers of loops"] += 1
             name = f"{self._host.folder.name}-{self.tally['wrappers of loops']}"
             run = *self._run, "--wait", "1m", "--", "sh", "-c", _LOOP
             self._wrappers[name] = self._host.spawn(*run, env={_MARK: name}, fresh=True)
-        target, is_kill = rng.choice(self._targets), rng.random() < 0.5
-        is_kill |= target == "wrapper and keeper"  # with both stopped, nobody is left to act
         name = self._choose(is_aimed=rng.random() < 0.7)
         wrapper = self._wrappers[name]
         names = list(self._wrappers) if target == "daemon" else [name]
