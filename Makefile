@@ -40,7 +40,7 @@ soak: $(VENV)/.test
 	$(BIN)/python -m tests.model_check.audit
 	$(BIN)/python -m tests.faults.chaos --rounds 200
 
-BENCH ?= handover driver idle churn scaling starts overlap wrapper explain history
+BENCH ?= handover driver idle churn processes scaling starts placement overlap wrapper explain history plan
 bench: $(VENV)/.test $(VENV)/.bench
 	set -e; for name in $(BENCH); do $(BIN)/python -m benchmarks.$$name; done
 

@@ -18,6 +18,7 @@ STILL_BYTES = 64 * MIB  # a change up to this size does not count as movement
 
 MAX_BYTES = 1 << 50
 MAX_SECONDS = 7 * 86400
+MOST_REQUESTS = 100_000  # that a plan is made for
 
 _QUANTITY = re.compile(r"\s*([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*([A-Za-z%]*)\s*")
 _BYTE_UNITS = {"b": 1} | {

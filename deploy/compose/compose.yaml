@@ -4,8 +4,8 @@ name: gpuledger
 x-engine: &engine
   image: vllm/vllm-openai:${VLLM_TAG:-v0.30.0}
   # The daemon publishes this launcher, so the image needs no change. After a reboot Docker starts
-  # containers in any order, hence the long wait for the daemon.
-  entrypoint: [python3, /run/gpuledger/gpuledger.pyz, run, --connect-timeout, 60s]
+  # containers in any order, hence the long wait for the daemon. A restart gets its memory back.
+  entrypoint: [python3, /run/gpuledger/gpuledger.pyz, run, --connect-timeout, 60s, --keep-room, 5m]
   # The socket's group, for an image that does not run as root or that drops its capabilities.
   group_add: ["10127"]
   environment:

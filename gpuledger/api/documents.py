@@ -222,6 +222,23 @@ class Reservations(TypedDict):
     reservations: list[Reservation]
 
 
+class StartFigures(TypedDict):
+    """What one clean start logged, on each GPU. The planner learns from these."""
+
+    budget_bytes: int
+    kv_cache_bytes: int | None
+    lacked_cache: bool
+    weights_bytes: int | None
+    max_concurrency: float | None
+    request_bytes: int | None
+    compiled: bool
+    checkpoint_bytes: int | None
+
+
+class PastStarts(TypedDict):
+    starts: list[StartFigures]
+
+
 class Neighbours(TypedDict):
     """The memory in use on a GPU that is not the lease's own, or null if that is not known."""
 

@@ -1,4 +1,6 @@
-"""The command line. Each command is a module with `main(argv) -> int`, imported when it runs.
+"""The command line. Each command is a module, which is imported only when it runs.
+
+The module has `make_parser()` and `main(argv) -> int`.
 
 A command that cannot do its job raises Failure, which has the message and the exit status.
 A client error that it lets through is turned into one.
@@ -16,7 +18,7 @@ from gpuledger.api.errors import ApiError, DaemonUnavailable, LedgerError
 from gpuledger.errors import MISCONFIGURED, NO_DAEMON, Failure
 from gpuledger.text import plain
 
-_COMMANDS = {
+COMMANDS = {
     "serve": "run the daemon",
     "plan": "say what a model needs, and how to split cards among engines",
     "run": "start an engine in its turn, with a claim on its memory",
@@ -31,6 +33,7 @@ _COMMANDS = {
     "reserve": "set memory aside for a tenant that takes no lease",
     "release": "end a lease, its turn or a reservation",
     "demo": "show the start-up race, without and with gpuledger",
+    "completion": "print the completion script for bash or zsh",
 }
 
 
@@ -48,8 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not args or args[0] in ("-h", "--help", "help"):
         print(_usage(), file=sys.stdout if args else sys.stderr)
         return 0 if args else 2
-    if args[0] not in _COMMANDS:
-        complain(f"no command is called {args[0]!r}: choose from {', '.join(_COMMANDS)}")
+    if args[0] not in COMMANDS:
+        complain(f"no command is called {args[0]!r}: choose from {', '.join(COMMANDS)}")
         return 2
     try:
         status = _run(args[0], args[1:])
@@ -105,7 +108,7 @@ def _exit_on_stop_signals(*, wraps_command: bool) -> None:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<9}{summary}" for name, summary in _COMMANDS.items())
+    commands = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: gpuledger COMMAND [OPTIONS]\n\n"
         f"A ledger for GPU memory that inference engines share.\n\n{commands}\n\n"

@@ -21,7 +21,7 @@ _RETRY_SECONDS = 0.25
 _Event = tuple[str, Any]  # its name, and the document that the API has for that name
 
 
-def main(argv: Sequence[str]) -> int:
+def make_parser() -> Parser:
     parser = Parser(
         "events",
         "Print the ledger's changes as they happen, a line each. Ctrl-C quits.",
@@ -29,7 +29,11 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_socket()
     parser.add_json()
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    args = make_parser().parse_args(argv)
     threading.Thread(target=_exit_when_the_reader_goes, daemon=True).start()
     with tables.connected(args.socket) as client:
         for (name, document), status in _follow(client):

@@ -17,8 +17,12 @@ _MOST_TURNS = 100
 _TIMEOUT_SECONDS = 1
 
 
-def main(argv: list[str]) -> int:
-    parser = Parser("explain", "Say why an engine failed, from its log. Needs no daemon or GPU.")
+def make_parser() -> Parser:
+    parser = Parser(
+        "explain",
+        "Say why an engine failed, from its log. Needs no daemon or GPU.",
+        example="engine.log --card 24GiB",
+    )
     parser.add_argument(
         "file", nargs="?", metavar="FILE", help="the log, gzipped or not (default, or -: stdin)"
     )
@@ -28,6 +32,11 @@ def main(argv: list[str]) -> int:
     )
     parser.add_json()
     parser.add_socket()
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    parser = make_parser()
     args = parser.parse_args(argv)
     if args.card is not None and not args.card.bytes:
         parser.error("--card takes the size of one GPU, such as 24GiB")

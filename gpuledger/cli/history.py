@@ -20,7 +20,7 @@ _MEMORY_POINTS = 16
 _MOST_ENTRIES = 1000  # that the daemon gives
 
 
-def main(argv: Sequence[str]) -> int:
+def make_parser() -> Parser:
     parser = Parser(
         "history",
         "Show past turns, starts with no lease, exits, refusals and findings. A TIME is local:"
@@ -39,6 +39,11 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--limit", type=int, default=50, help="the newest entries (default: 50)")
     parser.add_socket()
     parser.add_json()
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = make_parser()
     args = parser.parse_args(argv)
     if args.name and args.lease:
         parser.error("give the name once, with or without --lease")

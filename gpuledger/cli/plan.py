@@ -10,17 +10,19 @@ from dataclasses import replace
 from functools import partial
 
 from gpuledger.cli import complain
-from gpuledger.cli.arguments import Parser, checked, split_command
+from gpuledger.cli.arguments import Parser, checked, split_command, whole_number
+from gpuledger.client.http import Client
 from gpuledger.errors import MISCONFIGURED, NO_ROOM, CommandError, Failure
 from gpuledger.gpus.model import Gpu
 from gpuledger.gpus.selection import VISIBLE
-from gpuledger.planning import StartRecord, report
-from gpuledger.planning.candidate import MOST_REQUESTS, Candidate, Wish
+from gpuledger.planning import past_starts, report
+from gpuledger.planning.candidate import Candidate, Wish
 from gpuledger.planning.deadline import read_within
 from gpuledger.planning.files.entries import about, read_wish
+from gpuledger.planning.node import node_rooms
 from gpuledger.planning.split import CardRoom, plan_engines
 from gpuledger.planning.vllm.releases import Version, read_version
-from gpuledger.units import MIB, parse_size
+from gpuledger.units import MIB, MOST_REQUESTS, parse_size
 
 _MOST_CARDS = 64
 _UNIFIED_CARDS = re.compile(r"gb10|spark|thor|orin", re.IGNORECASE)
@@ -28,7 +30,7 @@ _UNIFIED_CARDS = re.compile(r"gb10|spark|thor|orin", re.IGNORECASE)
 
 def main(argv: Sequence[str]) -> int:
     flags, command = split_command(argv)
-    parser = _parser()
+    parser = make_parser()
     args, strays = parser.parse_known_args(flags)
     if strays or (args.file and command):
         parser.error("give one file, or put the command after --: plan -- vllm serve MODEL")
@@ -49,15 +51,14 @@ def _plan(args: argparse.Namespace, command: list[str]) -> int:
     wishes = _wishes(args, command, environ)
     by_uuid = False
     if not args.cards:
-        from gpuledger.planning.node import node_rooms  # the HTTP client is slow to import
-
         rooms, by_uuid = node_rooms(args.socket)
     candidates = [_read(wish, args, is_alone=bool(command)) for wish in wishes]
     if args.cards:
         count = min(candidates[0].gpu_count, _MOST_CARDS) if command and len(args.cards) == 1 else 1
         cards = [replace(card, index=n) for n, card in enumerate(args.cards * count)]
         rooms = [CardRoom(card, card.capacity_bytes) for card in cards]
-    plans = plan_engines(candidates, rooms, _past_starts)
+    client = Client(args.socket, patience_seconds=0, timeout_seconds=1)
+    plans = plan_engines(candidates, rooms, partial(past_starts, client))
     if args.json:
         print(json.dumps({"engines": [report.document(plan) for plan in plans]}, indent=2))
     else:
@@ -87,12 +88,7 @@ def _read(wish: Wish, args: argparse.Namespace, *, is_alone: bool) -> Candidate:
         return read_within(args.timeout_seconds, read)
 
 
-def _past_starts(key: str) -> Sequence[StartRecord]:
-    """The daemon keeps no starts by this key yet, so every plan is an estimate."""
-    return ()
-
-
-def _parser() -> Parser:
+def make_parser() -> Parser:
     parser = Parser(
         "plan",
         "Say what a vLLM engine needs, from its model's config and tensor headers. FILE is a YAML"
@@ -114,7 +110,7 @@ def _parser() -> Parser:
     )
     add(
         "--requests",
-        type=checked(partial(read_count, most=MOST_REQUESTS)),
+        type=whole_number(1, MOST_REQUESTS),
         default=1,
         metavar="N",
         help="how many requests of the full context must fit at once (default: 1)",
@@ -130,12 +126,6 @@ def _parser() -> Parser:
     parser.add_json()
     parser.add_socket()
     return parser
-
-
-def read_count(text: str, most: int) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text) or not 1 <= int(text) <= most:
-        raise ValueError(f"{text!r} is not a whole number from 1 to {most:,}")
-    return int(text)
 
 
 def _card(text: str) -> Gpu:

@@ -6,12 +6,10 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from functools import partial
 from urllib.parse import urlsplit
 
 from gpuledger.cli import complain
-from gpuledger.cli.arguments import Parser, checked
-from gpuledger.cli.plan import read_count
+from gpuledger.cli.arguments import Parser, checked, whole_number
 from gpuledger.cli.target import find
 from gpuledger.cli.views import tables
 from gpuledger.client import Client
@@ -29,7 +27,7 @@ _INTERRUPTED = RampStop("interrupted", "it was interrupted; the engine's limit m
 
 
 def main(argv: Sequence[str]) -> int:
-    parser = _parser()
+    parser = make_parser()
     args = parser.parse_args(argv)
     if not args.lease and not args.url:
         parser.error("name a running lease, or give --url")
@@ -111,7 +109,7 @@ def _lengths(args: argparse.Namespace) -> str:
     return f"requests of {args.input_tokens:,} tokens in and {args.output_tokens:,} out"
 
 
-def _parser() -> Parser:
+def make_parser() -> Parser:
     parser = Parser(
         "ramp",
         "Find the safe concurrency of a running engine. This puts real load on it. It stops before"
@@ -128,7 +126,7 @@ def _parser() -> Parser:
         ("--output-tokens", 128, _MOST_TOKENS, "each answer's length"),
         ("--max-concurrency", 256, _MOST_CONCURRENCY, "the most requests at once"),
     ):
-        count, text = checked(partial(read_count, most=most)), f"{purpose} (default: {default})"
+        count, text = whole_number(1, most), f"{purpose} (default: {default})"
         add(flag, type=count, default=default, metavar="N", help=text)
     add(
         "--headroom",

@@ -11,7 +11,7 @@ from gpuledger.client import Client
 from gpuledger.text import plain
 
 
-def main(argv: Sequence[str]) -> int:
+def make_parser() -> Parser:
     parser = Parser(
         "release",
         "End a lease, only its turn, or a reservation. No process is stopped.",
@@ -24,7 +24,11 @@ def main(argv: Sequence[str]) -> int:
         help="pass on its turn, or withdraw its request for another, and keep its claim",
     )
     parser.add_json()
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    args = make_parser().parse_args(argv)
     client = Client(args.socket, patience_seconds=args.connect_seconds)
     status = client.status()
     reservations = [] if args.turn else status.get("reservations", [])

@@ -17,14 +17,14 @@ from gpuledger.text import plain
 from gpuledger.units import Size, format_duration, format_size, parse_size
 
 
-def parser() -> Parser:
-    found = Parser(
+def make_parser() -> Parser:
+    parser = Parser(
         "reserve",
         "Set memory aside under a name. What it is for counts inside it. It replaces a reservation"
         " with the same name, and `gpuledger release NAME` ends it.",
         example="ollama 10GiB --gpus 0 --for unit:ollama.service",
     )
-    add = found.add_argument
+    add = parser.add_argument
     add("name", type=checked(read_name), metavar="NAME", help="the reservation's name")
     add("size", type=checked(read_size), metavar="SIZE", help="12GiB, 0.35 or 35%%, on each GPU")
     add("--gpus", metavar="LIST", help="indices or UUIDs, or all (default: the only GPU)")
@@ -38,14 +38,14 @@ def parser() -> Parser:
         help="unit:, container:, pod:, user:, process:, pid: or lease:, and which; repeatable",
     )
     add("--until", type=duration, metavar="TIME", help="end it after this long, as in 8h")
-    found.add_socket()
-    found.add_duration("--connect-timeout", "connect", 10, "how long to wait for a daemon")
-    found.add_json()
-    return found
+    parser.add_socket()
+    parser.add_duration("--connect-timeout", "connect", 10, "how long to wait for a daemon")
+    parser.add_json()
+    return parser
 
 
 def main(argv: Sequence[str]) -> int:
-    args = parser().parse_args(argv)
+    args = make_parser().parse_args(argv)
     client = Client(args.socket, patience_seconds=args.connect_seconds)
     status = client.status()
     if "reservations" not in status:

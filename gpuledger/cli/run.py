@@ -5,42 +5,74 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from gpuledger import launch
-from gpuledger.api.codes import read_name
+from gpuledger.api.codes import MAX_PRIORITY, PlacementPolicy, read_name
 from gpuledger.api.environment import is_disabled
-from gpuledger.cli.arguments import Parser, checked, size, split_command
-from gpuledger.units import Size, parse_size
+from gpuledger.cli.arguments import Parser, checked, size, split_command, whole_number
+from gpuledger.launch.options import AUTO
+from gpuledger.units import MOST_REQUESTS, Size, parse_size
 
 
 def main(argv: Sequence[str]) -> int:
     flags, command = split_command(argv)
     if command and is_disabled():
         raise launch.bypass(command)
-    parser = _parser()
+    parser = make_parser()
     given = parser.parse_flags(flags, command, "-- vllm serve MODEL")
     if given.json and not given.dry_run:
         parser.error("--json goes with --dry-run: in a real run, stdout is the command's")
+    if given.placement and given.gpus != AUTO:
+        parser.error("--placement goes with --gpus auto")
     given.exact |= given.overlap
+    given.placement = given.placement or PlacementPolicy.SPREAD.value
+    if given.memory == AUTO:
+        given.memory, given.plans_memory = None, True
     return launch.run(launch.Options(command=command, **vars(given)))
 
 
-def _parser() -> Parser:
+def make_parser() -> Parser:
     parser = Parser(
         "run",
         "Start an engine in its turn, with a claim on its memory. SIZE is 12GiB, 0.35, 35% or"
         " rest, on each GPU. With no size given, it is read from the command.",
         "gpuledger run [OPTIONS] -- COMMAND",
+        example="--gpus auto --memory 20GiB --keep-room 5m -- vllm serve MODEL",
     )
     add = parser.add_argument
     add("--name", type=checked(read_name), help="the lease's name (default: the model's)")
     sized = parser.add_mutually_exclusive_group().add_argument
-    sized("--memory", type=size, metavar="SIZE", help="claim this, and set the engine's own flag")
+    sized(
+        "--memory",
+        type=checked(_memory),
+        metavar="SIZE",
+        help="claim this, and set the engine's own flag; auto claims what `gpuledger plan` says",
+    )
     sized("--claim", type=size, metavar="SIZE", help="claim this, and leave the command alone")
     add("--min-memory", type=checked(_floor), metavar="SIZE", help="take less, down to this")
-    add("--gpus", type=checked(_gpus), metavar="0,1", help="its GPUs, by index or UUID")
+    add("--gpus", type=checked(_gpus), metavar="0,1", help="its GPUs, by index or UUID, or auto")
+    add(
+        "--placement",
+        choices=[policy.value for policy in PlacementPolicy],
+        help="what auto prefers: most room, or the tightest fit (default: spread)",
+    )
+    add(
+        "--requests",
+        type=whole_number(1, MOST_REQUESTS),
+        default=1,
+        metavar="N",
+        help="how many requests of the full context must fit at once (default: 1)",
+    )
+    add(
+        "--priority",
+        type=whole_number(-MAX_PRIORITY, MAX_PRIORITY),
+        default=0,
+        metavar="N",
+        help="its place in the queue: higher goes first (default: 0)",
+    )
+    parser.add_duration("--keep-room", "keep_room", 0, "keep its claim for its restart this long")
     parser.add_duration("--wait", "wait", 10, "how long to wait for room")
     add(
         "--retries",
-        type=checked(lambda text: _number(text, 0, 100)),
+        type=whole_number(0, 100),
         default=2,
         metavar="N",
         help="times to retry a start that failed in a disturbed turn (default: 2)",
@@ -75,12 +107,16 @@ def _add_readiness(parser: Parser) -> None:
     add("--ready-url", type=checked(_url), metavar="URL", help="ready once this answers 2xx")
     add(
         "--ready-port",
-        type=checked(lambda text: _number(text, 1, 65535)),
+        type=whole_number(1, 65535),
         metavar="PORT",
         help="ready once the command listens on this port",
     )
     add("--ready-log", type=checked(_pattern), metavar="REGEX", help="ready once it prints this")
     parser.add_duration("--ready-plateau", "plateau", 10, "else, once memory is still this long")
+
+
+def _memory(text: str) -> Size | str:
+    return text if text == AUTO else parse_size(text)
 
 
 def _floor(text: str) -> Size:
@@ -94,12 +130,6 @@ def _gpus(text: str) -> str:
     if not re.fullmatch(r"[\w/-]+(,[\w/-]+)*", text.replace(" ", "")):
         raise ValueError(f"{text!r} is not a list of GPUs: write 0, 0,1 or their UUIDs")
     return text.replace(" ", "")
-
-
-def _number(text: str, least: int, most: int) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text) or not least <= int(text) <= most:
-        raise ValueError(f"{text!r} is not a whole number from {least} to {most}")
-    return int(text)
 
 
 def _label(text: str) -> tuple[str, str]:

@@ -49,7 +49,7 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
+def make_parser() -> Parser:
     parser = Parser(
         "serve",
         "Run the daemon. Every flag has a variable: --state-dir is GPULEDGER_STATE_DIR, and a"
@@ -99,7 +99,14 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
     parser.add_argument("--config", metavar="FILE", help="YAML with these flags, and reservations")
 
+    parser.set_defaults(readers=readers)
+    return parser
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = make_parser()
     args = parser.parse_args(argv)
+    readers = args.readers
     path = args.config or os.environ.get("GPULEDGER_CONFIG")
     try:
         config = read_config(path, readers) if path else Config({}, [])

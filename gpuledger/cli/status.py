@@ -9,7 +9,7 @@ from gpuledger.cli.views import ledger, overview, tables
 from gpuledger.errors import NO_DAEMON, NO_ROOM
 
 
-def main(argv: Sequence[str]) -> int:
+def make_parser() -> Parser:
     parser = Parser(
         "status",
         "Show each GPU's memory by tenant, the queue and the open findings.",
@@ -17,6 +17,11 @@ def main(argv: Sequence[str]) -> int:
     )
     add_scope(parser)
     parser.add_json()
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = make_parser()
     args = parser.parse_args(argv)
     fleet, wanted = read_scope(parser, args)
     if fleet:

@@ -22,7 +22,7 @@ _HISTORY_SECONDS = 15
 _FRAME_WAIT_SECONDS = 0.2  # a node that is slower than this shows in the next frame
 
 
-def main(argv: Sequence[str]) -> int:
+def make_parser() -> Parser:
     parser = Parser(
         "top",
         "Show the ledger, live. Ctrl-C quits. On a pipe, it is shown once.",
@@ -31,6 +31,11 @@ def main(argv: Sequence[str]) -> int:
     add_scope(parser)
     parser.add_argument("--interval", type=duration, default=1, help="default: 1s")
     parser.add_argument("--json", action="store_true", help="print the status as a line each time")
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = make_parser()
     args = parser.parse_args(argv)
     fleet, wanted = read_scope(parser, args)
     interval = max(0.1, args.interval)

@@ -40,7 +40,7 @@ def main(argv: Sequence[str]) -> int:
         return failure.status
 
 
-def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+def make_parser() -> Parser:
     parser = Parser(
         "turn",
         "Run a command, such as a curl to /sleep or /wake_up, inside another turn of a running"
@@ -65,6 +65,11 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     )
     parser.add_duration("--wait", "wait", 10, "how long to wait for room")
     add("--require-daemon", action="store_true", help="exit with 69 rather than run with no turn")
+    return parser
+
+
+def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = make_parser()
     flags, command = split_command(argv)
     args = parser.parse_flags(flags, command, "chat -- curl -fX POST URL")
     if args.wake and args.claim:

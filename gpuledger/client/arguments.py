@@ -1,9 +1,10 @@
 """The arguments of `gpuledger.lease`, checked before anything is asked of the daemon."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from gpuledger.api.codes import MAX_LABELS, MAX_PRIORITY
 from gpuledger.gpus.selection import is_uuid
 from gpuledger.sizing import Sizing
 from gpuledger.units import MAX_BYTES, MAX_SECONDS, MIB, Size, parse_duration, parse_size
@@ -21,6 +22,10 @@ class Terms(NamedTuple):
     socket: str | None
     connect_seconds: float
     require_daemon: bool
+    priority: int = 0
+    labels: Mapping[str, str] = {}
+    gpu_count: int | None = None  # how many the daemon chooses
+    placement: str = "spread"
 
 
 def read_size(argument: str, given: SizeLike, *, rest: bool = False, zero: bool = False) -> Size:
@@ -54,6 +59,19 @@ def read_seconds(argument: str, given: TimeLike) -> float:
     if not isinstance(given, int | float) or not 0 <= given <= MAX_SECONDS:
         raise ValueError(f'{argument}={given!r} is not a duration: give seconds, or "5m", to 7 d')
     return given
+
+
+def read_priority(given: int) -> int:
+    if not isinstance(given, int) or abs(given) > MAX_PRIORITY:
+        raise ValueError(f"priority={given!r}: give an int from -{MAX_PRIORITY} to {MAX_PRIORITY}")
+    return int(given)
+
+
+def read_labels(given: Mapping[str, str]) -> dict[str, str]:
+    texts = [*given, *given.values()]
+    if len(given) > MAX_LABELS or not all(isinstance(text, str) for text in texts):
+        raise ValueError(f"labels takes up to {MAX_LABELS} pairs of strings")
+    return dict(given)
 
 
 def read_gpus(given: GpusLike) -> tuple[int | str, ...]:

@@ -44,11 +44,17 @@ def shares_numbering(status: Status, root: str = "/") -> bool:
 
 
 def choose(
-    wanted: Sequence[int | str], status: Status, environ: Mapping[str, str], root: str = "/"
+    wanted: Sequence[int | str],
+    status: Status,
+    environ: Mapping[str, str],
+    root: str = "/",
+    *,
+    every: bool = False,
 ) -> list[str]:
     """The ledger's UUIDs for these CUDA ordinals and UUID prefixes. Raises ValueError if unsure.
 
-    With nothing in `wanted`, it takes the GPUs in CUDA_VISIBLE_DEVICES, or the only GPU.
+    With nothing in `wanted`, it takes the GPUs in CUDA_VISIBLE_DEVICES, or the only GPU. With
+    `every`, it takes all that the process sees.
     """
     devices = devices_of(listed_gpus(status))
     chosen = [_by_uuid(devices, entry) for entry in wanted if isinstance(entry, str)]
@@ -63,7 +69,10 @@ def choose(
                 f"cannot tell which of the daemon's GPUs this process uses: {_USE_UUIDS}"
             )
         try:
-            chosen += [devices[device] for device in _by_ordinal(list(devices), ordinals, environ)]
+            seen = list(devices) if every and VISIBLE not in environ else None
+            chosen += map(
+                devices.__getitem__, seen or _by_ordinal(list(devices), ordinals, environ)
+            )
         except CommandError as error:  # its fix is the wrapper's, so that part is replaced
             raise ValueError(f"{re.split('[:;] ', str(error))[0]}: {_USE_UUIDS}") from None
     return list(dict.fromkeys(gpu.uuid for gpu in chosen))

@@ -17,7 +17,7 @@ from gpuledger.client.arguments import Terms
 from gpuledger.client.runner import Driver
 from gpuledger.client.session import Session
 from gpuledger.client.socket_lock import SocketLock
-from gpuledger.client.ticket import ExitFields, LeaseFields, config_key
+from gpuledger.client.ticket import ExitFields, LeaseFields, config_key, is_first_release
 from gpuledger.client.waiting import OVER, Flow, Waiter
 from gpuledger.gpus.model import GpuMemory
 from gpuledger.text import plain
@@ -68,8 +68,12 @@ class HeldLease:
         if not status["gpus"]:
             raise CannotServe("the daemon cannot read any GPU", "gpu_unreadable")
         name, asked = self.terms.name, self.terms.sizing
-        self.gpus = tuple(gpus.choose(self.gpus or self.terms.gpus, status, os.environ))
-        chosen = [gpu for gpu in status["gpus"] if gpu["uuid"] in self.gpus]
+        count = None if self.gpus else self.terms.gpu_count
+        if count and is_first_release(status):
+            raise CannotServe('the daemon is too old for gpus="auto"')
+        uuids = gpus.choose(self.gpus or self.terms.gpus, status, os.environ, every=bool(count))
+        self.gpus = () if count else tuple(uuids)
+        chosen = [gpu for gpu in status["gpus"] if gpu["uuid"] in uuids]
         memory = [
             GpuMemory(g["capacity_bytes"], g["free_bytes"] or 0, g["unified"]) for g in chosen
         ]
@@ -77,17 +81,24 @@ class HeldLease:
         if not asked.is_rest and (problem := asked.floor_problem(memory)):
             raise ValueError(f"min_memory {problem}: lower min_memory")
         cards = [(gpu["name"], gpu["capacity_bytes"]) for gpu in chosen]
+        key = config_key(name, *asked.size, asked.floor_bytes(memory), cards[:count])
         return LeaseFields(
             name=name,
-            gpus=list(self.gpus),
+            gpus=uuids,
+            gpu_count=count,
+            placement=self.terms.placement if count else None,
+            priority=self.terms.priority or None,
+            labels=dict(self.terms.labels),
             bytes=asked.size.bytes,
             fraction=asked.size.fraction,
             min_bytes=asked.min_bytes(memory),
             wait_seconds=self.terms.wait_seconds,
-            config_key=config_key(name, *asked.size, asked.floor_bytes(memory), cards),
+            config_key=None if count and len(set(cards)) > 1 else key,
         )
 
-    def adoption(self, status: Status) -> LeaseFields:
+    def adoption(self, status: Status) -> LeaseFields | None:
+        if self.terms.gpu_count and not self.gpus:
+            return None  # it began with no daemon, and nothing says which GPU it took
         size = self._size_now
         try:
             return self.request(status) | {"bytes": size.bytes, "fraction": size.fraction}

@@ -16,8 +16,10 @@ from gpuledger.api.documents import (
     LeaseState,
     Neighbours,
     NewLease,
+    PastStarts,
     Problem,
     Reservation,
+    StartFigures,
     Status,
 )
 from gpuledger.api.errors import ApiError, DaemonUnavailable, Refused
@@ -128,15 +130,29 @@ class Client:
         return self._call(LeaseState, "POST", _path(lease_id, "/renew"), token)
 
     def release(
-        self, lease_id: str, token: str | None = None, *, freed: bool = False
+        self,
+        lease_id: str,
+        token: str | None = None,
+        *,
+        freed: bool = False,
+        keep_room: bool = True,
     ) -> LeaseState:
-        return self._call(
-            LeaseState, "DELETE", _path(lease_id, "?freed=true" if freed else ""), token
-        )
+        query = {"freed": "true" if freed else None, "keep_room": None if keep_room else "false"}
+        path = _path(lease_id, f"?{urlencode(_given(query))}".rstrip("?"))
+        return self._call(LeaseState, "DELETE", path, token)
 
     def report_exit(self, lease_id: str, token: str | None = None, **fields: Any) -> LeaseState:
         """Say how the engine ended. Call it before `release`."""
         return self._call(LeaseState, "POST", _path(lease_id, "/exit"), token, fields)
+
+    def report_start(
+        self, lease_id: str, token: str | None, key: str, figures: StartFigures
+    ) -> LeaseState:
+        body = {"key": key, **figures}
+        return self._call(LeaseState, "POST", _path(lease_id, "/start"), token, body)
+
+    def past_starts(self, key: str) -> PastStarts:
+        return self._call(PastStarts, "GET", f"/v1/starts?{urlencode({'key': key})}")
 
     def neighbours(self, lease_id: str, token: str | None = None) -> dict[str, Neighbours]:
         return self._call(dict[str, Neighbours], "GET", _path(lease_id, "/neighbours"), token)

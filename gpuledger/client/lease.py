@@ -2,11 +2,11 @@
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 
 from gpuledger.api import environment
-from gpuledger.api.codes import read_name
+from gpuledger.api.codes import PlacementPolicy, read_name
 from gpuledger.api.documents import Disturbance, LeaseState
 from gpuledger.api.errors import DaemonUnavailable, LeaseGone, LedgerError, Refused
 from gpuledger.client.arguments import (
@@ -15,6 +15,8 @@ from gpuledger.client.arguments import (
     Terms,
     TimeLike,
     read_gpus,
+    read_labels,
+    read_priority,
     read_seconds,
     read_size,
 )
@@ -37,13 +39,21 @@ def lease(
     require_daemon: bool = False,
     socket: str | os.PathLike[str] | None = None,
     connect_timeout: TimeLike = 10,
+    priority: int = 0,
+    labels: Mapping[str, str] | None = None,
+    gpu_count: int = 1,
+    placement: str = "spread",
 ) -> "Lease":
     """A claim on GPU memory. Entering it waits for the turn, or raises `Refused`.
 
     Sizes are for each GPU: "12GiB", "35%", 0.35, an int of bytes, or "rest". `gpus` takes CUDA
-    ordinals or UUIDs, and `wait` is how long to wait for room. If the daemon cannot serve it, the
+    ordinals or UUIDs, or "auto" to let the daemon choose `gpu_count` of them by `placement`.
+    `wait` is how long to wait for room. If the daemon cannot serve it, the
     block runs all the same, after a warning, unless `require_daemon` is set.
     """
+    is_auto = isinstance(gpus, str) and gpus == "auto"
+    if not isinstance(gpu_count, int) or gpu_count < 1 or (gpu_count > 1 and not is_auto):
+        raise ValueError(f'gpu_count={gpu_count!r}: give 1 or more, with gpus="auto"')
     return Lease(
         Terms(
             read_name(name),
@@ -51,11 +61,15 @@ def lease(
                 read_size("memory", memory, rest=True),
                 None if min_memory is None else read_size("min_memory", min_memory),
             ),
-            () if gpus is None else read_gpus(gpus),
+            () if gpus is None or is_auto else read_gpus(gpus),
             read_seconds("wait", wait),
             None if socket is None else os.fspath(socket),
             read_seconds("connect_timeout", connect_timeout),
             require_daemon,
+            read_priority(priority),
+            read_labels(labels or {}),
+            gpu_count if is_auto else None,
+            PlacementPolicy(placement).value,
         )
     )
 
@@ -120,11 +134,24 @@ class Lease(Block):
         await await_within(self._ready(kv_cache_bytes), self._reply_seconds)
         return self.verdict
 
-    def turn(self, *, memory: SizeLike | None = None, wait: TimeLike | None = None) -> "Turn":
-        """Another turn, as a block. `memory` is the claim from then on; `wait` is the lease's."""
+    def turn(
+        self,
+        *,
+        memory: SizeLike | None = None,
+        wait: TimeLike | None = None,
+        wake: bool = False,
+        hand_to: str | None = None,
+    ) -> "Turn":
+        """Another turn, as a block. `memory` is the claim from then on; `wait` is the lease's.
+
+        `wake` claims all that the lease had before it slept. `hand_to` keeps what a lower `memory`
+        frees for the lease with that name.
+        """
         size = None if memory is None else read_size("memory", memory, zero=True)
-        terms = self._holding.terms
-        return Turn(self, size, terms.wait_seconds if wait is None else read_seconds("wait", wait))
+        if (wake and size) or (hand_to and not size):
+            raise ValueError("`wake` takes no `memory`, and `hand_to` needs one")
+        seconds = self._holding.terms.wait_seconds if wait is None else read_seconds("wait", wait)
+        return Turn(self, size, seconds, wake=wake, hand_to=hand_to and read_name(hand_to))
 
     def _ready(self, kv_cache_bytes: int | None) -> Future[None]:
         if not self._is_open:
@@ -160,7 +187,16 @@ class Lease(Block):
 class Turn(Block):
     """Made by `Lease.turn()`."""
 
-    def __init__(self, lease: Lease, size: Size | None, wait_seconds: float) -> None:
+    def __init__(
+        self,
+        lease: Lease,
+        size: Size | None,
+        wait_seconds: float,
+        *,
+        wake: bool = False,
+        hand_to: str | None = None,
+    ) -> None:
+        self._wake, self._hand_to = wake, hand_to
         self._lease, self._holding = lease, lease._holding
         # A turn has a thread of its own, so that a long wait does not hold up the lease's polls.
         super().__init__(self._holding.driver)
@@ -187,10 +223,20 @@ class Turn(Block):
     def _begin(self) -> Flow[None]:
         holding, ticket, size = self._holding, self._holding.session.ticket, self._size
         if ticket and ticket.id:
-            request = LaterTurn(self._waiter, ticket.id, ticket.token, size, self._wait_seconds)
+            request = LaterTurn(
+                self._waiter,
+                ticket.id,
+                ticket.token,
+                size,
+                self._wait_seconds,
+                wake=self._wake,
+                hand_to=self._hand_to,
+            )
             self._request = request
             try:
-                return holding.note((yield from request.take()), size)
+                granted = yield from request.take()
+                woken = Size(min(granted["claimed_bytes"].values())) if self._wake else None
+                return holding.note(granted, size or woken)
             except (DaemonUnavailable, LeaseGone) as error:
                 holding.go_without(error, "This turn")
                 self._request = None

@@ -30,7 +30,7 @@ from gpuledger.api.documents import LeaseState, Status
 from gpuledger.api.environment import OuterWrapper
 from gpuledger.api.errors import ApiError, CannotServe, DaemonUnavailable, LedgerError
 from gpuledger.client.http import RETRY_SECONDS, new_key
-from gpuledger.client.ticket import ExitFields, LeaseFields, Ticket, size_covering
+from gpuledger.client.ticket import ExitFields, LeaseFields, Ticket, is_first_release, size_covering
 from gpuledger.client.waiting import LONG_POLL_SECONDS, OVER, Flow, Waiter, call, turned_away
 from gpuledger.units import format_duration, format_size
 
@@ -200,7 +200,7 @@ class Session:
         return True
 
     def _take_turn(self, status: Status) -> Flow[None]:
-        fields = self._owner.request(status)
+        fields = self._supported(self._owner.request(status), status)
         words = "waiting for a start that began with no daemon to register"
         has_registered = yield from self._lock_shared(REGISTER_SECONDS, words)
         self._lock.release()
@@ -223,6 +223,12 @@ class Session:
             self._owner.warn("its turn was passed on before it could start, so it queues again")
             self._lock.release()
             self._abandon()
+
+    def _supported(self, fields: LeaseFields, status: Status) -> LeaseFields:
+        if is_first_release(status) and (fields.get("priority") or fields.get("keep_room_seconds")):
+            self._owner.warn("the daemon is too old for priorities and kept room: upgrade it")
+            return fields | {"priority": None, "keep_room_seconds": None}
+        return fields
 
     def _queue(self, fields: LeaseFields) -> Flow[LeaseState]:
         """Ask for a lease, and follow it until it has left the queue."""
@@ -299,11 +305,13 @@ class Session:
         self._is_stopping = True
         yield from self.poll()
 
-    def release(self, ending: ExitFields | None = None) -> Flow[LeaseState | None]:
+    def release(
+        self, ending: ExitFields | None = None, *, keeps_room: bool = True
+    ) -> Flow[LeaseState | None]:
         """Give up the lease and the lock, and return the lease if a daemon answers at once."""
         ticket = None if self.outer else self.ticket
         if ticket and self._phase is not _Phase.IDLE:
-            ticket.exit = ending
+            ticket.exit, ticket.keeps_room = ending, keeps_room
         self._lock.release()
         self._abandon()
         self._reset()
@@ -444,7 +452,7 @@ class Session:
         stale = {gpu["uuid"] for gpu in status["gpus"] if gpu["stale"]}
         if self._refusal_code == "gpu_unreadable" and stale.intersection(fields["gpus"]):
             return  # asking again would only fill the daemon's log with refusals
-        fields = fields | {"adopt": True, "exact": False, "overlap": False}
+        fields = self._supported(fields, status) | {"adopt": True, "exact": False, "overlap": False}
         fields |= {"min_bytes": None, "free_fraction": None}
         if (size_bytes := fields.get("bytes")) is not None or self.claims:
             claims = self.claims or dict.fromkeys(fields["gpus"], size_bytes or 0)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypedDict
 
-from gpuledger.api.documents import LeaseState
+from gpuledger.api.documents import LeaseState, Status
 from gpuledger.api.errors import ApiError, CannotServe, Refused
 from gpuledger.client.http import new_key
 from gpuledger.client.waiting import OVER, Flow, call, turned_away
@@ -22,11 +22,15 @@ class LeaseFields(TypedDict, total=False):
     free_fraction: float | None
     min_bytes: int | None
     wait_seconds: float
-    config_key: str
+    config_key: str | None
     labels: dict[str, str]
     adopt: bool
     exact: bool
     overlap: bool
+    priority: int | None
+    keep_room_seconds: float | None
+    gpu_count: int | None
+    placement: str | None
 
 
 class ExitFields(TypedDict, total=False):
@@ -36,6 +40,11 @@ class ExitFields(TypedDict, total=False):
     status: int | None
     signal: int | None
     failure: str | None
+
+
+def is_first_release(status: Status) -> bool:
+    """Whether the daemon is 0.1.0, which rejects the fields for priorities, room and placement."""
+    return "reservations" not in status
 
 
 def config_key(*settings: object) -> str:
@@ -69,6 +78,7 @@ class Ticket:
     is_lost: bool = False  # the daemon has refused it, forgotten it, or let it expire
     key: str = field(default_factory=new_key)
     exit: ExitFields | None = None  # how its engine ended, to be sent with the release
+    keeps_room: bool = True  # if it asked for that
     _renewed_at: float = 0
 
     @property
@@ -122,6 +132,7 @@ class Ticket:
                 if fields := self.exit:
                     with contextlib.suppress(ApiError):  # a 0.1.0 daemon has no such call
                         yield from call(lambda api: api.report_exit(lease_id, self.token, **fields))
+                keep = self.keeps_room or not self.fields.get("keep_room_seconds")
                 self.lease = yield from call(
-                    lambda api: api.release(lease_id, self.token, freed=freed)
+                    lambda api: api.release(lease_id, self.token, freed=freed, keep_room=keep)
                 )

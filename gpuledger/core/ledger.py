@@ -115,6 +115,7 @@ class Ledger(LeaseTable):
     join = transitions.join
     renew = transitions.renew
     report_exit = transitions.report_exit
+    report_start = transitions.report_start
     reserve = reserving.reserve
 
     def release(

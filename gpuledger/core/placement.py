@@ -11,17 +11,15 @@ from gpuledger.core import admission
 from gpuledger.core.lease import LeaseEntry
 from gpuledger.core.memory.tracked_gpu import TrackedGpu
 from gpuledger.core.rules import Rules
+from gpuledger.gpus.model import of_one_model
 
 _Rank = tuple[bool, bool, bool, bool, int]
 
 
 def groups(cards: Sequence[TrackedGpu], count: int) -> list[list[TrackedGpu]]:
-    """The sets of one model that are large enough. CUDA gives a process one MIG instance."""
-    by_model: dict[object, list[TrackedGpu]] = {}
-    for card in cards:
-        gpu = card.gpu
-        by_model.setdefault(gpu.name if gpu.mig_slot is None else gpu.uuid, []).append(card)
-    return [group for group in by_model.values() if len(group) >= count]
+    """The sets of one model that are large enough."""
+    by_gpu = {card.gpu: card for card in cards}
+    return [[by_gpu[gpu] for gpu in group] for group in of_one_model(by_gpu, count)]
 
 
 def candidates(

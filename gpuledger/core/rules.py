@@ -16,7 +16,7 @@ STALE_SECONDS = 5.0
 KEEP_FINISHED_SECONDS = 600
 MAX_FINISHED = 1000
 MAX_JOINED = 256
-MAX_RESERVATIONS = 1024  # of operators, and as many that are kept or handed
+MAX_RESERVATIONS = 1024  # of operators, and for each user as many that are kept or handed
 HANDED_SECONDS = 60
 
 

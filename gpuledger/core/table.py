@@ -165,8 +165,11 @@ class LeaseTable:
         self._index(lease)
         self.effects.append(Amended(lease))
 
-    def learn(self, config_key: str, seconds: float | None, kv_cache_bytes: int | None) -> None:
-        usual = self.usual.pop(config_key, StartBaseline()).after(seconds, kv_cache_bytes)
+    def baseline(self, config_key: str) -> StartBaseline:
+        return self.usual.get(config_key, StartBaseline())
+
+    def learn(self, config_key: str, usual: StartBaseline) -> None:
+        self.usual.pop(config_key, None)
         self.usual[config_key] = usual
         self.effects.append(Learned(config_key, usual))
         if len(self.usual) > MAX_CONFIGS:

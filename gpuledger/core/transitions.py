@@ -35,8 +35,8 @@ from dataclasses import replace
 from enum import Enum
 
 from gpuledger.api.codes import Code, Outcome, Verdict
+from gpuledger.api.documents import StartFigures
 from gpuledger.core import admission, claims, exits, reserving
-from gpuledger.core.baselines import StartBaseline
 from gpuledger.core.effects import Granted, Measured, Rejected, TurnEnded, TurnRefused, Waiting
 from gpuledger.core.lease import ByTtl, Claim, Drain, ExitReport, LeaseEntry, Phase, Reason, Want
 from gpuledger.core.memory import watching
@@ -116,7 +116,7 @@ def grant(table: LeaseTable, lease: LeaseEntry, decision: Grant, now: float) -> 
     turn = lease.last_turn = WatchedTurn(lease.turns_granted + 1, now, shared=decision.shared)
     if first:
         lease.first_granted_at = lease.first_granted_at or now
-        usual = table.usual.get(lease.request.config_key or "", StartBaseline())
+        usual = table.baseline(lease.request.config_key or "")
         lease.usual_seconds, lease.usual_kv_cache_bytes = usual.medians()
         if lease.request.adopt:
             turn.miss(_UNWATCHED)
@@ -279,6 +279,13 @@ def report_exit(table: LeaseTable, lease: LeaseEntry, report: ExitReport) -> Non
     table.amend(lease)
 
 
+def report_start(table: LeaseTable, lease: LeaseEntry, key: str, figures: StartFigures) -> None:
+    """Keep what a start logged, for the planner. A start that failed has ended by now."""
+    if not _started_cleanly(lease):
+        raise Rejected("wrong_state", f"the latest turn of {lease.name} was not a clean start")
+    table.learn(key, table.baseline(key).with_figures(figures))
+
+
 def let_go(table: LeaseTable, lease: LeaseEntry, reason: Reason, now: float, *, gone: bool) -> None:
     """Leave the queue, or start draining. With `gone`, the holder will free nothing more itself."""
     if lease.phase is NEW:
@@ -375,6 +382,10 @@ def _end_turn(table: LeaseTable, lease: LeaseEntry, outcome: Outcome, now: float
 
 def _learn(table: LeaseTable, lease: LeaseEntry, seconds: float | None) -> None:
     """Add a clean start to the baseline of its configuration."""
-    turn, config_key = lease.turn, lease.request.config_key
-    if turn.is_start and turn.audit and turn.audit.verdict is Verdict.CLEAN and config_key:
-        table.learn(config_key, seconds, lease.kv_cache_bytes)
+    if _started_cleanly(lease) and (key := lease.request.config_key):
+        table.learn(key, table.baseline(key).after(seconds, lease.kv_cache_bytes))
+
+
+def _started_cleanly(lease: LeaseEntry) -> bool:
+    turn = lease.last_turn
+    return bool(turn and turn.is_start and turn.audit and turn.audit.verdict is Verdict.CLEAN)

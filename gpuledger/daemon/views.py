@@ -56,7 +56,7 @@ def reservation(ledger: Ledger, entry: ReservationEntry, now: float) -> Reservat
         selectors=list(map(str, entry.selectors)),
         reserved_bytes=entry.by_gpu,
         used_bytes=used,
-        left_seconds=None if entry.expires_at is None else round(entry.expires_at - now, 3),
+        left_seconds=None if entry.expires_at is None else round(max(0, entry.expires_at - now), 3),
     )
 
 

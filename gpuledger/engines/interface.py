@@ -52,6 +52,7 @@ class Engine:
     program = ""  # how people usually begin its command
     measures_card = False  # it sizes its cache by the whole card, so a neighbour can distort that
     logs_readiness = False  # `read` can tell that it has finished allocating
+    may_spill = False  # it leaves the layers that do not fit on the CPU, with no error
     needs_size = False  # it loads models on demand, so the user must give a size
     takes_share = False  # its setting is a plain share of the card's capacity
     _probe: Probe | None = None

@@ -18,6 +18,7 @@ _PLACEMENTS = ("--tensor-split", "--override-tensor", "--cpu-moe", "--n-cpu-moe"
 
 class LlamaServer(Server):
     kind = "llama-server"
+    may_spill = True
     program = "llama-server"
     variable_prefixes = ("LLAMA_ARG_",)
     syntax = Syntax(

@@ -19,6 +19,7 @@ _PORTS = {None: 11434, "http": 80, "https": 443}
 
 class Ollama(Engine):
     kind = "ollama"
+    may_spill = True
     program = "ollama serve"
     needs_size = True
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from gpuledger.engines.interface import Demand, Progress
+from gpuledger.engines.messages import sglang as messages
 from gpuledger.engines.parsing.flags import Syntax, model_name
 from gpuledger.engines.parsing.prefixes import Invocation
 from gpuledger.engines.parsing.shares import spell
@@ -12,12 +13,10 @@ from gpuledger.engines.server import SizedByFraction
 from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.gpus.selection import at_ordinals
 from gpuledger.text import uncoloured
-from gpuledger.units import CONTEXT_BYTES, GIB, MARGIN_BYTES
+from gpuledger.units import CONTEXT_BYTES, MARGIN_BYTES
 
 _FRACTION = "--mem-fraction-static"
 
-_READY = "The server is fired up and ready to roll!"
-_GB = re.compile(r"\b(?:K|V|KV) size: ([0-9]{1,6}(?:\.[0-9]+)?) GB")  # SGLang's GB are GiB
 _RANK = re.compile(r"\b[DPT]P[0-9]+\b")
 
 
@@ -103,10 +102,7 @@ class Sglang(SizedByFraction):
         return found
 
     def read(self, line: str) -> Progress:
-        if "KV Cache is allocated" in line:
-            # A rank may have several pools: a draft model's, or a sliding window's.
-            line = uncoloured(line)
-            for size in _GB.findall(line):
-                self._pool_bytes[" ".join(_RANK.findall(line))] += round(float(size) * GIB)
-        self._ready = self._ready or _READY in line
+        if size_bytes := (messages.POOL.find(line) or {}).get("kv_cache_bytes"):
+            self._pool_bytes[" ".join(_RANK.findall(uncoloured(line)))] += int(size_bytes)
+        self._ready = self._ready or messages.READY.is_in(line)
         return Progress(self._ready, min(self._pool_bytes.values(), default=None))

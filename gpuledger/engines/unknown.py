@@ -1,21 +1,17 @@
 """Any other command: a script, the user's own program, or a shell string too complex to parse."""
 
-import re
-
 from gpuledger.engines.interface import Engine, Progress
+from gpuledger.engines.messages import sglang, vllm
 from gpuledger.engines.parsing.flags import Flags, Syntax, model_name
 from gpuledger.engines.parsing.prefixes import Invocation
 from gpuledger.engines.sglang import Sglang
 from gpuledger.engines.vllm import Vllm
 from gpuledger.gpus.selection import VISIBLE
 
-_OPENS = re.compile(
-    r"(?P<vllm>vLLM API server version|non-default args:"
-    r"|(?P<core>Initializing an? (?:V[01] )?LLM engine))"
-    r"|server_args=ServerArgs\(|Init torch distributed begin"
-)
-_FAILED = "Engine core initialization failed"
-_OVERRIDDEN = "Overriding num_gpu_blocks"
+_OPENS = {
+    "vllm": (vllm.VERSION, vllm.ARGUMENTS, vllm.CORE),
+    "sglang": (sglang.ARGUMENTS, sglang.BEGUN),
+}
 
 
 class Unknown(Engine):
@@ -46,18 +42,18 @@ class Unknown(Engine):
         ]
 
     def read(self, line: str) -> Progress:
-        if opening := _OPENS.search(line):
-            kind = "vllm" if opening["vllm"] else "sglang"
+        opened = (kind for kind, first in _OPENS.items() if any(m.is_in(line) for m in first))
+        if kind := next(opened, None):
             if not self._reader or self._reader.kind != kind:
                 self._reader = _new_reader(kind)
-            self._unfinished += bool(opening["core"])
-        elif self._reader and _FAILED in line:
+            self._unfinished += vllm.CORE.is_in(line)
+        elif self._reader and vllm.GAVE_UP.is_in(line):
             self._finish_one(self._reader)
         elif self._reader and (progress := self._reader.read(line)).allocated:
             self._finished += 1
             self._kv_cache_bytes = progress.kv_cache_bytes
             self._finish_one(self._reader)
-        self._is_overridden |= _OVERRIDDEN in line
+        self._is_overridden |= vllm.OVERRIDE.is_in(line)
         # The cache size is uncertain if several engines' lines are mixed, or with a block override.
         is_certain = self._finished == 1 and not (self._reader or self._is_overridden)
         allocated = bool(self._finished and not self._reader)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from gpuledger.engines.interface import Demand, Probe, Progress
+from gpuledger.engines.messages import vllm as messages
 from gpuledger.engines.parsing.flags import Flags, Syntax, bad_value, model_name
 from gpuledger.engines.parsing.prefixes import Invocation
 from gpuledger.engines.parsing.shares import spell
@@ -13,19 +14,18 @@ from gpuledger.errors import CommandError
 from gpuledger.gpus.model import Device, GpuMemory
 from gpuledger.gpus.selection import VISIBLE, at_ordinals, find_devices
 from gpuledger.text import uncoloured
-from gpuledger.units import GIB, MAX_BYTES, format_size
+from gpuledger.units import MAX_BYTES, format_size
 
 _FRACTION = "--gpu-memory-utilization"
 _KV_BYTES = "--kv-cache-memory-bytes"
 _BLOCKS = "--num-gpu-blocks-override"
 
-_ENGINE_READY = re.compile(r"init engine \(profile, create kv cache, warmup model\) took [0-9]")
 _PID = re.compile(r"pid=([0-9]+)")
-_GIB = r"(-?[0-9]{1,6}(?:\.[0-9]+)?) ?GiB"
-# A later pattern overrides an earlier one: the extensible cache first logs only an upper limit.
+# A later stage overrides an earlier one: the extensible cache first logs only an upper limit.
 _KV_LINES = (
-    re.compile(rf"(?:Available KV cache memory:|memory reserved for KV Cache is) {_GIB}"),
-    re.compile(rf"Extended KV cache to [0-9,]+ blocks \({_GIB}"),
+    (0, messages.CACHE_OFFERED, "kv_cache_bytes"),
+    (0, messages.CACHE_LEFT, "kv_cache_bytes"),
+    (1, messages.CACHE_EXTENDED, "final_cache_bytes"),
 )
 _DEFAULT_BLOCK_TOKENS = 16
 
@@ -80,12 +80,12 @@ class Vllm(SizedByFraction):
     def __init__(self, args: Sequence[str], found: Invocation) -> None:
         super().__init__(args, found)
         flags = self.flags
-        self.kv_bytes = _quantity(flags, _KV_BYTES) or None
+        self.kv_bytes = read_quantity(flags, _KV_BYTES) or None
         self.blocks = flags.integer(_BLOCKS, 0, MAX_BYTES)
         self.measures_card = not self.kv_bytes and self.blocks is None
         self._block_tokens = flags.integer("--block-size") or _DEFAULT_BLOCK_TOKENS
         automatic = (flags.text("--max-model-len") or "").strip().lower() in ("auto", "-1")
-        self.max_tokens = None if automatic else _quantity(flags, "--max-model-len")
+        self.max_tokens = None if automatic else read_quantity(flags, "--max-model-len")
         backends = ("--distributed-executor-backend", "--data-parallel-backend")
         self._placed_elsewhere = bool({"ray", "external_launcher"} & {*map(flags.text, backends)})
         self._has_stages = "--omni" in flags  # each is an engine, with its own GPUs and fraction
@@ -189,18 +189,18 @@ class Vllm(SizedByFraction):
         return None if self._placed_elsewhere else self.gpu_count
 
     def read(self, line: str) -> Progress:
-        if not self._has_stages and ("KV " in line or "init engine" in line):
-            self._note(uncoloured(line))
+        if not self._has_stages:
+            self._note(line)
         return Progress(len(self._engines_ready) >= self._engine_count, self._kv_cache_bytes())
 
     def _note(self, line: str) -> None:
-        if _ENGINE_READY.search(line):
-            pid = _PID.search(line)
+        if messages.ALLOCATED.is_in(line):
+            pid = _PID.search(uncoloured(line))
             self._engines_ready.add(pid[1] if pid else line)
-        for stage, pattern in enumerate(_KV_LINES):
-            if match := pattern.search(line):
+        for stage, message, name in _KV_LINES:
+            if name in (figures := message.find(line) or {}):
                 # vLLM gives every rank the smallest rank's cache size.
-                size_bytes = round(float(match[1]) * GIB)
+                size_bytes = int(figures[name])
                 self._kv_logged[stage] = min(size_bytes, self._kv_logged.get(stage, size_bytes))
 
     def _kv_cache_bytes(self) -> int | None:
@@ -243,7 +243,7 @@ def _probe(flags: Flags, found: Invocation, port: int) -> Probe | None:
     return flags.probe("/health", flags.text("--host"), port, tls=tls)
 
 
-def _quantity(flags: Flags, name: str) -> int | None:
+def read_quantity(flags: Flags, name: str) -> int | None:
     """Read a number as vLLM does: `10G` is binary and `10g` is decimal."""
     text = flags.text(name)
     if text is None:

@@ -1,7 +1,8 @@
 """What a GPU is, to the daemon and to its clients."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,3 +37,14 @@ class GpuMemory(NamedTuple):
     capacity_bytes: int
     free_bytes: int
     unified: bool = False
+
+
+_G = TypeVar("_G", Gpu, Device)
+
+
+def of_one_model(gpus: Iterable[_G], count: int) -> list[list[_G]]:
+    """The sets of one model with at least `count` GPUs. CUDA gives a process one MIG instance."""
+    by_model: dict[str, list[_G]] = {}
+    for gpu in gpus:
+        by_model.setdefault(gpu.uuid if gpu.uuid.startswith("MIG-") else gpu.name, []).append(gpu)
+    return [group for group in by_model.values() if len(group) >= count]

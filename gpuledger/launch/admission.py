@@ -15,14 +15,14 @@ from gpuledger.api.errors import ApiError, CannotServe, DaemonUnavailable, Refus
 from gpuledger.client.runner import Driver, Runner
 from gpuledger.client.session import REGISTER_SECONDS, TURN_SECONDS, Session
 from gpuledger.client.socket_lock import SocketLock
-from gpuledger.client.ticket import ExitFields, LeaseFields
+from gpuledger.client.ticket import ExitFields, LeaseFields, is_first_release
 from gpuledger.client.waiting import REMINDER_SECONDS, Flow, call
 from gpuledger.errors import MISCONFIGURED, NO_DAEMON, NO_ROOM, CommandError, Failure
 from gpuledger.launch import nested, report
 from gpuledger.launch.command import Permit
 from gpuledger.launch.console import Console
 from gpuledger.launch.demand import StartRequest
-from gpuledger.launch.options import Options
+from gpuledger.launch.options import AUTO, Options
 
 _ADVICE = "If it is ready already, give --ready-url, --ready-port or --ready-log"
 
@@ -126,9 +126,13 @@ class Admission:
             yield from self.session.pass_turn()
         return (yield from self.session.ready(kv_cache_bytes, corrections))
 
-    def release(self, ending: ExitFields | None = None) -> Flow[LeaseState | None]:
+    def release(
+        self, ending: ExitFields | None = None, successor: StartRequest | None = None
+    ) -> Flow[LeaseState | None]:
+        """No room is kept if the `successor` could not take it, and would only wait for it."""
         self._release_siblings()
-        return (yield from self.session.release(ending))
+        keeps_room = not (successor and self._asked and successor.name != self._asked.name)
+        return (yield from self.session.release(ending, keeps_room=keeps_room))
 
     # The session's Owner.
 
@@ -136,11 +140,14 @@ class Admission:
         asked = self._announce(status)
         if asked.placement.unreadable:
             raise CannotServe(f"cannot read the GPUs ({asked.placement.unreadable})")
+        if is_first_release(status):
+            asked = self._asked = asked.pinned()
         return asked.fields()
 
     def adoption(self, status: Status) -> LeaseFields | None:
         asked = self._asked
-        if asked and not asked.placement.is_certain:
+        is_chosen = self._options.gpus == AUTO  # a new choice would not be where the engine is
+        if asked and not (asked.placement.is_certain or is_chosen):
             with contextlib.suppress(CommandError, Failure):
                 asked = self._make_request(status, is_running=True)
         if not asked or not asked.placement.devices:
@@ -172,12 +179,15 @@ class Admission:
         asked, ticket, lease = self._asked, self.session.ticket, self.session.lease
         assert asked  # `request` or `go_without` has set it
         if ticket and lease:
+            asked = asked.pinned(lease["gpus"])
             budget_bytes, gpus = asked.sizing.granted_bytes(lease), sizing.gpus_of(lease)
             self._console.say(*report.grant(asked, lease, budget_bytes))
             return asked, Permit(self._client.socket, budget_bytes, gpus, ticket.id, ticket.token)
         # Whoever started during the wait has changed the free memory. A hung NVML would not say.
-        if self._has_waited and not (self._is_unreadable or asked.placement.unreadable):
+        is_old = self._has_waited or asked.placement.pool
+        if is_old and not (self._is_unreadable or asked.placement.unreadable):
             asked = self._make_request(self._status)
+        asked = asked.pinned()
         rooms = asked.placement.rooms
         return asked, Permit(self._client.socket, asked.sizing.local_bytes(rooms), rooms)
 
@@ -189,7 +199,10 @@ class Admission:
             return Failure(status, f"the daemon turned {name} down: {error}")
         if error.lease["state"] != "refused":
             return Failure(NO_ROOM, f"{name} was released while it waited: nothing was started")
-        indices = {device.uuid: device.index for device in asked.placement.devices}
+        indices = (
+            {gpu["uuid"]: gpu["index"] for gpu in self._status["gpus"]} if self._status else {}
+        )
+        indices |= {device.uuid: device.index for device in asked.placement.devices}
         return report.refusal(error.lease, indices, asked.size_flag, asked.engine)
 
     def _join(self, outer: environment.OuterWrapper) -> Flow[tuple[StartRequest, Permit]]:
@@ -197,6 +210,7 @@ class Admission:
         with contextlib.suppress(DaemonUnavailable):
             self._status = yield from call(lambda api: api.status())
         asked, lease = self._make_request(self._status), self.session.lease
+        asked = asked.pinned(lease["gpus"][: len(asked.placement.devices)] if lease else ())
         self._console.say(f"{asked.name} joins the lease of the wrapper around it")
         if lease and not {device.uuid for device in asked.placement.devices} <= set(lease["gpus"]):
             self._console.say("warning: it uses GPUs outside that lease: give the outer --gpus")

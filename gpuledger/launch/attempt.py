@@ -34,7 +34,7 @@ class Attempt:
         make_follower: Callable[[], Follower],
     ) -> None:
         self._admission, self._starts, self._container = admission, starts, container
-        self._keeper, self._console, _, self._correction, _ = starts.context
+        self._keeper, self._console, _, _, self._correction, _ = starts.context
         self.relay = starts.relay
         processes = container.processes if container else self._keeper.descendants
         self._first = starts.replace_main(asked, admission, processes)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from gpuledger.api.codes import MAX_LABELS
 from gpuledger.client.ticket import LeaseFields, config_key
@@ -20,7 +20,10 @@ _NAMESPACE_FILE = "/var/run/secrets/kubernetes.io/serviceaccount/namespace"
 class StartRequest:
     """What one command needs, on its GPUs as they were last read."""
 
-    def __init__(self, options: Options, placement: Placement, *, is_hidden: bool = False) -> None:
+    def __init__(
+        self, options: Options, placement: Placement, *, is_hidden: bool = False, note: str = ""
+    ) -> None:
+        self.note = note  # on where its size came from
         self.is_hidden = is_hidden  # it is an engine that a script has started, and takes no flag
         self.options, self.placement = options, placement
         self.engine: Engine = placement.command.engine
@@ -58,20 +61,33 @@ class StartRequest:
         """What must be equal for one lease to serve two requests."""
         return self.name, self.sizing, [device.uuid for device in self.placement.devices]
 
+    def pinned(self, uuids: Sequence[str] = ()) -> "StartRequest":
+        """Under `--gpus auto`: the request on these GPUs, or on those with most free memory."""
+        placement = self.placement
+        if not placement.pin:
+            return self
+        fixed = placement.pin(uuids or [device.uuid for device in placement.devices])
+        return StartRequest(self.options, fixed, note=self.note)
+
     def fields(self) -> LeaseFields:
-        placement, sizing = self.placement, self.sizing
+        placement, sizing, options = self.placement, self.sizing, self.options
         cards = [(device.name, device.capacity_bytes) for device in placement.devices]
+        pool = [device for device, _ in placement.pool]
+        key = config_key(placement.command.config_key, self.source, self.floor_bytes, cards)
         return LeaseFields(
             name=self.name,
-            gpus=[device.uuid for device in placement.devices],
+            gpus=[device.uuid for device in pool or placement.devices],
+            gpu_count=len(placement.devices) if pool else None,
+            placement=options.placement if pool else None,
+            priority=options.priority or None,
+            keep_room_seconds=options.keep_room_seconds or None,
             bytes=sizing.size.bytes,
             fraction=sizing.size.fraction,
             free_fraction=sizing.free_fraction,
             min_bytes=sizing.min_bytes(placement.rooms),
             wait_seconds=self.options.wait_seconds,
-            config_key=config_key(
-                placement.command.config_key, self.source, self.floor_bytes, cards
-            ),
+            # A start on one kind of card says nothing of what is usual on another.
+            config_key=None if len({device.name for device in pool}) > 1 else key,
             labels=_labels(self.options.labels, placement.environ),
             exact=self.is_exact,
             overlap=self.is_exact and self.options.overlap,

@@ -1,17 +1,20 @@
 """`--dry-run`: what a run would ask for and add, with no lease taken and nothing started."""
 
 import json
+import os
 from typing import NamedTuple
 
 from gpuledger import sizing
+from gpuledger.api.codes import PlacementPolicy
 from gpuledger.api.documents import Status
 from gpuledger.engines import ContainerCommand, Engine
 from gpuledger.errors import MISCONFIGURED, NO_ROOM
-from gpuledger.gpus.model import GpuMemory
+from gpuledger.gpus.model import GpuMemory, of_one_model
 from gpuledger.launch import report
 from gpuledger.launch.command import Permit, prepare
 from gpuledger.launch.console import Console
 from gpuledger.launch.demand import StartRequest
+from gpuledger.launch.model_plan import ModelPlan
 from gpuledger.launch.readiness import signs
 from gpuledger.units import format_size
 
@@ -25,8 +28,11 @@ class _Forecast(NamedTuple):
     suggested_bytes: int | None = None
 
 
-def preview(asked: StartRequest, status: Status | None, socket: str, console: Console) -> int:
+def preview(
+    asked: StartRequest, status: Status | None, socket: str, console: Console, plan: ModelPlan
+) -> int:
     """Print the forecast. Return the status with which a real run would be refused now, or 0."""
+    asked = asked.pinned(_choice(asked, status))
     fields, rooms = asked.fields(), asked.placement.rooms
     gpus = {
         uuid: _forecast(asked, uuid, room, status)
@@ -45,6 +51,9 @@ def preview(asked: StartRequest, status: Status | None, socket: str, console: Co
     if asked.is_exact:
         shares = ", and it may share its turn" if fields["overlap"] else ""
         notes.append(f"its measurement is to be corrected{shares}")
+    check = plan.check(asked, budget_bytes or asked.wanted_bytes)
+    if check:
+        notes.append("warning: " * (check.outcome == "short") + check.sentence)
     readiness = signs.describe(asked.options, asked.engine)
     notes.append(f"it counts as ready {readiness}")
     notes.append(_outcome(asked, code, min(available) if is_checked else None))
@@ -63,6 +72,7 @@ def preview(asked: StartRequest, status: Status | None, socket: str, console: Co
             "source": asked.source,
             "config_key": fields["config_key"],
             "fits": not code if is_checked or code or asked.placement.needs_no_gpu else None,
+            "model": check.outcome if check else "unchecked",
             "readiness": readiness,
             "notes": [*report.warnings(asked, status), *notes],
         }
@@ -72,10 +82,26 @@ def preview(asked: StartRequest, status: Status | None, socket: str, console: Co
     return code
 
 
+def _choice(asked: StartRequest, status: Status | None) -> list[str]:
+    """Under `--gpus auto`, the GPUs that the daemon would choose on a quiet node."""
+    count, packs = len(asked.placement.devices), asked.options.placement == PlacementPolicy.PACK
+    ranks = {}
+    for device, room in asked.placement.pool if status else ():
+        found = _forecast(asked, device.uuid, room, status)
+        spare_bytes = found.available_bytes or 0
+        is_tightest = packs and not found.refusal
+        ranks[device] = found.refusal, spare_bytes if is_tightest else -spare_bytes
+    groups = of_one_model(sorted(ranks, key=ranks.__getitem__), count)
+    best = min(groups, key=lambda group: ranks[group[count - 1]], default=[])
+    return [device.uuid for device in best[:count]]
+
+
 def _forecast(asked: StartRequest, uuid: str, room: GpuMemory, status: Status | None) -> _Forecast:
     gpu = next((gpu for gpu in status["gpus"] if gpu["uuid"] == uuid), None) if status else None
     size_bytes = asked.sizing.wanted_bytes([room])
     available = gpu["available_bytes"] if gpu else None
+    if status and available is not None:
+        available += _own_room_bytes(asked.name, uuid, status)
     min_bytes = asked.sizing.min_bytes(asked.placement.rooms)
     least_bytes, claim_bytes = sizing.first_claim(size_bytes, min_bytes, available or 0)
     if least_bytes > room.capacity_bytes - (gpu["reserve_bytes"] if gpu else 0):
@@ -93,6 +119,17 @@ def _forecast(asked: StartRequest, uuid: str, room: GpuMemory, status: Status | 
     return _Forecast(0, claim_bytes, available, suggested_bytes)
 
 
+def _own_room_bytes(name: str, uuid: str, status: Status) -> int:
+    """The most that one reservation has unused for a lease of this name and user."""
+    sizes = [
+        x["reserved_bytes"].get(uuid, 0) - (x["used_bytes"].get(uuid) or 0)
+        for x in status.get("reservations", ())
+        if f"lease:{name}" in x["selectors"]
+        or (x["origin"] in ("kept", "handed") and (x["name"], x["uid"]) == (name, os.geteuid()))
+    ]
+    return max([0, *sizes])
+
+
 def _outcome(asked: StartRequest, code: int, available_bytes: int | None) -> str:
     if code == MISCONFIGURED:
         return "dry run: it can never fit: lower its size"
@@ -101,5 +138,5 @@ def _outcome(asked: StartRequest, code: int, available_bytes: int | None) -> str
     if available_bytes is None:
         why = asked.placement.unreadable or "no daemon has a reading of its GPUs"
         return f"dry run: whether it fits is not known ({why})"
-    fits = "there is no room now" if code else "it fits now"
+    fits = "there is no room now" if code else "its claim fits now"
     return f"dry run: {fits}; {format_size(max(0, available_bytes))} is available"

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from gpuledger.units import Size
 
+AUTO = "auto"  # as --gpus or --memory
+
 
 class Options(NamedTuple):
     command: list[str]
@@ -28,3 +30,8 @@ class Options(NamedTuple):
     labels: list[tuple[str, str]]
     dry_run: bool
     json: bool
+    plans_memory: bool = False  # --memory auto
+    requests: int = 1
+    priority: int = 0
+    keep_room_seconds: float = 0
+    placement: str = "spread"

@@ -9,6 +9,7 @@ from gpuledger.engines import Engine, Setting
 from gpuledger.errors import MISCONFIGURED, NO_ROOM, Failure
 from gpuledger.gpus.model import Device
 from gpuledger.launch.demand import StartRequest
+from gpuledger.launch.options import AUTO
 from gpuledger.units import GIB, format_duration, format_size
 
 _SHRUNK = 0.95
@@ -16,6 +17,9 @@ _MOST_MOVERS = 5
 _TENANTS = {
     "unattributed": "in use by no visible process",
     "overlap": "shared by two processes, so counted twice above",
+    "reservation": "reservation",
+    "waiter": "held by a waiter of a higher priority",
+    "lease": "lease",
     "reserve": "set aside by the operator",
 }
 
@@ -25,11 +29,14 @@ def introduction(asked: StartRequest, status: Status | None) -> list[str]:
     if asked.placement.needs_no_gpu:
         return [f"no GPU is visible to {asked.name}, so it runs with no lease"]
     claim = [_claim(asked, asked.placement.devices)] if asked.placement.devices else []
-    return [*claim, *warnings(asked, status)]
+    return [*filter(None, [asked.note]), *claim, *warnings(asked, status)]
 
 
 def grant(asked: StartRequest, lease: LeaseState, budget_bytes: int) -> list[str]:
     lines = []
+    if asked.options.gpus == AUTO:
+        indices = ", ".join(str(device.index) for device in asked.placement.devices)
+        lines.append(f"{asked.name} is placed on GPU {indices}")
     if budget_bytes != asked.wanted_bytes:
         lines.append(f"{asked.name} gets {format_size(budget_bytes)}")
     if lease["warning"] and not asked.sizing.varies:
@@ -77,6 +84,8 @@ def refusal(
         return Failure(status, f"{name} was refused: {_clause(lease['reason'])}")
     gpu, advice = f"GPU {indices[figures['gpu']]}", _advice(lease, flag, engine)
     room, needed = lease["rooms"][figures["gpu"]], format_size(figures["needed_bytes"])
+    if others := [str(indices[uuid]) for uuid in lease.get("fits_on", ()) if uuid in indices]:
+        advice += f". There is room on GPU {', '.join(others)}: see --gpus auto"
     if flag == "--min-memory":
         needed += " (--min-memory, with headroom)"
     if never:
@@ -140,6 +149,8 @@ def _claim(asked: StartRequest, devices: Sequence[Device]) -> str:
         size = f"between {format_size(asked.floor_bytes)} and {size}"
     indices = ", ".join(str(device.index) for device in devices)
     where = f"GPU {indices}" if len(devices) == 1 else f"each of GPUs {indices}"
+    if asked.placement.pool:
+        where = f"{'one' if len(devices) == 1 else f'each of {len(devices)}'} of the visible GPUs"
     return f"{asked.name} claims {size} on {where} ({asked.source})"
 
 
@@ -178,8 +189,8 @@ def _table(tenants: list[Tenant]) -> list[str]:
 
 
 def _tenant(tenant: Tenant) -> tuple[str, str]:
-    if tenant["kind"] == "lease":
-        return tenant["name"], "lease"
+    if tenant["kind"] in ("lease", "reservation", "waiter"):
+        return tenant["name"], _TENANTS[tenant["kind"]]
     largest = tenant.get("largest")  # only the row of unleased processes has one
     if largest is None:
         return tenant["kind"], _TENANTS.get(tenant["kind"], "")

@@ -48,6 +48,7 @@ class StartContext(NamedTuple):
     keeper: Subreaper
     console: Console
     settle: Callable[[], None]  # waits until the output so far has been heard
+    learn: Callable[[LogTail, LeaseState | None], None]  # takes a ready start's output and verdict
     correction: "Correction | None" = None
     restart_if_shrunk: bool = False
 
@@ -64,7 +65,7 @@ class Start:
         self._context, self._holder, self._session = context, holder, holder.session
         self._say = (lambda *_: None) if asked.placement.needs_no_gpu else context.console.say
         self.readiness = Readiness(asked.options, asked.engine, processes, excerpt)
-        self._began = time.monotonic()
+        self._began, self._may_spill = time.monotonic(), asked.engine.may_spill
         self._is_shared = bool((lease := self._session.lease) and lease["overlapped"])
         self.restart: Restart | None = None
         self.reported = threading.Event()  # its turn has ended, and the user has the verdict
@@ -99,7 +100,7 @@ class Start:
         return None if None in figures else max(figure or 0 for figure in figures)
 
     def _end_turn(self) -> None:
-        keeper, _, _, correction, restart_if_shrunk = self._context
+        keeper, _, _, learn, correction, restart_if_shrunk = self._context
         seconds, kv_cache_bytes = time.monotonic() - self._began, self.readiness.kv_cache_bytes
         corrections, problem = correction.outcome() if correction else ({}, None)
         is_exposed = self._is_shared and not corrections
@@ -110,6 +111,12 @@ class Start:
         self._say(*report.ready(seconds, kv_cache_bytes, lease))
         if problem:
             self._say(f"its measurement was not corrected: {problem}")
+        if self._may_spill:
+            from gpuledger.explain import spill_warning  # slow to import
+
+            if warning := spill_warning(self.readiness.excerpt.lines()):
+                self._say(f"warning: {warning}")
+        learn(self.readiness.excerpt, lease)
         self.reported.set()
         with self._ending:
             if self.has_ended or not (restart_if_shrunk or is_exposed):
@@ -148,12 +155,13 @@ class StartGroup:
         keeper: Subreaper,
         console: Console,
         correction: "Correction | None",
+        learn: Callable[[LogTail, LeaseState | None], None],
         *,
         restart_if_shrunk: bool,
     ) -> None:
         self.relay = Relay(console.stderr, self._hear)
         self.context = StartContext(
-            keeper, console, self.relay.settle, correction, restart_if_shrunk
+            keeper, console, self.relay.settle, learn, correction, restart_if_shrunk
         )
         self._others: list[Start] = []
         self._lock = threading.Lock()

@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -28,10 +28,12 @@ from gpuledger.launch.console import Console
 from gpuledger.launch.demand import StartRequest
 from gpuledger.launch.following.follower import Follower
 from gpuledger.launch.following.terms import EngineTerms
+from gpuledger.launch.model_plan import ModelPlan
 from gpuledger.launch.options import Options
 from gpuledger.launch.placement import place
 from gpuledger.launch.process import execution, signals, tree
 from gpuledger.launch.process.execution import Inherited
+from gpuledger.launch.process.log_tail import LogTail
 from gpuledger.launch.process.subreaper import Subreaper
 from gpuledger.launch.start import Restart, StartGroup
 
@@ -55,6 +57,8 @@ class Wrapper:
         self._driver = Driver(options.socket, options.connect_seconds)
         self._admission = self._new_admission()
         self._runner = self._admission.runner
+        self._plan = ModelPlan(options)
+        self._learn: Callable[[LogTail, LeaseState | None], None] = lambda *_: None
         self._image: Image | None = None  # that of a `docker run`
         self._local: LocalGpus = ""
         self._setting: Setting | None = None  # what was added to the latest start for its size
@@ -86,7 +90,7 @@ class Wrapper:
             status = None
         self._read_image()
         asked = self._make_request(status)
-        return preview(asked, status, self._driver.client.socket, self._console)
+        return preview(asked, status, self._driver.client.socket, self._console, self._plan)
 
     def _run(self) -> int:
         self._check_command()
@@ -97,6 +101,8 @@ class Wrapper:
             failed = outcome.status != 0 and not (self._stop_signal or outcome.restart)
             ending = exits.describe(outcome.status, outcome.excerpt, failed=failed)
             lease = self._release(_VERDICT_SECONDS if failed else _GOODBYE_SECONDS, ending)
+            if failed and not outcome.was_ready:
+                self._learn(outcome.excerpt, lease)
             self._flush(outcome.output)
             disturbed = not outcome.was_ready and lease and lease["verdict"] == "disturbed"
             if outcome.restart:
@@ -151,7 +157,7 @@ class Wrapper:
         if not (is_running or self._options.dry_run):
             argv, variables = placement.command.launch(None)
             execution.require(argv[0], placement.environ | variables)
-        return StartRequest(self._options, placement)
+        return self._plan.request(self._options, placement)
 
     def _attempt(self, restart_if_shrunk: bool) -> AttemptResult:
         admission = self._admission
@@ -163,10 +169,18 @@ class Wrapper:
         launch = command.prepare(asked, permit, box.options if box else ())
         self._setting = launch.setting
         self._console.say(*filter(None, [launch.note]))
+        check = self._plan.check(asked, permit.budget_bytes)
+        if check and check.outcome == "short":
+            self._console.say(f"warning: {check.sentence}")
+        self._learn = partial(self._plan.learn, asked, permit)
         with self._correction(asked, permit) as correction:
             self._console.flushed().wait(_GOODBYE_SECONDS)
             starts = StartGroup(
-                self._keeper, self._console, correction, restart_if_shrunk=restart_if_shrunk
+                self._keeper,
+                self._console,
+                correction,
+                self._learn,
+                restart_if_shrunk=restart_if_shrunk,
             )
             terms = EngineTerms(asked, permit.budget_bytes, lambda: self._local)
             follower = partial(

@@ -19,7 +19,7 @@ from gpuledger.planning.before_start import (
     Unplanned,
     forecast,
 )
-from gpuledger.planning.records import MOST_RECORDS, StartRecord
+from gpuledger.planning.records import MOST_RECORDS, StartRecord, past_starts
 
 __all__ = [
     "MOST_RECORDS",
@@ -29,4 +29,5 @@ __all__ = [
     "StartRecord",
     "Unplanned",
     "forecast",
+    "past_starts",
 ]

@@ -16,7 +16,6 @@ from gpuledger.planning.vllm.footprint import Footprint, estimate_footprint
 from gpuledger.planning.vllm.settings import ServeSettings, read_settings
 from gpuledger.units import CONTEXT_BYTES, MARGIN_BYTES, Size
 
-MOST_REQUESTS = 100_000
 FRACTION_STEPS = 1000  # a plan's fractions have three decimals
 
 PastStarts = Callable[[str], Sequence[StartRecord]]  # by `record_key`

@@ -7,8 +7,11 @@ That does not depend on the budget, so one start at any size serves for every ot
 import hashlib
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Any, cast
 
+from gpuledger.api.errors import LedgerError
+from gpuledger.client.http import Client
 from gpuledger.gpus.model import Gpu
 from gpuledger.planning.vllm.cache import CacheLayout
 from gpuledger.planning.vllm.footprint import Footprint
@@ -33,6 +36,16 @@ class StartRecord:
     request_bytes: int | None = None  # a failed start's "KV cache is needed"
     compiled: bool = False  # the log shows a cold compile
     checkpoint_bytes: int | None = None  # to notice that other weights have taken the same name
+
+
+def past_starts(client: Client, key: str | None) -> list[StartRecord]:
+    """Ask the daemon. There are none if it is away, or is too old to keep them."""
+    try:
+        starts = client.past_starts(key)["starts"] if key else []
+    except LedgerError:
+        return []
+    known = {field.name for field in fields(StartRecord)}
+    return [StartRecord(**cast(Any, {k: v for k, v in x.items() if k in known})) for x in starts]
 
 
 def record_key(settings: ServeSettings, card: Gpu) -> str:

@@ -186,7 +186,7 @@ def test_with_data_parallelism_every_engine_must_have_finished():
         ("--kv-cache-memory-bytes 10G", [], 10 * GIB),
         ("--kv-cache-memory-bytes 10g", [], 10**10),
         ("-tp 2", [f"Available KV cache memory: {n} GiB" for n in (4, 5.5)], 4 * GIB),
-        ("", ["the rest of the memory reserved for KV Cache is 2.50GiB."], 2.5 * GIB),
+        ("", ["model weights take 1GiB; the rest reserved for KV Cache is 2.50GiB."], 2.5 * GIB),
         ("", ["Available KV cache memory: -3.21 GiB"], None),
         ("--num-gpu-blocks-override 200", ["Available KV cache memory: 9 GiB"], None),
     ],

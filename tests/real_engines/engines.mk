@@ -5,7 +5,7 @@ ENGINES_PIP := $(ENGINES_VENV)/bin/pip install --quiet --no-compile
 
 .PHONY: test-engines
 
-test-engines: $(ENGINES_VENV)/.engines $(ENGINES_VENV)/.project $(ENGINES_VENV)/llama.cpp
+test-engines: $(ENGINES_VENV)/.engines $(ENGINES_VENV)/.project $(ENGINES_VENV)/servers
 	$(ENGINES_VENV)/bin/pytest tests/real_engines tests/inprocess/test_torch_helper.py
 
 # The versions in others/ are not installed: a test chooses one by putting it on PYTHONPATH.
@@ -23,6 +23,7 @@ $(ENGINES_VENV)/.project: pyproject.toml | $(ENGINES_VENV)/.engines
 	$(ENGINES_PIP) --editable . 'pytest>=8' pytest-timeout nvidia-nvml-dev
 	touch $@
 
-# A real server for `gpuledger ramp`.
-$(ENGINES_VENV)/llama.cpp: | $(ENGINES_VENV)/.engines
-	micromamba create --yes --quiet --prefix $(abspath $@) --channel conda-forge 'llama.cpp=*=cpu*'
+# Real servers, for `gpuledger ramp` and the wrapper.
+$(ENGINES_VENV)/servers: | $(ENGINES_VENV)/.engines
+	micromamba create --yes --quiet --prefix $(abspath $@) --override-channels \
+		--channel conda-forge 'llama.cpp=*=cpu*' 'ollama=*=cpu*'

@@ -10,7 +10,7 @@ import pytest
 
 from tests.harness import GPULEDGER, free_port
 
-SERVER = Path(sys.prefix, "llama.cpp", "bin", "llama-server")
+SERVER = Path(sys.prefix, "servers", "bin", "llama-server")
 WIDTH, LAYERS, SLOTS = 128, 2, 4
 LENGTHS = ("--input-tokens", "32", "--output-tokens", "600")
 

@@ -36,7 +36,7 @@ _ACTS = {
 }
 
 
-def main(argv: Sequence[str]) -> int:
+def make_parser() -> Parser:
     parser = Parser(
         "demo", "Start two engines on one card, without and with gpuledger.", example="--gpu 0"
     )
@@ -44,6 +44,11 @@ def main(argv: Sequence[str]) -> int:
         "--gpu", type=int, metavar="N", help="use this real GPU, through torch (default: simulate)"
     )
     parser.add_json()
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = make_parser()
     args = parser.parse_args(argv)
     if args.gpu is not None and args.gpu < 0:
         parser.error("--gpu takes a GPU's index, from 0")

@@ -13,10 +13,10 @@ from gpuledger.api.codes import FindingCode
 from gpuledger.api.documents import GpuState
 from gpuledger.cli.demo.stage import DemoError, DemoStage
 from gpuledger.client import Client
+from gpuledger.engines.messages.vllm import CACHE_OFFERED
 from gpuledger.launch.process import tree
 from gpuledger.linux import proc
 from gpuledger.sim.models import MODELS
-from gpuledger.units import GIB
 
 _GPULEDGER = (sys.executable, "-m", "gpuledger")
 _TIMEOUT_SECONDS = 120
@@ -171,9 +171,9 @@ class _Child:
 
     def outcome(self) -> EngineResult:
         output = self._output()
-        sizes = re.findall(r"Available KV cache memory: (-?[0-9.]+) GiB", output)
+        sizes = list(filter(None, map(CACHE_OFFERED.find, output.splitlines())))
         return EngineResult(
-            kv_cache_bytes=round(float(sizes[-1]) * GIB) if sizes else None,
+            kv_cache_bytes=round(sizes[-1]["kv_cache_bytes"]) if sizes else None,
             serving=self._alive(),
             error=None if self._alive() else self._failure(),
             messages=re.findall(r"^gpuledger: (.*)", output, re.MULTILINE),

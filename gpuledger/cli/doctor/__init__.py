@@ -12,7 +12,7 @@ from gpuledger.cli.views import tables
 _MARGIN = 24
 
 
-def main(argv: Sequence[str]) -> int:
+def make_parser() -> arguments.Parser:
     parser = arguments.Parser(
         "doctor",
         "Say what this node supports, and how to fix what it does not."
@@ -23,6 +23,11 @@ def main(argv: Sequence[str]) -> int:
     parser.add_json()
     purpose = "how long to wait for a driver or a daemon that does not answer"
     parser.add_duration("--timeout", "timeout", 20, purpose)
+    return parser
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = make_parser()
     args = parser.parse_args(argv)
     if args.timeout_seconds < 1:
         parser.error("--timeout must be at least 1s")

@@ -4,10 +4,11 @@ import hmac
 import secrets
 from functools import partial
 
+import msgspec
 from aiohttp import web
 
 from gpuledger.api.codes import REFUSALS, ExitOutcome, State
-from gpuledger.api.documents import LeaseState, Neighbours, NewLease
+from gpuledger.api.documents import LeaseState, Neighbours, NewLease, PastStarts, StartFigures
 from gpuledger.core import scheduler
 from gpuledger.core.effects import Rejected
 from gpuledger.core.lease import ExitReport, LeaseEntry, Request, Want
@@ -129,15 +130,32 @@ async def report_exit(request: web.Request) -> web.Response:
     return reply(request, _view(request, lease))
 
 
+async def report_start(request: web.Request) -> web.Response:
+    """Keep what a clean start logged, under a key of the planner's."""
+    service, (lease, _) = request.app[SERVICE], _authorise(request)
+    said = await body(request, requests.FiguresRequest)
+    with service.change():
+        figures = msgspec.convert(msgspec.structs.asdict(said), StartFigures)
+        service.ledger.report_start(lease, said.key, figures)
+    return reply(request, _view(request, lease))
+
+
+async def past_starts(request: web.Request) -> web.Response:
+    """Read what the latest clean starts with a key logged, oldest first."""
+    baseline = request.app[SERVICE].ledger.baseline(query(request, requests.StartsQuery).key)
+    return reply(request, PastStarts(starts=list(baseline.figures)))
+
+
 async def release(request: web.Request) -> web.Response:
     """Leave the queue, or start draining."""
     service, (lease, who) = request.app[SERVICE], _authorise(request)
-    freed = query(request, requests.ReleaseQuery).freed
+    asked = query(request, requests.ReleaseQuery)
     await _read_for_verdict(request, lease)
     with service.change() as now:
         if who != _HOLDER and lease.phase.has_claim and not lease.exit:
             service.ledger.report_exit(lease, ExitReport(ExitOutcome.STOPPED))
-        service.ledger.release(lease, who, now, freed=freed, keeps_room=who == _HOLDER)
+        keeps_room = asked.keep_room and who == _HOLDER
+        service.ledger.release(lease, who, now, freed=asked.freed, keeps_room=keeps_room)
     return reply(request, _view(request, lease))
 
 
@@ -175,6 +193,8 @@ ROUTES = (
     _guarded("POST", f"{_LEASE}/join", join, LeaseState, requests.JoinRequest),
     _guarded("POST", f"{_LEASE}/renew", renew, LeaseState),
     _guarded("POST", f"{_LEASE}/exit", report_exit, LeaseState, requests.ExitRequest),
+    _guarded("POST", f"{_LEASE}/start", report_start, LeaseState, requests.FiguresRequest),
+    Route("GET", "/v1/starts", past_starts, PastStarts, query=requests.StartsQuery),
     _guarded("GET", f"{_LEASE}/neighbours", neighbours, dict[str, Neighbours]),
     _guarded("POST", f"{_LEASE}/allocated", allocated, LeaseState, requests.AllocatedRequest),
 )

@@ -127,12 +127,29 @@ class ExitRequest(Strict):
     failure: Annotated[str, Meta(pattern=r"^[a-z0-9_]{1,64}$")] | None = None
 
 
+class FiguresRequest(Strict):
+    key: Text
+    budget_bytes: Size
+    kv_cache_bytes: Annotated[int, Meta(ge=-MAX_BYTES, le=MAX_BYTES)] | None = None
+    lacked_cache: bool = False
+    weights_bytes: Bytes | None = None
+    max_concurrency: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    request_bytes: Bytes | None = None
+    compiled: bool = False
+    checkpoint_bytes: Bytes | None = None
+
+
+class StartsQuery(Strict):
+    key: Text = ""
+
+
 class WaitQuery(Strict):
     wait: Annotated[float, Meta(ge=0, le=300)] = 0
 
 
 class ReleaseQuery(Strict):
     freed: bool = False
+    keep_room: bool = True
 
 
 class EventsQuery(Struct):  # not strict: 0.1.0 ignored the query

@@ -22,7 +22,6 @@ from gpuledger.linux.identity import ProcessId
 _WAIT_SECONDS = 0.05
 _PORT_SECONDS = 0.25
 _MAX_BACKLOG = 16
-_FIRST_INTERNAL_PORT = 29500  # torch.distributed listens here, or above, before the model loads
 
 
 class EngineFinder:
@@ -85,7 +84,7 @@ class EngineFinder:
         new = {
             name: port
             for name, port in sockets.listening(pid).items()
-            if (port == engine.port or port < _FIRST_INTERNAL_PORT) and name not in others
+            if (port == engine.port or port < sockets.FIRST_INTERNAL_PORT) and name not in others
         }
         if not new:
             return False

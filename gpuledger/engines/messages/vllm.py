@@ -31,6 +31,7 @@ _ASKED = r"GPU memory utilization (?:is)? \(<<fraction>>, <<budget_bytes>>\)"
 PROCESSES = ("EngineCore", "Worker_", "VllmWorker")  # how the tags of its own processes begin
 
 VERSION = sign("vLLM API server version")
+COLD_COMPILE = sign("Compiling a graph for")
 ARGUMENTS = opens(
     StartStage.CONFIGURED, "non-default args:|args: Namespace(", *_SETTINGS, "^(?P<arguments>.)"
 )

@@ -206,7 +206,7 @@ class Follower:
         else:
             if self._starts.main is self._script:
                 self._submit(admission, admission.session.pass_turn())
-            self._submit(admission, admission.release(self._ending))
+            self._submit(admission, admission.release(self._ending, asked))
             if not self._admit(engine, admission, request):
                 return
         self._run_main(engine, asked, admission)

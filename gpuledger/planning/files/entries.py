@@ -11,8 +11,8 @@ from gpuledger.engines import read_command
 from gpuledger.engines.parsing.flags import Flags, Syntax
 from gpuledger.errors import CommandError
 from gpuledger.gpus.selection import VISIBLE
-from gpuledger.planning.candidate import MOST_REQUESTS, Wish
-from gpuledger.units import Size, parse_size
+from gpuledger.planning.candidate import Wish
+from gpuledger.units import MOST_REQUESTS, Size, parse_size
 
 _KEYS = ("name", "command", "requests", "share", "memory", "gpus")
 _WRAPPER = Syntax(single=("--name", "--memory --claim", "--gpus", "--requests"))

@@ -11,7 +11,7 @@ from gpuledger.engines.parsing.config_file import with_config
 from gpuledger.engines.parsing.flags import Flags, bad_value, variables
 from gpuledger.engines.parsing.installed import installed_version
 from gpuledger.engines.parsing.prefixes import Invocation, unwrap
-from gpuledger.engines.vllm import Vllm, _quantity
+from gpuledger.engines.vllm import Vllm, read_quantity
 from gpuledger.errors import CommandError
 from gpuledger.planning.model.locate import ModelSource
 from gpuledger.planning.vllm.releases import NEWEST, Version
@@ -133,7 +133,7 @@ def read_settings(
         cache_blocks=engine.blocks,
         context_tokens=engine.max_tokens,
         fits_context=bool(flags.text("--max-model-len")) and engine.max_tokens is None,
-        step_tokens=_quantity(flags, "--max-num-batched-tokens"),
+        step_tokens=read_quantity(flags, "--max-num-batched-tokens"),
         sequences=flags.integer("--max-num-seqs"),
         block_tokens=flags.integer("--block-size"),
         capture_tokens=flags.integer("--max-cudagraph-capture-size"),

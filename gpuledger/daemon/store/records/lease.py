@@ -191,13 +191,25 @@ class LeaseRecord(Record, frozen=True, kw_only=True):
         )
 
 
+class FiguresRecord(Record, frozen=True):
+    budget_bytes: int
+    kv_cache_bytes: int | None
+    lacked_cache: bool
+    weights_bytes: int | None
+    max_concurrency: float | None
+    request_bytes: int | None
+    compiled: bool
+    checkpoint_bytes: int | None
+
+
 class UsualRecord(Record, frozen=True):
     seconds: tuple[float, ...]
     kv_cache_bytes: tuple[int, ...]
+    figures: tuple[FiguresRecord, ...] = ()
 
     @classmethod
     def of(cls, x: StartBaseline) -> UsualRecord:
-        return cls.copy(x)
+        return cls.copy(x, figures=convert(x.figures, tuple[FiguresRecord, ...]))
 
     def load(self) -> StartBaseline:
-        return self.into(StartBaseline)
+        return self.into(StartBaseline, figures=tuple(to_builtins(self.figures)))
