@@ -9,6 +9,7 @@ import re
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+from gpuledger.units import GIB
 from tests.platforms.node import CARD
 from tests.platforms.processes import eventually
 
@@ -75,6 +76,25 @@ class Platform(ABC):
     def leases(self):
         """By engine. In Kubernetes a lease's name begins with its namespace."""
         return {lease["name"].rpartition("/")[2]: lease for lease in self.status()["leases"]}
+
+    def release_reservations(self):
+        """Kept room too, which an engine leaves behind when it stops."""
+        for reservation in self.status()["reservations"]:
+            self.gpuledger(f"release {reservation['id']}")
+
+    def check_reservation(self, selector, other):
+        """What `selector` matches holds 3 GiB. It counts inside 10 GiB for it, not for `other`."""
+        self.running()
+        self.release_reservations()
+        eventually(lambda: self.status()["gpus"][0]["unleased_bytes"] == 3 * GIB)
+        available = {}
+        for each in (other, selector):
+            self.gpuledger(f"reserve bursty 10GiB --for {each}")
+            (gpu,) = self.status()["gpus"]
+            available[each] = gpu["available_bytes"]
+        assert available[selector] - available[other] == 3 * GIB
+        rows = [(row["kind"], row["name"], row["used_bytes"]) for row in gpu["tenants"]]
+        assert rows == [("reservation", "bursty", 3 * GIB)]
 
     def running(self, *names):
         """Wait until these leases, and no others, are running. Returns them."""

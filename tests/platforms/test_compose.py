@@ -41,7 +41,10 @@ class Compose(race.Platform):
         return self.node.run(f"docker logs gpuledger-{name}-1 2>&1")
 
     def status(self):
-        return json.loads(self.compose("exec -T gpuledger gpuledger status --json"))
+        return json.loads(self.gpuledger("status --json"))
+
+    def gpuledger(self, arguments):
+        return self.compose(f"exec -T gpuledger gpuledger {arguments}")
 
     def inspect(self, name):
         return json.loads(self.node.run(f"docker inspect gpuledger-{name}-1"))[0]
@@ -66,6 +69,7 @@ def compose(project):
     """The daemon and Prometheus, with no engines."""
     project.stop()
     project.running()
+    project.release_reservations()
     return project
 
 
@@ -123,6 +127,17 @@ def test_a_container_with_no_lease_is_named_as_the_cause_of_a_disturbed_start(co
     assert lease["verdict"] == "disturbed"
     movers = {x["container"]: round(x["bytes"] / GIB) for x in lease["disturbances"]}
     assert movers == {f"docker {notebook[:12]}": 3}
+
+
+def test_a_containers_use_counts_inside_its_reservation(compose):
+    notebook = compose.node.run(
+        "docker run --detach --name notebook --env PYTHONPATH=/opt/model-engine"
+        f" --entrypoint python3 {docker.VLLM} -m gpuledger.sim hold 3GiB"
+    )
+    try:
+        compose.check_reservation(f"container:{notebook.strip()}", f"container:{'0' * 12}")
+    finally:
+        compose.node.run("docker rm --force notebook")
 
 
 def test_an_engine_that_is_not_root_needs_the_sockets_group(compose):

@@ -8,7 +8,7 @@ import pytest
 from gpuledger import __version__
 from tests import fake_nvml
 from tests.platforms import race
-from tests.platforms.node import CLONE, Disk, Node
+from tests.platforms.node import CARD, CLONE, Disk, Node
 from tests.platforms.processes import Failed, eventually
 from tests.platforms.supplies import REPOSITORY
 
@@ -58,7 +58,10 @@ class Systemd(race.Platform):
         return self.node.run(f"journalctl --output cat --after-cursor '{self._cursor}' {options}")
 
     def status(self):
-        return json.loads(self.node.run("gpuledger status --json"))
+        return json.loads(self.gpuledger("status --json"))
+
+    def gpuledger(self, arguments):
+        return self.node.run(f"gpuledger {arguments}")
 
     def unit(self, name):
         """A unit's properties."""
@@ -97,6 +100,8 @@ def systemd(installed):
     installed.open_gate()
     installed.stop()
     installed.node.run("systemctl restart gpuledger")
+    installed.running()
+    installed.release_reservations()
     return installed
 
 
@@ -148,7 +153,17 @@ def test_an_engine_with_no_room_is_retried_until_there_is_room(systemd):
     systemd.start("big", setting="RestartSec=1")
     systemd.says("big", "status=75")
     systemd.node.run("systemctl stop vllm-chat")
+    eventually(lambda: re.search(r"chat .* reservation", systemd.log("big")))  # its room is kept
+    systemd.gpuledger("release chat")
     systemd.reaches("vllm-big", ActiveState="active")
+
+
+def test_a_units_use_counts_inside_its_reservation_which_survives_a_reboot(systemd):
+    hold = "/opt/gpuledger/bin/python -m gpuledger.sim hold 3GiB"
+    systemd.node.run(f"systemd-run --unit bursty --setenv GPULEDGER_SIM_DIR={CARD} {hold}")
+    systemd.check_reservation("unit:bursty.service", "unit:other.service")
+    systemd.reboot()
+    assert [x["name"] for x in eventually(systemd.status)["reservations"]] == ["bursty"]
 
 
 def test_an_engine_that_can_never_fit_is_not_retried(systemd):

@@ -45,6 +45,25 @@ def test_todays_wrapper_and_client_work_with_a_released_daemon(release, make_hos
     check_python_client(host, TODAY)
 
 
+def test_todays_options_do_not_stop_a_start_under_a_released_daemon(release, make_host):
+    release.serve(host := make_host(32 * GIB, 32 * GIB))
+    host.outsider("4GiB")
+    flags = "--gpus=auto", "--priority=1", "--keep-room=5m", "--claim=1GiB", "--require-daemon"
+    done = host.cli("run", *flags, "--", "printenv", "GPULEDGER_GPUS")
+    assert (done.returncode, done.stdout.strip()) == (0, host.gpus[1]), done.stderr
+    assert "too old for priorities and kept room" in done.stderr
+
+
+def test_a_rollback_opens_the_store_and_leaves_its_reservations(release, make_host):
+    TODAY.serve(host := make_host())
+    host.client.reserve("room", host.gpus, bytes=GIB)
+    lease_id = host.client.create("chat", host.gpus, bytes=GIB)["id"]
+    release.serve(host)
+    assert host.lease("chat")["id"] == lease_id
+    TODAY.serve(host)
+    assert [entry["name"] for entry in host.client.status()["reservations"]] == ["room"]
+
+
 def test_an_installed_release_loads_the_plugins_of_todays_wrapper(release, host):
     """An engine's worker finds them through the entry points of the package in its own image."""
     script = (
