@@ -20,6 +20,7 @@ from gpuledger.planning.candidate import Candidate, Wish
 from gpuledger.planning.deadline import read_within
 from gpuledger.planning.files.entries import about, read_wish
 from gpuledger.planning.node import node_rooms
+from gpuledger.planning.outcome import EnginePlan
 from gpuledger.planning.split import CardRoom, plan_engines
 from gpuledger.planning.vllm.releases import Version, read_version
 from gpuledger.units import MIB, MOST_REQUESTS, parse_size
@@ -38,6 +39,8 @@ def main(argv: Sequence[str]) -> int:
         parser.error("name a file of engines, or a command: plan -- vllm serve MODEL")
     if len(args.cards) > _MOST_CARDS:
         parser.error(f"give at most {_MOST_CARDS} cards")
+    if args.json and args.resource_claim_template:
+        parser.error("--resource-claim-template prints YAML: leave out --json")
     try:
         return _plan(args, command)
     except CommandError as error:
@@ -58,13 +61,29 @@ def _plan(args: argparse.Namespace, command: list[str]) -> int:
         cards = [replace(card, index=n) for n, card in enumerate(args.cards * count)]
         rooms = [CardRoom(card, card.capacity_bytes) for card in cards]
     client = Client(args.socket, patience_seconds=0, timeout_seconds=1)
-    plans = plan_engines(candidates, rooms, partial(past_starts, client))
+    plan_here = partial(plan_engines, rooms=rooms, past_starts=partial(past_starts, client))
+    if args.resource_claim_template:
+        # Each is planned alone, with no spare room: which ones share a card is up to Kubernetes.
+        alone = (replace(each, wish=replace(each.wish, share=0)) for each in candidates)
+        return _print_templates([plan_here([candidate])[0] for candidate in alone])
+    plans = plan_here(candidates)
     if args.json:
         print(json.dumps({"engines": [report.document(plan) for plan in plans]}, indent=2))
     else:
         names_gpus = len(rooms) > min(candidate.gpu_count for candidate in candidates)
         print("\n".join(report.lines(plans, names_gpus=names_gpus, by_uuid=by_uuid)))
     return 0 if all(plan.fits for plan in plans) else NO_ROOM
+
+
+def _print_templates(plans: list[EnginePlan]) -> int:
+    from gpuledger.launch.resource_claim import claim_template  # TLS is slow to import
+
+    if unfit := [plan for plan in plans if not plan.fits]:
+        print("\n".join(report.lines(unfit, names_gpus=False, by_uuid=False)), file=sys.stderr)
+        return NO_ROOM
+    templates = [claim_template(plan.wish.name, plan.budget_bytes, plan.cards) for plan in plans]
+    print("---\n".join(templates), end="")
+    return 0
 
 
 def _wishes(args: argparse.Namespace, command: list[str], environ: dict[str, str]) -> list[Wish]:
@@ -124,6 +143,11 @@ def make_parser() -> Parser:
     add("--resize", action="store_true", help="replace the fractions that vLLM commands have")
     parser.add_duration("--timeout", "timeout", 60, "how long to wait for a model to be read")
     parser.add_json()
+    add(
+        "--resource-claim-template",
+        action="store_true",
+        help="print the Kubernetes object that gives each engine its size",
+    )
     parser.add_socket()
     return parser
 

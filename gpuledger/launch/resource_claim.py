@@ -13,18 +13,20 @@ import collections
 import contextlib
 import http.client
 import json
+import math
 import os
 import re
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from gpuledger.errors import CommandError, Failure
-from gpuledger.units import HEADROOM_BYTES, Size, format_duration, format_size
+from gpuledger.gpus.model import Gpu
+from gpuledger.units import HEADROOM_BYTES, MIB, Size, format_duration, format_size
 
 DRIVER = "gpu.nvidia.com"
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -40,6 +42,23 @@ _UNITS = {"": Decimal(1), "m": Decimal("0.001")} | {
     for power, name in enumerate(names.split(), 1)
 }
 
+_TEMPLATE = """\
+apiVersion: resource.k8s.io/v1
+kind: ResourceClaimTemplate
+metadata:
+  name: "{name}"
+spec:
+  spec:
+    devices:
+      requests:
+        - name: gpu
+          exactly:
+            deviceClassName: {driver}
+            count: {count}
+            capacity:
+              requests: {{memory: {size_mib}Mi}}
+"""
+
 _Object = dict[str, Any]
 
 
@@ -47,18 +66,40 @@ def claimed_size(environ: Mapping[str, str], patience_seconds: float = _PATIENCE
     """Return the engine's size. The CommandError or Failure says why there is none, and the fix."""
     api = _KubernetesApi(environ, patience_seconds)
     try:
-        allocated_bytes = _allocated_bytes(api, environ.get("CONTAINER_NAME"))
+        by_gpu = _allocated_bytes(api, environ.get("CONTAINER_NAME"))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         raise CommandError(
             f"{api.address} does not answer as a Kubernetes API server does: check"
             " KUBERNETES_SERVICE_HOST, or give --memory a size"
         ) from None
-    if allocated_bytes <= HEADROOM_BYTES:
+    # An engine takes one size for all its GPUs.
+    allocated_bytes, kept_bytes = min(by_gpu), _headroom_bytes(len(by_gpu))
+    if allocated_bytes <= kept_bytes:
         raise CommandError(
             f"its ResourceClaim has {format_size(allocated_bytes)}, and the CUDA context and a"
-            f" margin take {format_size(HEADROOM_BYTES)}: raise its capacity.requests.memory"
+            f" margin take {format_size(kept_bytes)}: raise its capacity.requests.memory"
         )
-    return Size(bytes=allocated_bytes - HEADROOM_BYTES)
+    return Size(bytes=allocated_bytes - kept_bytes)
+
+
+def claim_template(name: str, budget_bytes: int, gpus: Sequence[Gpu]) -> str:
+    """Return the YAML of the ResourceClaimTemplate that gives an engine this budget on each GPU."""
+    size_mib = math.ceil((budget_bytes + _headroom_bytes(len(gpus))) / MIB)
+    if size_mib * MIB > gpus[0].capacity_bytes:
+        raise CommandError(
+            f"{name} needs a ResourceClaim of {format_size(size_mib * MIB)}, with the CUDA context"
+            " and a margin, which is more than the card has: lower its size"
+        )
+    label = "-".join(re.findall("[a-z0-9]+", name.lower()))[:63].rstrip("-") or "engine"
+    text = _TEMPLATE.format(name=label, driver=DRIVER, count=len(gpus), size_mib=size_mib)
+    # The scheduler would otherwise put several of the shares on one GPU.
+    apart = f"      constraints: [{{distinctAttribute: {DRIVER}/uuid}}]\n"
+    return text + (apart if len(gpus) > 1 else "")
+
+
+def _headroom_bytes(gpu_count: int) -> int:
+    """On several GPUs, NCCL's buffers are outside the budget too, and take as much again."""
+    return HEADROOM_BYTES * (2 if gpu_count > 1 else 1)
 
 
 class _KubernetesApi:
@@ -133,8 +174,8 @@ class _KubernetesApi:
             return reply.status, reply.read(_MOST_REPLY_BYTES)
 
 
-def _allocated_bytes(api: _KubernetesApi, container_name: str | None) -> int:
-    """The least that the container has on any of its GPUs: an engine takes one size for all."""
+def _allocated_bytes(api: _KubernetesApi, container_name: str | None) -> list[int]:
+    """What the container has on each of its GPUs."""
     pod = api.get("/api/v1", "pods", api.pod)
     container = _container(pod, container_name)
     # A claim from a template has a generated name, which only the pod's status gives.
@@ -152,7 +193,7 @@ def _allocated_bytes(api: _KubernetesApi, container_name: str | None) -> int:
             f"container {container['name']} has no GPU from a ResourceClaim: give it one under"
             f" resources.claims, as in {_EXAMPLE}, or give --memory a size"
         )
-    return min(by_gpu.values())
+    return list(by_gpu.values())
 
 
 def _container(pod: _Object, name: str | None) -> _Object:

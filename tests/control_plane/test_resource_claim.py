@@ -8,16 +8,19 @@ import ssl
 import threading
 
 import pytest
+import yaml
 
 from gpuledger.errors import CommandError, Failure
 from gpuledger.launch import resource_claim
 from gpuledger.launch.resource_claim import DRIVER, claimed_size
-from gpuledger.units import GIB, HEADROOM_BYTES, MIB
+from gpuledger.units import GIB, HEADROOM_BYTES, MARGIN_BYTES, MIB, parse_size
 from tests.control_plane.claims import engine, grant_rights, may
 from tests.control_plane.cluster import named, pod_of
 from tests.control_plane.plane import ControlPlane
 from tests.fake_nvml.profiles import REAL_CARDS
 from tests.harness import free_port
+from tests.planning.driving import footprint_of, plan
+from tests.planning.models import PLAIN, write_model
 
 H100 = REAL_CARDS["h100"]
 
@@ -100,12 +103,37 @@ def test_each_container_reads_its_own_requests(place):
         assert "set CONTAINER_NAME to one of first, second, both" in refusal(environ | unclear)
 
 
-def test_a_claim_on_two_gpus_gives_the_size_on_each(place):
-    requests = [{"name": "gpu", "exactly": request("20Gi", count=2)}]
-    claim, pod = pod_with_claim(requests, vllm=[{"name": "gpu"}])
-    # Without this, the scheduler may put both shares on one GPU.
-    claim["spec"]["devices"]["constraints"] = [{"distinctAttribute": f"{DRIVER}/uuid"}]
-    assert allocated_bytes(place(claim, pod)) == 20 * GIB
+@pytest.mark.parametrize("gpu_count", [1, 2])
+def test_a_planned_template_gives_the_engine_its_planned_budget(place, tmp_path, gpu_count):
+    model = write_model(tmp_path / "My_Model-0.6B", PLAIN)
+    asked = f"--card {H100.capacity_bytes}B --requests 8 {{}} -- vllm serve {model} -tp {gpu_count}"
+    template = yaml.safe_load(plan(asked.format("--resource-claim-template")).out)
+    size_bytes = claimed_size(place(template, engine("my-model-0-6b")[1])).bytes
+    assert 0 <= size_bytes - plan(asked.format("--json")).engine["needed_bytes"] < MIB
+
+    # What the wrapper takes off covers what the planner expects outside the budget.
+    (request,) = template["spec"]["spec"]["devices"]["requests"]
+    kept_bytes = parse_size(request["exactly"]["capacity"]["requests"]["memory"]).bytes - size_bytes
+    assert kept_bytes == footprint_of(model, f"-tp {gpu_count}").outside_bytes + MARGIN_BYTES
+
+
+def test_a_file_of_engines_gets_a_template_for_each_or_none(cluster, tmp_path):
+    model, engines = write_model(tmp_path / "small", PLAIN), tmp_path / "engines.yaml"
+    listed = [
+        {"name": "7", "command": f"vllm serve {model}", "share": 5},
+        {"name": "team/speech_v2.", "command": "python speech.py", "memory": "20GiB"},
+    ]
+    engines.write_text(json.dumps(listed))
+    templates = yaml.safe_load_all(plan(f"--card 22GiB --resource-claim-template {engines}").out)
+    first, second = (cluster.try_out(template).body for template in templates)
+    assert (first["metadata"]["name"], second["metadata"]["name"]) == ("7", "team-speech-v2")
+    (request,) = first["spec"]["spec"]["devices"]["requests"]
+    assert parse_size(request["exactly"]["capacity"]["requests"]["memory"]).bytes < 5 * GIB
+
+    for card, status, words in (("16GiB", 75, "does not fit"), ("21GiB", 78, "lower its size")):
+        result = plan(f"--card {card} --resource-claim-template {engines}")
+        assert (result.status, result.out) == (status, "")
+        assert words in result.err
 
 
 def test_with_no_claim_it_says_so(place):
