@@ -50,6 +50,7 @@ spec:
             - --name=$(POD_NAMESPACE)/chat
             - --wait=2m  # for room, while the pod that it replaces terminates
             - --connect-timeout=2m  # for the daemon's pod, after a reboot
+            - --keep-room=5m  # for the pod that replaces it, or for itself after a crash
             - --
           args: [vllm, serve, Qwen/Qwen3-0.6B, --gpu-memory-utilization=0.35, --max-model-len=8192]
           env:

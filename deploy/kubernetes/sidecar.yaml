@@ -56,7 +56,7 @@ spec:
         - &engine
           name: chat
           image: vllm/vllm-openai:v0.30.0
-          command: [python3, /run/gpuledger/gpuledger.pyz, run]
+          command: [python3, /run/gpuledger/gpuledger.pyz, run, --keep-room=5m]
           args: [--name=chat, --, vllm, serve, Qwen/Qwen3-0.6B,
                  --gpu-memory-utilization=0.35, --max-model-len=8192, --port=8000]
           env:

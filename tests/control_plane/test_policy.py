@@ -46,6 +46,7 @@ def test_a_deployments_pod_gets_the_wrapper_the_mount_the_group_and_its_name(clu
     (pod,) = soon(cluster.pods)
     (engine,), (given,) = pod["spec"]["containers"], pod_of(stock())["spec"]["containers"]
     assert options(pod)[0] == f"--name={cluster.namespace}/chat"
+    assert "--keep-room=5m" in options(pod)
     assert (engine["command"][-3:], engine["args"]) == (["--", *given["command"]], given["args"])
     assert [x["name"] for x in engine["env"]] == ["POD_NAME", "POD_NAMESPACE", "CONTAINER_NAME"]
     assert pod["spec"]["securityContext"] == {"supplementalGroups": [10127]}
@@ -118,6 +119,13 @@ def test_the_lease_is_named_for_the_workload(cluster, metadata, name):
     pod["metadata"] = metadata | {"labels": pod["metadata"]["labels"]}
     given = options(admitted(cluster, pod).body)[0].removeprefix("--name=")
     assert read_name(given) == f"{cluster.namespace}/{name}"
+
+
+def test_no_room_is_kept_for_a_job_or_for_a_pod_that_dra_places(cluster):
+    dra = manifests("dra")
+    cluster.create(dra["ServiceAccount"])
+    for workload in (stock(spec={"restartPolicy": "Never"}), dra["Deployment"]):
+        assert "--keep-room" not in str(options(admitted(cluster, pod_of(workload)).body))
 
 
 @pytest.mark.parametrize(

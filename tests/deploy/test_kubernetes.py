@@ -16,7 +16,7 @@ from tests import fake_nvml
 from tests.deploy import checks
 from tests.deploy.pods import NAMESPACE, NODE_NAME, Pod, manifests
 from tests.deploy.sandbox import DEPLOY, ROOT, main_process, passes
-from tests.harness import needs_namespaces
+from tests.harness import needs_namespaces, until
 from tests.programs import program
 
 CHART = DEPLOY / "helm" / "gpuledger"
@@ -203,6 +203,11 @@ def test_an_engine_on_a_new_node_waits_for_the_launcher_and_outlives_the_daemons
     Pod(sandbox, render()["DaemonSet"], disk).up()
     assert checks.settled(daemon.volumes["run"], 1)[lease["name"]]["id"] == lease["id"]
     assert engine.probes_pass("vllm")
+
+    main_process(engine.children["vllm"]).terminate()
+    client = checks.client(daemon.volumes["run"])
+    (kept,) = until(lambda: client.status()["reservations"])
+    assert kept["name"] == lease["name"]
 
 
 @needs_namespaces

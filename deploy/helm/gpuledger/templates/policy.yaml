@@ -26,11 +26,18 @@ spec:
           : object.metadata.generateName
               .split('-' + object.metadata.labels[?'pod-template-hash'].orValue('/') + '-')[0]
               .find('.*[^-]'))
+    # A pod that is not restarted needs no room kept. With DRA the scheduler keeps the room, and
+    # room kept for a deleted pod would refuse the pod that is placed there next.
+    - name: keepsRoom
+      expression: >-
+        object.spec.?restartPolicy.orValue('Always') == 'Always'
+          && size(variables.engine.?resources.?claims.orValue([])) == 0
     # The annotation's options come last, so they override these.
     - name: wrapper
       expression: >-
         ['python3', '/run/gpuledger.pyz', 'run', '--name=' + variables.name.find('.{1,128}'),
           '--wait=2m', '--connect-timeout=2m']
+        + (variables.keepsRoom ? ['--keep-room=5m'] : [])
         + string(variables.annotations[?'gpuledger/options'].orValue('')).findAll('\\S+')
         + ['--']
     - name: path
