@@ -8,7 +8,7 @@ from gpuledger import launch
 from gpuledger.api.codes import MAX_PRIORITY, PlacementPolicy, read_name
 from gpuledger.api.environment import is_disabled
 from gpuledger.cli.arguments import Parser, checked, size, split_command, whole_number
-from gpuledger.launch.options import AUTO
+from gpuledger.launch.options import AUTO, RESOURCE_CLAIM
 from gpuledger.units import MOST_REQUESTS, Size, parse_size
 
 
@@ -26,6 +26,8 @@ def main(argv: Sequence[str]) -> int:
     given.placement = given.placement or PlacementPolicy.SPREAD.value
     if given.memory == AUTO:
         given.memory, given.plans_memory = None, True
+    if given.memory == RESOURCE_CLAIM:
+        given.memory, given.reads_resource_claim = None, True
     return launch.run(launch.Options(command=command, **vars(given)))
 
 
@@ -44,7 +46,8 @@ def make_parser() -> Parser:
         "--memory",
         type=checked(_memory),
         metavar="SIZE",
-        help="claim this, and set the engine's own flag; auto claims what `gpuledger plan` says",
+        help="claim this, and set the engine's own flag; auto claims what `gpuledger plan` says,"
+        " and resource-claim what Kubernetes allocated",
     )
     sized("--claim", type=size, metavar="SIZE", help="claim this, and leave the command alone")
     add("--min-memory", type=checked(_floor), metavar="SIZE", help="take less, down to this")
@@ -116,7 +119,7 @@ def _add_readiness(parser: Parser) -> None:
 
 
 def _memory(text: str) -> Size | str:
-    return text if text == AUTO else parse_size(text)
+    return text if text in (AUTO, RESOURCE_CLAIM) else parse_size(text)
 
 
 def _floor(text: str) -> Size:

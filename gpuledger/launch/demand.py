@@ -34,6 +34,7 @@ class StartRequest:
             self.sizing = Sizing(given, options.min_memory)
             self.size_flag = "--claim" if options.memory is None else "--memory"
             self.source = f"{self.size_flag} {_spell(given)}"
+            self.source += ", from its ResourceClaim" * options.reads_resource_claim
         else:
             own = self.engine.demand()
             self.sizing = Sizing(Size(fraction=own.fraction), options.min_memory, own.free_fraction)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gpuledger.units import Size
 
 AUTO = "auto"  # as --gpus or --memory
+RESOURCE_CLAIM = "resource-claim"  # as --memory
 
 
 class Options(NamedTuple):
@@ -31,6 +32,7 @@ class Options(NamedTuple):
     dry_run: bool
     json: bool
     plans_memory: bool = False  # --memory auto
+    reads_resource_claim: bool = False  # --memory resource-claim
     requests: int = 1
     priority: int = 0
     keep_room_seconds: float = 0

@@ -69,6 +69,8 @@ class Wrapper:
     def run(self) -> int:
         threading.Thread(target=self._take_signals, daemon=True).start()
         try:
+            if self._options.reads_resource_claim:
+                self._read_resource_claim()
             status = self._preview() if self._options.dry_run else self._run()
         except (Failure, CommandError, LedgerError, Cancelled) as error:
             failure = error if isinstance(error, Failure) else Failure(MISCONFIGURED, str(error))
@@ -78,6 +80,11 @@ class Wrapper:
             status = failure.status
         self._flush([self._console.flushed()])
         return status
+
+    def _read_resource_claim(self) -> None:
+        from gpuledger.launch.resource_claim import claimed_size  # TLS is slow to import
+
+        self._options = self._options._replace(memory=claimed_size(self._inherited.environ))
 
     def _preview(self) -> int:
         from gpuledger.launch.dry_run import preview
