@@ -76,8 +76,10 @@ def _plan(args: argparse.Namespace, command: list[str]) -> int:
 
 
 def _print_templates(plans: list[EnginePlan]) -> int:
-    from gpuledger.launch.resource_claim import claim_template  # TLS is slow to import
+    from gpuledger.launch.resource_claim import claim_template, template_name  # TLS is slow
 
+    if len({template_name(plan.wish.name) for plan in plans}) < len(plans):
+        raise CommandError("two engines' names are the same as Kubernetes spells them: rename one")
     if unfit := [plan for plan in plans if not plan.fits]:
         print("\n".join(report.lines(unfit, names_gpus=False, by_uuid=False)), file=sys.stderr)
         return NO_ROOM

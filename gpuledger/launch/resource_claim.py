@@ -90,11 +90,17 @@ def claim_template(name: str, budget_bytes: int, gpus: Sequence[Gpu]) -> str:
             f"{name} needs a ResourceClaim of {format_size(size_mib * MIB)}, with the CUDA context"
             " and a margin, which is more than the card has: lower its size"
         )
-    label = "-".join(re.findall("[a-z0-9]+", name.lower()))[:63].rstrip("-") or "engine"
-    text = _TEMPLATE.format(name=label, driver=DRIVER, count=len(gpus), size_mib=size_mib)
+    text = _TEMPLATE.format(
+        name=template_name(name), driver=DRIVER, count=len(gpus), size_mib=size_mib
+    )
     # The scheduler would otherwise put several of the shares on one GPU.
     apart = f"      constraints: [{{distinctAttribute: {DRIVER}/uuid}}]\n"
     return text + (apart if len(gpus) > 1 else "")
+
+
+def template_name(name: str) -> str:
+    """Spell an engine's name as Kubernetes requires."""
+    return "-".join(re.findall("[a-z0-9]+", name.lower()))[:63].rstrip("-") or "engine"
 
 
 def _headroom_bytes(gpu_count: int) -> int:

@@ -134,6 +134,8 @@ def test_a_file_of_engines_gets_a_template_for_each_or_none(cluster, tmp_path):
         result = plan(f"--card {card} --resource-claim-template {engines}")
         assert (result.status, result.out) == (status, "")
         assert words in result.err
+    engines.write_text(json.dumps([listed[0] | {"name": name} for name in ("a_b", "A.b")]))
+    assert "rename one" in plan(f"--card 22GiB --resource-claim-template {engines}").err
 
 
 def test_with_no_claim_it_says_so(place):
