@@ -10,6 +10,7 @@ import argparse
 import json
 import math
 import statistics
+from collections import Counter
 from pathlib import Path
 
 from benchmarks.rig import heading, line
@@ -149,12 +150,15 @@ def main():
     configs = json.loads(args.table.with_name("configs.json").read_text())
     heading(f"Planning {len(rows)} real start-ups", on="other people's logs")
     found, unplanned = {}, 0
+    ((commonest, _),) = Counter(row.get("vllm") for row in rows).most_common(1)
     for row in rows:
         plan = footprint(row, configs[row["config"]]) if row.get("config") in configs else None
         if plan is None or plan.unknown:
             unplanned += 1
             continue
         mine = dict(errors(row, plan))
+        if "cache" in mine and row.get("vllm") != commonest:
+            mine["other cache"] = mine["cache"]
         if args.rows:
             print(row["id"], row["config"], *(f"{k}={v:+.2f}" for k, v in mine.items()))
         for name, error in mine.items():
@@ -166,6 +170,7 @@ def main():
         ("textbook unusual", "  those by the textbook formula", 1, "%"),
         ("textbook concurrency", "all by the textbook formula,", 1, "%"),
         ("cache", "cache", 0.75, " GiB", 0.9),
+        ("other cache", f"  without vLLM {commonest},", 0.75, " GiB"),
         ("textbook cache", "as budget less weights,", 0.75, " GiB"),
         ("weights", "weights, with no headers,", 0.15, " GiB"),
     ):

@@ -4,14 +4,14 @@ A plan is an estimate, so nothing here refuses a start. The model is read once, 
 """
 
 import contextlib
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gpuledger.api.documents import LeaseState, StartFigures
-from gpuledger.api.errors import LedgerError
 from gpuledger.client.http import Client
 from gpuledger.engines import Command, ContainerCommand
-from gpuledger.engines.messages.vllm import COLD_COMPILE
+from gpuledger.engines.messages.vllm import CACHE_EXTENDED, COLD_COMPILE
 from gpuledger.engines.vllm import Vllm
 from gpuledger.gpus.model import Gpu
 from gpuledger.launch import exits
@@ -20,7 +20,7 @@ from gpuledger.launch.demand import StartRequest
 from gpuledger.launch.options import Options
 from gpuledger.launch.placement import Placement
 from gpuledger.launch.process.log_tail import LogTail
-from gpuledger.units import Size
+from gpuledger.units import CONTEXT_BYTES, MARGIN_BYTES, Size
 
 if TYPE_CHECKING:
     from gpuledger.planning import BudgetCheck, ModelForecast, StartRecord
@@ -62,6 +62,7 @@ class ModelPlan:
         """Whether the model fits what the engine will take. None if that is not for the planner."""
         card = next(iter(_kinds(asked.placement)), None)
         size_bytes = _engines_budget(asked, budget_bytes, asked.engine.default_fraction())
+        size_bytes = size_bytes or budget_bytes  # the claim must hold a cache that its flags fix
         if not (self._forecast and card and size_bytes):
             return None
         return self._forecast.check(card, size_bytes, self._requests, self._records(card))
@@ -73,36 +74,11 @@ class ModelPlan:
         forecast, cards = self._forecast, _kinds(asked.placement)
         if not (forecast and len(cards) == 1 and lease and lease["verdict"] == "clean"):
             return
-        report = exits.transcript(excerpt).report()
-        lacked = [failure for failure in report.failures if failure.kind in _LACKS_CACHE]
-        cases = lacked or ([] if report.failures else report.others)
-        logged = {
-            k: v
-            for k, v in (cases[-1].figures if cases else {}).items()
-            if isinstance(v, int | float)
-        }
-        budget_bytes = _engines_budget(asked, permit.budget_bytes, None) or logged.get(
-            "budget_bytes"
-        )
-        key = forecast.key(cards[0])
-        if not (key and budget_bytes and (lacked or "kv_cache_bytes" in logged)):
-            return
-
-        def whole(name: str) -> int | None:
-            return round(logged[name]) if name in logged else None
-
-        figures = StartFigures(
-            budget_bytes=round(budget_bytes),
-            kv_cache_bytes=whole("kv_cache_bytes"),
-            lacked_cache=bool(lacked),
-            weights_bytes=whole("weights_bytes"),
-            max_concurrency=logged.get("concurrency"),
-            request_bytes=whole("needed_bytes") if lacked else None,
-            compiled=any(map(COLD_COMPILE.is_in, excerpt.lines())),
-            checkpoint_bytes=forecast.checkpoint_bytes,
-        )
-        with contextlib.suppress(LedgerError):
-            self._client.report_start(lease["id"], permit.token, key, figures)
+        # No fault here may cost the engine its restart, or the command its exit status.
+        with contextlib.suppress(Exception):
+            key = forecast.key(cards[0])
+            if key and (figures := _figures(asked, permit, excerpt, forecast.checkpoint_bytes)):
+                self._client.report_start(lease["id"], permit.token, key, figures)
 
     def _read(self, command: Command) -> "ModelForecast | None":
         # A container's model is at a path that only the container has.
@@ -137,4 +113,41 @@ def _engines_budget(
     fraction, rooms = asked.engine.demand().fraction or default_fraction, asked.placement.rooms
     return (
         int(fraction * min(room.capacity_bytes for room in rooms)) if fraction and rooms else None
+    )
+
+
+def _figures(
+    asked: StartRequest, permit: Permit, excerpt: LogTail, checkpoint_bytes: int | None
+) -> StartFigures | None:
+    """Read a start's figures. Of several engines, the one with the least cache counts."""
+    report = exits.transcript(excerpt).report()
+    lacked = [failure for failure in report.failures if failure.kind in _LACKS_CACHE]
+    each = [
+        {k: v for k, v in case.figures.items() if isinstance(v, int | float)}
+        for case in lacked or ([] if report.failures else report.others)
+    ]
+    logged = min(each, key=lambda found: found.get("kv_cache_bytes", math.inf), default={})
+    budget_bytes = _engines_budget(asked, permit.budget_bytes, None) or logged.get("budget_bytes")
+    if not (budget_bytes and (lacked or "kv_cache_bytes" in logged)):
+        return None
+    granted_bytes = min(room.free_bytes for room in permit.rooms) - CONTEXT_BYTES
+    free_bytes = logged.get("free_bytes", granted_bytes)
+    # To the extensible cache a budget is only a cap: it also leaves a margin of what is free.
+    if any(map(CACHE_EXTENDED.is_in, excerpt.lines())):
+        budget_bytes = min(budget_bytes, free_bytes - MARGIN_BYTES)
+    elif lacked and budget_bytes > free_bytes:
+        return None  # the log does not say which of the two limits it met
+
+    def whole(name: str) -> int | None:
+        return round(logged[name]) if name in logged else None
+
+    return StartFigures(
+        budget_bytes=round(budget_bytes),
+        kv_cache_bytes=whole("kv_cache_bytes"),
+        lacked_cache=bool(lacked),
+        weights_bytes=whole("weights_bytes"),
+        max_concurrency=logged.get("concurrency"),
+        request_bytes=whole("needed_bytes") if lacked else None,
+        compiled=any(map(COLD_COMPILE.is_in, excerpt.lines())),
+        checkpoint_bytes=checkpoint_bytes,
     )

@@ -6,6 +6,7 @@
     candidate    an engine to be planned, and the room that it takes on a kind of card
     split        chooses cards for several engines, and divides the spare room
     outcome      one engine's plan; advice has the levers, and report the text
+    redaction    takes keys and tokens out of the command that is printed
     files/       reads the engines from a YAML list or a Compose file
     before_start the questions that the wrapper asks, which never raise or hang
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gpuledger.engines.parsing.shares import spell
@@ -12,7 +13,7 @@ from gpuledger.explain.log.starts import LoggedStart, Mark
 from gpuledger.explain.report import gib
 from gpuledger.planning.candidate import fraction_up, step_up
 from gpuledger.planning.vllm.footprint import Footprint, estimate_footprint
-from gpuledger.planning.vllm.weights import is_quantized
+from gpuledger.planning.vllm.weights import is_quantized, stage_weights
 from gpuledger.units import MIB
 
 FEWER_GPUS = "Lower its parallel sizes, or plan for more cards with --card."
@@ -124,8 +125,11 @@ def _levers(footprint: Footprint, requests: int) -> Iterator[_Lever]:
         sentence = "If clients send only text, leave out the image encoder."
         yield _Lever(sentence, "--language-model-only", {"is_text_only": True})
     if not is_quantized(deployment):
-        weights_bytes = max(stage.weights_bytes for stage in footprint.stages)
-        sentence = levers.quantization(_evidence(weights_bytes=weights_bytes))
+        before, after = (
+            max(stage_weights(deployment.changed(quantization=q))) for q in (None, "fp8")
+        )
+        # The sentence halves its figure, and the embedding tables are not quantized.
+        sentence = levers.quantization(_evidence(weights_bytes=2 * (before - after)))
         yield _Lever(sentence, "--quantization fp8", {"quantization": "fp8"})
 
 
@@ -170,10 +174,11 @@ def _result(footprint: Footprint, needed_bytes: int, budget_bytes: int) -> str:
 
 
 def _changed(footprint: Footprint, **settings: Any) -> Footprint:
-    """Estimate with other settings. Overhead that past starts revealed is carried over."""
+    """Estimate with other settings. Costs that past starts revealed are carried over."""
     other = estimate_footprint(footprint.deployment.changed(**settings))
-    stage = footprint.stages[0]
-    return other.shifted(0, max(0, stage.overhead_bytes - stage.estimate.total_bytes))
+    if footprint.is_cache_costlier:  # by a rule that is not known, so no saving is promised
+        other = replace(other, layout=footprint.layout, unknown=None)
+    return other.shifted(0, max(0, footprint.excess_bytes))
 
 
 def _evidence(**figures: float) -> Evidence:

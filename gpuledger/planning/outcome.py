@@ -57,6 +57,8 @@ def assess(wish: Wish, fitting: Fitting, offer: Offer) -> EnginePlan:
         footprint, tokens = shorter, shorter.deployment.context_tokens
         notes.append(f"--max-model-len auto may cut the context, to no less than {tokens:,}.")
     needed_bytes = footprint.needed_bytes(wish.requests)
+    if not is_own and (wish.size or footprint.deployment.settings.fraction):
+        notes.append("Its own size is too small for the cache that its flags fix, and is replaced.")
     budget_bytes = offer.budget_bytes or fitting.least_bytes
     if not is_own and budget_bytes <= step_up(needed_bytes, card):
         budget_bytes = needed_bytes
@@ -147,6 +149,8 @@ def _notes(footprint: Footprint, requests: int) -> list[str]:
     if requests > deployment.sequences:
         notes.append(f"--max-num-seqs lets only {deployment.sequences} requests run at once.")
     layout = footprint.layout
+    if layout and not layout.request_blocks:
+        notes.append("It keeps no KV cache, so it has no maximum concurrency.")
     if layout and layout.sequence_blocks > (enough := requests * layout.request_blocks + 1):
         saved_bytes = (layout.sequence_blocks - enough) * max(layout.block_bytes)
         notes.append(

@@ -13,6 +13,7 @@ from typing import Any, cast
 from gpuledger.api.errors import LedgerError
 from gpuledger.client.http import Client
 from gpuledger.gpus.model import Gpu
+from gpuledger.planning.vllm import releases
 from gpuledger.planning.vllm.cache import CacheLayout
 from gpuledger.planning.vllm.footprint import Footprint
 from gpuledger.planning.vllm.settings import ServeSettings
@@ -59,6 +60,8 @@ def with_records(footprint: Footprint, records: Sequence[StartRecord]) -> Footpr
     settings, checkpoint = footprint.deployment.settings, footprint.deployment.checkpoint
     if settings.cache_bytes or settings.cache_blocks is not None:
         return footprint  # such a cache says nothing about the rest of the budget
+    if not footprint.deployment.since(releases.OWN_MEMORY_ONLY):
+        return footprint
     same = [r for r in records if r.checkpoint_bytes in (None, checkpoint.size_bytes)]
     same = same[-MOST_RECORDS:]
     footprint = _with_request_size(footprint, same)
@@ -76,8 +79,7 @@ def with_records(footprint: Footprint, records: Sequence[StartRecord]) -> Footpr
 
 def _measured(estimate: Footprint, spent_bytes: int, record: StartRecord) -> Footprint:
     """The next start may be cold though this one was warm, so room is kept for the compile."""
-    stage, _ = estimate.tightest(0)
-    # A pipeline logs the weights of its first stage, which may not be the tightest.
+    stage = estimate.stages[0]  # a pipeline's log may show no other, and the others may take more
     logged_bytes = record.weights_bytes if len(estimate.stages) == 1 else None
     weights_bytes = min(logged_bytes or stage.weights_bytes, spent_bytes)
     compile_bytes = 0 if record.compiled else max(s.estimate.compile_bytes for s in estimate.stages)
@@ -92,6 +94,8 @@ def _with_request_size(footprint: Footprint, records: Sequence[StartRecord]) -> 
     """Use the logged cost of a request, where the layout is unknown or turned out to be wrong."""
     if footprint.deployment.settings.fits_context:
         return footprint  # each start chose its own context
+    if len(footprint.stages) > 1 and footprint.layout:
+        return footprint  # the logged cache is one stage's, and the concurrency may be another's
     request_bytes = next(filter(None, map(_request_bytes, reversed(records))), None)
     if request_bytes is None:
         return footprint
@@ -103,7 +107,8 @@ def _with_request_size(footprint: Footprint, records: Sequence[StartRecord]) -> 
     if math.isclose(request_bytes, expected_bytes, rel_tol=_AGREES_WITHIN, abs_tol=_LOGGED_BYTES):
         return footprint
     layout = replace(layout, request_blocks=math.ceil(request_bytes / block_bytes))
-    return replace(footprint, layout=layout, unknown=None)
+    is_costlier = request_bytes > expected_bytes
+    return replace(footprint, layout=layout, unknown=None, is_cache_costlier=is_costlier)
 
 
 def _request_bytes(record: StartRecord) -> float | None:

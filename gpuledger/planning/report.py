@@ -8,8 +8,8 @@ from gpuledger.explain.report import Row, gib, table, wrap
 from gpuledger.gpus.model import Gpu
 from gpuledger.planning.advice import load
 from gpuledger.planning.outcome import EnginePlan
+from gpuledger.planning.redaction import shown
 from gpuledger.planning.vllm.footprint import Footprint
-from gpuledger.planning.vllm.settings import shown
 from gpuledger.text import plain
 from gpuledger.units import MIB
 
@@ -112,7 +112,7 @@ def _rows(plan: EnginePlan, footprint: Footprint) -> list[Row]:
     if plan.kv_cache_bytes is None or plan.needed_bytes is None:
         return rows
     if plan.max_concurrency is None:
-        rows.append(("KV cache: this model has none", 0))
+        rows.append(("KV cache", 0))
     else:
         tokens = footprint.deployment.context_tokens
         holds = f"{plan.max_concurrency:.2f} requests of {tokens:,} tokens"

@@ -2,12 +2,18 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import pytest
 
+from gpuledger.engines import read_command
+from gpuledger.launch import exits, model_plan
+from gpuledger.launch.model_plan import ModelPlan
+from gpuledger.launch.process.log_tail import LogTail
 from gpuledger.units import GIB
 from tests.harness import until
 from tests.launch.driving import cache_gib, python, vllm
+from tests.planning.driving import CARD
 from tests.planning.models import EIGHT_B, write_model
 
 REQUEST_GIB = 4
@@ -92,3 +98,49 @@ def test_no_fault_of_the_plan_stops_a_start(bench, model, fault):
     job = bench.run("--memory", "auto", "--", *command)
     job.sees("--memory auto has no plan, so the command sizes itself")
     job.sees("Snapshot taken|Available KV cache")
+
+
+def logging(bench, model, *lines):
+    """A `vllm serve` that only prints these lines."""
+    script = bench.folder / "vllm"
+    script.write_text("\n".join(["#!/bin/sh", "cat <<'END'", *lines, "END", "exec sleep 600", ""]))
+    script.chmod(0o755)
+    return [script, "serve", model]
+
+
+@pytest.mark.parametrize("logs_free", [True, False])
+def test_what_a_neighbour_keeps_from_an_extensible_cache_is_not_learned(bench, model, logs_free):
+    """The engine takes 16 GiB. Its budget is 30, but only 20 are free, and it leaves 1."""
+    bench.cards(32 * GIB).serve()
+    bench.outsider("11.5GiB")  # and its own context takes 0.5
+    until(lambda: bench.client.status()["gpus"][0]["free_bytes"] < 21 * GIB)
+    free = "Free memory on device (20.0/32.0 GiB) on startup. Desired GPU memory utilization is"
+    command = logging(
+        bench,
+        model,
+        "Available KV cache memory: 14.5 GiB",
+        *[f"{free} (0.9375, 30.0 GiB)."] * logs_free,
+        "Extended KV cache to 384 blocks (3.00 GiB).",
+        "init engine (profile, create kv cache, warmup model) took 1 s",
+    )
+    bench.run("--claim", "19GiB", "--", *command, "--gpu-memory-utilization", "0.9375")
+    until(lambda: plan(bench, command)["basis"] == "measured")
+    found = plan(bench, command)
+    assert (found["weights_bytes"] + found["overhead_bytes"]) / GIB == pytest.approx(16, abs=0.1)
+
+
+def test_a_fault_in_learning_does_not_reach_the_wrapper(monkeypatch, model):
+    planned = ModelPlan(SimpleNamespace(requests=1, socket=str(model / "none.sock")))
+    planned._read(read_command(["vllm", "serve", str(model)], {}))
+    faults = []
+    monkeypatch.setattr(model_plan, "_kinds", lambda _: [CARD])
+    monkeypatch.setattr(exits, "transcript", lambda _: faults.append(1) or 1 / 0)
+    planned.learn(SimpleNamespace(placement=None), None, LogTail(), {"verdict": "clean"})
+    assert faults == [1]
+
+
+def test_a_claim_is_checked_against_a_cache_that_the_flags_fix(bench, model):
+    bench.serve()
+    command = serve(model, "1GiB", "--kv-cache-memory-bytes", "5G")
+    job = bench.run("--claim", "18GiB", "--dry-run", "--json", "--", *command)
+    assert (job.wait(), json.loads(job.out)["model"]) == (0, "short")

@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from gpuledger.engines import read_command
-from gpuledger.planning import StartRecord, Unplanned, before_start, forecast
+from gpuledger.planning import StartRecord, Unplanned, advice, before_start, forecast
+from gpuledger.planning.records import with_records
 from gpuledger.units import GIB, MIB
 from tests.planning.driving import CARD, footprint_of, serve
 from tests.planning.models import PLAIN, write_model
@@ -136,3 +137,27 @@ def test_records_that_say_nothing_about_this_start_are_ignored(large):
     assert claim_gib(large, start(22, 2, checkpoint_bytes=read(large).checkpoint_bytes)) > 24
     fixed = "--kv-cache-memory-bytes 5G"
     assert claim_gib(large, start(40, 5), flags=fixed) == claim_gib(large, flags=fixed)
+
+
+def test_a_release_that_counts_its_neighbours_teaches_nothing(large):
+    for version, basis in (((0, 9, 0), "estimated"), ((0, 9, 1), "measured")):
+        assert with_records(footprint_of(large, version=version), [start(22, 2)]).basis == basis
+
+
+def test_a_pipelines_log_is_its_first_stages_though_the_last_takes_more(large):
+    estimate = footprint_of(large, "-pp 2 --enforce-eager --max-num-seqs 1024", (0, 16))
+    first, last = (stage.fixed_bytes for stage in estimate.stages)
+    assert last > first + 2 * GIB
+    concurrency = estimate.concurrency(estimate.blocks_in(20 * GIB))
+    as_estimated = StartRecord(20 * GIB, 20 * GIB - first, max_concurrency=concurrency)
+    measured = with_records(estimate, [as_estimated])
+    assert (measured.stages, measured.layout) == (estimate.stages, estimate.layout)
+
+
+def test_levers_keep_the_weights_and_the_cost_of_a_request_that_a_start_showed(tmp_path):
+    estimate = footprint_of(write_model(tmp_path / "m", PLAIN | {"index_topk": 1}))
+    record = start(12, 8, max_concurrency=2, weights_bytes=3 * GIB, compiled=True)
+    measured = with_records(estimate, [record])
+    assert measured.needed_bytes(1) > 8 * GIB
+    assert advice.longest_context(measured, 1, 7 * GIB) == 0
+    assert not any("which fits" in step for step in advice.levers_for(measured, 1, 7 * GIB, 0)[:3])

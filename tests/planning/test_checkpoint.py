@@ -5,8 +5,10 @@ import os
 import shutil
 import struct
 
+import psutil
 import pytest
 
+from gpuledger.planning.model.checkpoint import read_checkpoint
 from tests.planning.driving import footprint_of, plan
 from tests.planning.models import PLAIN, llama_tensors, write_model, write_shard
 
@@ -147,3 +149,17 @@ def test_a_pipe_is_not_waited_for(model):
     (model / SHARD).unlink()
     os.mkfifo(model / SHARD)
     assert "is not a regular file" in refusal(model)
+
+
+def test_no_byte_of_a_tensor_is_read(tmp_path):
+    model = write_model(tmp_path / "whole", PLAIN)
+    (path,) = model.glob("*.safetensors")
+    with path.open("rb") as file:
+        (header_bytes,) = struct.unpack("<Q", file.read(8))
+    process = psutil.Process()
+    first, second = process.io_counters(), process.io_counters()
+    read_checkpoint(str(model), str(model))
+    counting_bytes = second.read_chars - first.read_chars
+    read_bytes = process.io_counters().read_chars - second.read_chars - counting_bytes
+    wanted_bytes = 8 + header_bytes + sum(f.stat().st_size for f in model.glob("*.json"))
+    assert read_bytes == pytest.approx(wanted_bytes, abs=8)  # the counters' own digits may grow

@@ -199,3 +199,13 @@ def test_an_odd_value_in_a_config_gives_a_plan_or_a_clear_error(footprint):
             assert found.needed_bytes(2) >= found.needed_bytes(1) > GIB
             outcomes.add("unknown" if found.unknown else "plan")
     assert outcomes == {"error", "unknown", "plan"}
+
+
+def test_the_buffers_of_experts_add_to_the_samplers_peak_only_where_they_are_kept(footprint):
+    def added_bytes(version):
+        dense, sparse = (
+            footprint(PLAIN | {"num_experts_per_tok": n}, version=version).stages[0] for n in (0, 2)
+        )
+        return sparse.overhead_bytes - dense.overhead_bytes
+
+    assert added_bytes((0, 13)) > added_bytes((0, 12)) == 0

@@ -142,7 +142,7 @@ def test_one_card_stands_for_as_many_as_the_command_uses(large):
     [
         ("--card 24 -- vllm serve M", 2, "write it with a unit"),
         ("--card 50% -- vllm serve M", 2, "not a card's capacity"),
-        ("--requests 0 -- vllm serve M", 2, "from 1 to 100,000"),
+        ("--requests 0 -- vllm serve M", 2, "a whole number from 1 to 100"),
         ("--engine-version new -- vllm serve M", 2, "write it as 0.30"),
         ("vllm serve M --api-key secret", 2, "put the command after --"),
         ("--card 8GiB -- llama-server -m M", 78, "only `vllm serve MODEL` can be planned"),
@@ -177,3 +177,15 @@ def test_it_runs_from_the_launcher_on_a_python_with_no_packages(small, tmp_path)
     listed = f"- command: vllm serve {small}\n  share: 0"
     result = subprocess.run(command, input=listed, capture_output=True, text=True, check=True)
     assert json.loads(result.stdout)["engines"] == [one(small)]
+
+
+def test_a_fraction_that_is_replaced_for_a_fixed_cache_is_pointed_out(small):
+    for fraction, is_replaced in ((0.1, True), (0.5, False)):
+        found = one(small, f"--kv-cache-memory-bytes 3G --gpu-memory-utilization {fraction}")
+        assert (found["fraction"] != fraction) == ("replaced" in str(found["notes"])) == is_replaced
+
+
+def test_quantizing_is_said_to_save_what_it_saves(large):
+    (step,) = [step for step in one(large, "-tp 1 --gpu-mem 0.5")["advice"] if "Quantize" in step]
+    saved_bytes = one(large)["weights_bytes"] - one(large, "-q fp8")["weights_bytes"]
+    assert f"saves about {saved_bytes / GIB:.2f} GiB" in step

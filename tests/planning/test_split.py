@@ -96,7 +96,7 @@ def test_no_card_is_ever_overfilled(split):
             assert all(engine["max_concurrency"] >= engine["requests"] for engine in here)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize(
     "text",
     [
@@ -107,6 +107,7 @@ def test_no_card_is_ever_overfilled(split):
     ],
 )
 def test_a_list_may_be_written_in_other_ways(split, text, encoding):
+    text = f"# café\n{text}"
     assert split(text, 24, encoding=encoding).engines == split([entry(requests=2)], 24).engines
 
 
@@ -156,8 +157,9 @@ COMPOSE = """
 """
 
 
-def test_a_compose_file_gives_the_same_plans_as_its_commands(split, tmp_path, small, large):
-    (tmp_path / ".env").write_text("# sizes\nLENGTH=8192 # tokens\nCARD='1'\r\nTAG=v0.19.0\n")
+@pytest.mark.parametrize("code", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_compose_file_gives_the_same_plans_as_its_commands(split, tmp_path, small, large, code):
+    (tmp_path / ".env").write_text("LENGTH=8192 # tokens\n# a\nCARD='1'\r\nTAG=v0.19.0\n", code)
     top = tmp_path / "cache/hub/models--example--coder"
     for part in ("refs", "snapshots"):
         (top / part).mkdir(parents=True)
@@ -190,3 +192,17 @@ def test_the_printed_commands_all_start_on_the_node(make_host, tmp_path, small, 
     for gpu in host.node.gpus():
         free_bytes = gpu.capacity_bytes - host.node.used_bytes(gpu.uuid)
         assert MARGIN_BYTES <= free_bytes < MARGIN_BYTES + 0.2 * GIB
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python speech.py --token HIDE --auth-token=HIDE2 --db_password HIDE3 --port 8002",
+        "api_key=HIDE python speech.py https://me:HIDE2@a.test/m?sig=HIDE3&a=HIDE4 --port 8002",
+        """vllm serve SMALL --extra '{"secret_access_key": "HIDE A"}' --port 8002""",
+        """sh -c 'prepare --api-key HIDE && TOKEN="HIDE B" serve --use-key --port 8002 | cat'""",
+    ],
+)
+def test_no_key_is_printed_wherever_a_command_has_it(split, command):
+    out = split([{"command": command, "memory": "4GiB"}], 24, options="").out
+    assert ("HIDE" in out, "--port 8002" in out) == (False, True)

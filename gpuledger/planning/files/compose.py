@@ -1,6 +1,5 @@
 """Finds the engines in a Compose file, with their GPUs, variables and mounted models."""
 
-import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from gpuledger.planning.candidate import Wish
 from gpuledger.planning.files.entries import about, is_wrapped, read_wish, with_fields, words_of
 from gpuledger.planning.model.locate import cache_folder, mounted_from
 from gpuledger.planning.vllm.releases import read_version
+from gpuledger.text import read_text
 
 EXTENSION = "x-gpuledger"
 _VLLM_IMAGE = re.compile(r"(?:.*/)?vllm-openai(?::([^@]*))?(@.*)?")
@@ -136,6 +136,8 @@ def _items(value: object) -> list[object]:
 
 def _dot_env(folder: str) -> dict[str, str]:
     path = os.path.join(folder, ".env")
-    with contextlib.suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
-        return {name: "".join(values) for name, *values in _ASSIGNMENT.findall(file.read(1 << 20))}
-    return {}
+    try:
+        text = read_text(path, 1 << 20) if os.path.isfile(path) else ""
+    except ValueError as error:
+        raise CommandError(f"{path}: {error}") from None
+    return {name: "".join(values) for name, *values in _ASSIGNMENT.findall(text)}

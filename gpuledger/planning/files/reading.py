@@ -8,6 +8,7 @@ import yaml
 from gpuledger.errors import CommandError
 from gpuledger.planning.candidate import Wish
 from gpuledger.planning.files import compose, entries
+from gpuledger.text import read_text
 
 MOST_ENGINES = 64
 _MOST_BYTES = 1 << 20
@@ -43,21 +44,17 @@ def read_wishes(
 
 def _load(path: str, called: str) -> object:
     try:
-        with open(0 if path == "-" else path, "rb", closefd=path != "-") as file:
-            content = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        fix = "name a file of engines, or put a command after --"
-        raise CommandError(f"cannot read {called} ({error.strerror}): {fix}") from None
-    if len(content) > _MOST_BYTES:
-        raise CommandError(f"{called} is over 1 MiB: check that it is the right file")
+        # /dev/stdin cannot be opened if it is a socket, or another user's pipe.
+        source = os.dup(0) if path == "-" else path
+        content = read_text(source, _MOST_BYTES)  # type: ignore[arg-type]
+    except (OSError, ValueError) as error:
+        raise CommandError(f"{called}: {error}. A command goes after --") from None
     try:
         return yaml.load(content, _ComposeLoader)
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        fix = (
-            "use UTF-8, check quotes and colons, and remove any tab, non-breaking space or ``` line"
-        )
+        fix = "check quotes and colons, and remove any tab, non-breaking space or ``` line"
         raise CommandError(f"{called} is not valid YAML{where}: {fix}") from None
 
 

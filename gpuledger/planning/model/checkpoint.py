@@ -1,5 +1,6 @@
 """Reads a checkpoint's config and safetensors headers. It never reads tensor data."""
 
+import io
 import json
 import os
 import re
@@ -182,7 +183,8 @@ def _opened(path: str) -> Iterator[tuple[BinaryIO, int]]:
         found = os.stat(path)
         if not stat.S_ISREG(found.st_mode):  # opening a pipe would wait for a writer
             raise CommandError(f"{path} is not a regular file: check the path and its mount")
-        with open(path, "rb") as file:
+        # A larger buffer would read ahead into the tensors.
+        with io.BufferedReader(io.FileIO(path), buffer_size=1) as file:
             yield file, found.st_size
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}") from None

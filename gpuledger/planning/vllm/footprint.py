@@ -31,6 +31,9 @@ class Footprint:
     layout: CacheLayout | None
     unknown: str | None = None  # why there is no layout
     basis: Literal["estimated", "measured"] = "estimated"
+    # What past starts showed beyond the estimate, which other settings are not expected to cure.
+    excess_bytes: int = 0
+    is_cache_costlier: bool = False
 
     @property
     def outside_bytes(self) -> int:
@@ -50,7 +53,8 @@ class Footprint:
             StageUse(s.weights_bytes + weights_bytes, s.overhead_bytes + overhead_bytes, s.estimate)
             for s in self.stages
         )
-        return replace(self, stages=stages)
+        excess_bytes = self.excess_bytes + weights_bytes + overhead_bytes
+        return replace(self, stages=stages, excess_bytes=excess_bytes)
 
     def blocks_for(self, requests: int) -> int:
         return self.layout.blocks_for(requests) if self.layout else 0

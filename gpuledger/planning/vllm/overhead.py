@@ -35,8 +35,10 @@ class Overhead(NamedTuple):
 def estimate_overhead(deployment: Deployment, stage: int) -> Overhead:
     settings = deployment.settings
     is_first, is_last = stage == 0, stage == len(deployment.stages) - 1
+    experts_bytes = _experts_bytes(deployment)
+    kept_bytes = experts_bytes if deployment.since(releases.KEPT_EXPERT_BUFFERS) else 0
     warm_bytes = max(
-        _forward_bytes(deployment),
+        _forward_bytes(deployment) + experts_bytes - kept_bytes,
         _sampler_bytes(deployment) if is_last else 0,
         _encoder_bytes(deployment) if is_first else 0,
     )
@@ -46,7 +48,7 @@ def estimate_overhead(deployment: Deployment, stage: int) -> Overhead:
     counted_bytes = graphs_bytes if _counts_graphs(deployment) else 0
     context_bytes = CONTEXT_BYTES + (_COMMUNICATOR_BYTES if _is_parallel(deployment) else 0)
     return Overhead(
-        cold_bytes + _experts_bytes(deployment),
+        cold_bytes + kept_bytes,
         cold_bytes - warm_bytes,
         _libraries_bytes(deployment),
         counted_bytes,
@@ -91,7 +93,7 @@ def _forward_bytes(deployment: Deployment) -> int:
 
 
 def _experts_bytes(deployment: Deployment) -> int:
-    """The two buffers of a mixture of experts, which stay allocated beneath every peak."""
+    """The two buffers of a mixture of experts. Where they are kept, they add to every peak."""
     keys, hidden = deployment.keys, _hidden(deployment)
     wide = keys.count("moe_intermediate_size") or keys.count("intermediate_size")
     wide //= deployment.settings.tensor_parallel

@@ -12,6 +12,8 @@ NEWEST: Version = (0, 35, 0)
 
 CHUNKED_PREFILL = (0, 8)  # before, one step took a whole context
 LAYER_GROUPS = (0, 9, 1)  # before, a window's layers kept every token
+OWN_MEMORY_ONLY = (0, 9, 1)  # before, the neighbours' memory counted against the budget
+KEPT_EXPERT_BUFFERS = (0, 13)  # before, they were freed after each layer
 COMPILE_PEAK = (0, 13)  # a cold compile briefly copies the embedding table
 LEAN_SAMPLER = (0, 17)
 LARGER_WORKSPACES = (0, 18)

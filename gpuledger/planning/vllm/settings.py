@@ -2,11 +2,10 @@
 
 import hashlib
 import re
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from gpuledger.engines import Command, Setting
+from gpuledger.engines import Command
 from gpuledger.engines.parsing.config_file import with_config
 from gpuledger.engines.parsing.flags import Flags, bad_value, variables
 from gpuledger.engines.parsing.installed import installed_version
@@ -52,7 +51,6 @@ SYNTAX = Vllm.syntax._replace(
     ),
 )
 _DTYPE_BYTES = {"half": 2, "float16": 2, "bfloat16": 2, "float": 4, "float32": 4}
-_SECRET = re.compile(r"(--api|--hf.t|\w*(KEY|TOKEN|SECRET|PASSWORD)$)")
 
 
 @dataclass(frozen=True)
@@ -104,7 +102,7 @@ def read_settings(
     engine = command.engine
     if not isinstance(engine, Vllm) or engine.kind != Vllm.kind or "--omni" in engine.flags:
         raise CommandError("only `vllm serve MODEL` can be planned: give another command a size")
-    found = _invocation(command)
+    found = unwrap(command.launch(None)[0], command.environ)
     args = found.words[2:] if found.words[1:2] == ["serve"] else found.words[1:]
     words = with_config(args, found, may_be_empty=False)
     flags = Flags(words, SYNTAX)
@@ -162,27 +160,6 @@ def read_settings(
 
 def dtype_bytes(name: object) -> int | None:
     return _DTYPE_BYTES.get(str(name))
-
-
-def shown(command: Command, flags: Sequence[str]) -> str:
-    """Return the command with these flags added, for a shell. Keys and tokens become `...`."""
-    argv, leading = command.launch(Setting(tuple(flags)))
-    words = [*(f"{name}={value}" for name, value in leading.items()), *argv]
-    secrets = [command.environ.get(name, "") for name in command.sets if _SECRET.match(name)]
-    is_secret = False
-    for word in _invocation(command).words:
-        if word.startswith("-"):
-            name, _, word = word.partition("=")
-            is_secret = bool(_SECRET.match(name)) and "server" not in name
-        secrets += [word] if is_secret else []
-    for secret in filter(None, secrets):
-        whole = re.compile(rf"""(?<![^\s='"]){re.escape(secret)}(?![^\s'";&])""")
-        words = [whole.sub("...", word) for word in words]
-    return shlex.join(words)
-
-
-def _invocation(command: Command) -> Invocation:
-    return unwrap(command.launch(None)[0], command.environ)
 
 
 def _source(flags: Flags, found: Invocation, mounts: Mapping[str, str]) -> ModelSource:
