@@ -145,6 +145,11 @@ def uid_of(pid: int) -> int | None:
     return uids[1] if uids else None
 
 
+def groups_of(pid: int) -> set[int]:
+    """The process's effective and supplementary groups."""
+    return {*_numbers(pid, "status", b"Gid:")[1:2], *_numbers(pid, "status", b"Groups:")}
+
+
 def pid_in_namespace(pid: int) -> tuple[int, ...] | None:
     """The process's PID in each namespace that it is in, outermost first."""
     return _numbers(pid, "status", b"NSpid:") or None

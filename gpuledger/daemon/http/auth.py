@@ -6,6 +6,7 @@ import socket
 import struct
 from collections.abc import Container
 from dataclasses import dataclass
+from stat import S_IWGRP, S_IWOTH
 
 from aiohttp import web
 
@@ -14,6 +15,7 @@ from gpuledger.linux import cgroups, proc
 from gpuledger.linux.identity import ProcessId
 
 _UCRED = struct.Struct("iII")
+DOCKER_SOCKET = "/run/docker.sock"
 
 
 @dataclass(frozen=True)
@@ -87,19 +89,40 @@ class Peer:
             raise Rejected("invalid_holder", f"the daemon sees no process with pid {pid}")
         if process.start_ticks < caller.start_ticks or process in taken:
             raise Rejected("forbidden", f"pid {pid} is older than the caller, or another lease's")
-        is_own = self._shares_namespace and proc.uid_of(pid) == self.uid
-        if not (self.operator or is_own or _leads_container(pid)):
-            raise Rejected("forbidden", f"pid {pid} is another user's, and leads no container")
+        is_allowed = proc.uid_of(pid) == self.uid or self._could_have_started(pid)
+        if not (self.operator or (self._shares_namespace and is_allowed)):
+            raise Rejected(
+                "forbidden",
+                f"pid {pid} is another user's, and leads no container that the caller could have"
+                " started: run the wrapper on the host, as root or in Docker's group",
+            )
         return process
 
+    def _could_have_started(self, pid: int) -> bool:
+        """Whether the process leads a container of a runtime that the caller can use."""
+        runtime, found = _container_led_by(pid), proc.stat(pid)
+        if not (runtime and found):
+            return False
+        if (runtime_uid := proc.uid_of(found.parent_pid)) != 0 or runtime != "docker":
+            return runtime_uid == self.uid  # Podman and rootless Docker serve their own user
+        try:
+            door = os.stat(DOCKER_SOCKET)
+        except OSError:
+            return True  # a daemon in a container cannot tell who may use Docker
+        is_member = door.st_gid in proc.groups_of(self.pid)
+        return door.st_uid == self.uid or bool(door.st_mode & (S_IWGRP if is_member else S_IWOTH))
 
-def _leads_container(pid: int) -> bool:
+
+def _container_led_by(pid: int) -> str | None:
+    """The runtime's name, if this is a container's first process."""
+
     def workload(pid: int) -> cgroups.Workload | None:
         return cgroups.workload_of(os.fsdecode(proc.read_file(pid, "cgroup")))
 
     own, found = workload(pid), proc.stat(pid)
-    is_container = own is not None and own.kind in ("docker", "podman")
-    return is_container and found is not None and workload(found.parent_pid) != own
+    if own and found and own.kind in ("docker", "podman") and workload(found.parent_pid) != own:
+        return own.kind
+    return None
 
 
 def _hung_up(descriptor: int) -> bool:

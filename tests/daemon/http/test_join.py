@@ -6,9 +6,11 @@ import pytest
 
 from gpuledger.client import ApiError
 from gpuledger.core.effects import Rejected
+from gpuledger.daemon.http import auth
 from gpuledger.daemon.http.auth import Peer
 from gpuledger.linux import proc
 from gpuledger.units import GIB
+from tests.harness import needs_root
 
 STRANGER = Peer(os.getpid(), uid=os.geteuid() + 4321)
 DOCKER = f"0::/system.slice/docker-{'3f2a9c1b7d4e':0<64}.scope\n".encode()
@@ -26,8 +28,19 @@ def test_a_named_process_becomes_a_member_of_one_lease_only(bench):
             bench.client.join(b["id"], pid=pid)
 
 
-@pytest.mark.parametrize(("contained", "is_allowed"), [(0, False), (1, True), (2, False)])
-def test_another_users_process_must_lead_a_container(spawn, monkeypatch, contained, is_allowed):
+@needs_root
+@pytest.mark.parametrize(
+    ("contained", "mode", "is_allowed"),
+    [(0, 0o660, False), (1, 0o660, True), (2, 0o660, False), (1, 0o640, False), (1, None, True)],
+)
+def test_another_users_process_must_lead_a_container_of_a_runtime_that_the_caller_can_use(
+    spawn, monkeypatch, tmp_path, contained, mode, is_allowed
+):
+    door = tmp_path / "docker.sock"  # its group is the caller's
+    monkeypatch.setattr(auth, "DOCKER_SOCKET", str(door))
+    if mode:
+        door.touch()
+        door.chmod(mode)
     pid, read_file = spawn("sh", "-c", "echo; exec cat").pid, proc.read_file
     inside = [pid, os.getpid()][:contained]
 
