@@ -60,8 +60,9 @@ class Attempt:
             output, start = self.relay.finish(), self._starts.main
             was_ready = start.end(_REPORT_SECONDS)
             self._close_container()
-        if self.follower and self.follower.refusal:
-            raise self.follower.refusal
+        follower = self.follower
+        if follower and follower.refusal and (status or follower.has_stopped_command):
+            raise follower.refusal
         if self._correction and not was_ready and (problem := self._correction.problem()):
             self._console.say(f"its measurement was not corrected: {problem}")
         if leftovers:

@@ -23,6 +23,7 @@ while True:
         print("answered on", port, flush=True)
 """
 _NAMES = (
+    "docker",
     "infinity_emb",
     "llama-server",
     "lmdeploy",

@@ -9,6 +9,7 @@ import pytest
 from gpuledger.units import GIB, HEADROOM_BYTES
 from tests import fake_nvml
 from tests.harness import GPULEDGER
+from tests.launch import stand_ins
 from tests.launch.driving import cache_gib, python, vllm
 
 PRINTS_ENVIRON = python("import json; print(json.dumps(dict(os.environ)))")
@@ -137,6 +138,7 @@ def test_labels_name_the_pod(served):
 @pytest.mark.fresh_clients
 def test_api_keys_reach_no_log_store_or_listing(bench):
     daemon = bench.serve()
+    stand_ins.install(bench)  # so that no fault can reach this machine's Docker
     secret = "sk-test-5c1f0a77"
     command = vllm("m", "--gpu-memory-utilization", "0.25", "--api-key", secret)
     opaque = ("sh", "-c", f"KEY={secret} true; exit 1")

@@ -4,14 +4,16 @@ The command already has a lease, which was taken before anything was known of it
 engine gets depends on whether that lease is in use, by another engine or by memory on its GPUs.
 
     not in use    The engine takes it over. If its GPUs, size or name differ, or its turn is over,
-                  the lease is released and a new one is asked for. A restart loop goes this way.
+                  the lease is released and a new one is asked for. But a restart of an engine
+                  that has served takes a further turn, so that no waiter gets its room.
     in use        The engine gets a lease of its own, beside the wrapper's.
     in use, and it must cover the engine too
                   The engine starts in the lease's first turn, or else in a further one. That is so
                   if an option gave one size or one sign for the whole command, or if the memory in
                   use is this engine's or its predecessor's.
 
-Under --exact the lease always counts as in use, and its first turn is left to the script.
+Under --exact, or if the script uses its lease, the lease always counts as in use, and its first
+turn is left to the script.
 
 An engine that has reached a GPU is never kept paused: it has measured the card, and whoever
 started meanwhile would come out of its cache. Its start is registered late, and is not `clean`.
@@ -31,7 +33,7 @@ from gpuledger.api.documents import Status
 from gpuledger.api.errors import LedgerError
 from gpuledger.client.runner import Driver
 from gpuledger.client.ticket import ExitFields
-from gpuledger.client.waiting import Cancelled, Flow, call
+from gpuledger.client.waiting import OVER, Cancelled, Flow, call
 from gpuledger.errors import CommandError, Failure
 from gpuledger.launch import exits, report
 from gpuledger.launch.admission import Admission, MakeRequest
@@ -90,7 +92,9 @@ class Follower:
         self._tenant: _Followed | None = None  # the latest engine to take the wrapper's lease over
         self._ending = ExitFields(outcome="stopped")  # of what last ran under that lease
         self._known: set[tuple[int, str]] = set()  # `_listed`, as of the latest verdict
-        self._has_started = False
+        self._served_key: str | None = None  # the configuration that became ready under that lease
+        self._own_turn = 1  # the number of its latest turn that the wrapper took
+        self._is_used_by_script = self.has_stopped_command = False
         self.refusal: Failure | None = None  # of the latest engine
 
     def begin(self) -> None:
@@ -155,16 +159,22 @@ class Follower:
         lease, listed = self._admission.session.lease, self._listed(status)
         engine.gpus, self.refusal = set(asked.fields()["gpus"]), None
         leased = beside.gpus if beside else set(lease["gpus"] if lease else ())
-        is_covered = engine.gpus <= leased
-        # The plugin of --exact has the lease's id from its environment, so that lease must stay.
-        is_pinned = terms.is_exact and is_covered
+        if not self._is_used_by_script and terms.script_uses_lease(process):
+            self._is_used_by_script = True
+            self._console.say("the script uses its lease, which therefore stays as it is")
+        if self._is_used_by_script and lease and not engine.gpus <= set(lease["gpus"]):
+            self._admission.warn("it uses GPUs outside that lease: give --gpus")
+        is_covered = engine.gpus <= leased or self._is_used_by_script
+        # The plugin of --exact has the lease's id from its environment too.
+        is_pinned = (terms.is_exact or self._is_used_by_script) and is_covered
         if is_pinned and self._script.readiness.is_pending:
             return partial(self._leave_to_script, engine, asked, status)
         is_quiet = all(start is self._script for start in self._starts.pending())
         engine.is_early = (is_quiet and not listed <= self._known) or not engine.pause.holds
         # From here on, readiness is the engine's and not the whole command's.
         engine.is_first = not (self._script.has_ended or self._script.end())
-        if not (beside or is_pinned or any(gpu in leased for _, gpu in listed)):
+        is_in_use = beside or is_pinned or any(gpu in leased for _, gpu in listed)
+        if not (is_in_use or self._is_restart(asked)):
             self._tenant = engine
             return partial(self._take_over, engine, status)
         is_fixed = terms.fixes_size or terms.fixes_readiness or is_pinned
@@ -181,13 +191,21 @@ class Follower:
             self._tenant, engine.gpus = engine, leased
         return partial(self._share, engine, status, beside)
 
+    def _is_restart(self, asked: StartRequest) -> bool:
+        lease = self._admission.session.lease
+        is_same = self._served_key == asked.placement.command.config_key
+        return (
+            bool(lease and lease["state"] not in OVER)
+            and is_same
+            and self._admission.can_keep(asked)
+        )
+
     # The courses.
 
     def _leave_to_script(
         self, engine: _Followed, asked: StartRequest, status: Status | None
     ) -> None:
         self._console.say(*self._terms.unreached(asked), *report.warnings(asked, status))
-        self._has_started = True
         engine.pause.end()
         while not self._script.reported.wait(_RENEW_SECONDS) and not engine.process.gone.is_set():
             pass
@@ -199,7 +217,7 @@ class Follower:
         def request(status: Status | None, *, is_running: bool = False) -> StartRequest:
             return self._terms.request(engine.process, engine.environ, status, is_first=is_first)
 
-        asked = request(status)
+        asked, self._served_key, self._own_turn = request(status), None, 1
         self._console.say(*self._terms.unreached(asked))
         if is_first and admission.can_keep(asked):
             self._await(engine, self._submit(admission, admission.keep(request, status)))
@@ -245,7 +263,8 @@ class Follower:
                 self._check(engine)
             if not beside:  # its predecessor may have died in its turn
                 self._submit(self._admission, self._admission.session.pass_turn())
-            self._await(engine, turn.take(lambda: self._is_cancelled(engine)))
+            if not self._take_turn(engine, turn):
+                return
             turn.is_watched, turn.is_alone = engine.pause.holds, not beside
             if not turn.is_watched:
                 self._console.say(_EARLY)
@@ -282,13 +301,27 @@ class Follower:
         self._console.say(_EARLY)
         return True
 
+    def _take_turn(self, engine: _Followed, turn: SharedTurn) -> bool:
+        """Return False if the lease is in someone else's turn, which may wait for this engine."""
+        try:
+            self._await(
+                engine,
+                turn.take(lambda: self._is_cancelled(engine) or turn.is_overtaken(self._own_turn)),
+            )
+        except Cancelled:
+            self._check(engine)
+            self._console.say("it starts in a turn that its lease has already")
+            return False
+        self._own_turn = max(self._own_turn, turn.number)
+        return True
+
     def _refuse(self, engine: _Followed, refusal: Failure) -> None:
-        """A refused first start ends the command. After that, the script decides what follows."""
-        if self._has_started or any(other is not engine for other in self._threads):
+        """A refusal in the command's own turn ends it. Later, the script decides what follows."""
+        if not engine.is_first or any(other is not engine for other in self._threads):
             self._console.report_failure(refusal.lines, as_block=True)
             self.refusal = Failure(refusal.status, "the command ended after that refusal")
         else:
-            self.refusal = refusal
+            self.refusal, self.has_stopped_command = refusal, True
             self._keeper.stop()
         self._stop_engine(engine)
 
@@ -300,7 +333,9 @@ class Follower:
         return self._starts.replace_main(asked, holder, processes, excerpt)
 
     def _run_main(self, engine: _Followed, asked: StartRequest, admission: Admission) -> None:
-        self._ending = self._run(engine, self._replace_main(engine, asked, admission))
+        start = self._replace_main(engine, asked, admission)
+        self._ending = self._run(engine, start)
+        self._served_key = asked.placement.command.config_key if start.reported.is_set() else None
         engine.past_turn.set()
         engine.past_exit.set()
         self._closed.wait(_EXIT_SECONDS)
@@ -319,7 +354,6 @@ class Follower:
                     self._known = listed
                 engine.past_turn.set()
 
-        self._has_started = True
         engine.pause.end()
         threading.Thread(target=watch, daemon=True).start()
         engine.process.gone.wait()

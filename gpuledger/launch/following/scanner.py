@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from gpuledger.engines import Engine, read_command
+from gpuledger.engines import ContainerCommand, Engine, read_command
 from gpuledger.errors import CommandError
 from gpuledger.launch.nested import first_keeper
 from gpuledger.linux import proc
@@ -101,14 +101,17 @@ class EngineScanner:
             yield engine
 
     def _is_engine(self, argv: list[str]) -> bool:
-        if os.path.basename(argv[0]) in ("docker", "podman") and "run" in argv[1:3]:
+        try:
+            command = read_command(argv, {}, reads_files=False)
+        except CommandError:
+            command = None
+        is_run = os.path.basename(argv[0]) in ("docker", "podman") and "run" in argv[1:3]
+        if is_run or isinstance(command, ContainerCommand):
             if not self._has_warned:
                 self._warn("a container that a script starts is outside the lease: wrap its `run`")
             self._has_warned = True
             return False
-        try:
-            command = read_command(argv, {}, reads_files=False)
-        except CommandError:
+        if not command:
             return False
         is_known = command.engine.kind != Engine.kind
         return is_known and command.is_direct and _NO_START.isdisjoint(argv)

@@ -11,6 +11,8 @@ from gpuledger.client.session import Session
 from gpuledger.client.turn import LaterTurn
 from gpuledger.client.waiting import ABSENCE_SECONDS, Cancelled, Flow
 
+_NOTICE_SECONDS = 3  # the wrapper knows of its own grant by then
+
 
 class SharedTurn:
     """It has a thread of its own, so that its wait holds up none of the session's polls."""
@@ -19,12 +21,20 @@ class SharedTurn:
         self.session, self._driver, self._say = session, driver, say
         self._runner = Runner(driver)
         self._turn: LaterTurn | None = None
+        self.number = 0  # once it has been granted
         self.is_watched = True  # false if the engine was on the GPU before the turn
         self.is_alone = True  # false if the lease's cache size is another engine's
 
     def take(self, is_cancelled: Callable[[], bool]) -> Future[None]:
         """If there is no turn to be had, the engine goes ahead without one."""
         return self._runner.submit(self._take(is_cancelled))
+
+    def is_overtaken(self, own_number: int) -> bool:
+        """Whether someone else has a turn of the lease. The wrapper's latest was `own_number`."""
+        lease = self.session.lease
+        if not lease or lease["state"] != "starting" or lease["turn"] <= own_number:
+            return False
+        return (lease["turn_seconds"] or 0) > _NOTICE_SECONDS
 
     def end_turn(
         self, kv_cache_bytes: int | None, corrections: Mapping[str, int]
@@ -42,7 +52,7 @@ class SharedTurn:
         waiter = self._driver.waiter(is_cancelled, self._say)
         self._turn = LaterTurn(waiter, ticket.id, ticket.token, None, 0)
         try:
-            yield from self._turn.take()
+            self.number = (yield from self._turn.take())["turn"]
         except LedgerError as error:
             self._say(f"WARNING: {error}. It starts WITHOUT a turn")
             yield from self._withdraw()

@@ -7,6 +7,7 @@ from gpuledger.api.documents import Status
 from gpuledger.engines import read_command
 from gpuledger.gpus.nvidia.discovery import LocalGpus
 from gpuledger.launch.demand import StartRequest
+from gpuledger.launch.following.lease_use import uses_lease
 from gpuledger.launch.following.scanner import EngineProcess
 from gpuledger.launch.placement import place
 from gpuledger.linux import proc
@@ -24,6 +25,10 @@ class EngineTerms:
         options = script.options
         self.fixes_readiness = bool(options.ready_url or options.ready_port or options.ready_log)
         self.is_exact = script.is_exact
+
+    def script_uses_lease(self, process: EngineProcess) -> bool:
+        script = self._script
+        return uses_lease(script.options.command, script.placement.environ, process.id.pid)
 
     def environ(self, process: EngineProcess) -> Mapping[str, str]:
         """Another user's is hidden, and the command's is then the best guess."""
@@ -43,6 +48,8 @@ class EngineTerms:
         options = script.options._replace(
             command=process.argv, gpus=None, exact=False, overlap=False
         )
+        if options.keep_room_seconds:  # only this name is known when the command is next admitted
+            options = options._replace(name=script.name)
         if not is_first:
             options = options._replace(ready_url=None, ready_port=None, ready_log=None)
         if not is_main:

@@ -10,11 +10,14 @@ import contextlib
 import os
 import signal
 import time
+from collections.abc import Iterator
 
-from gpuledger.launch.process import tree
+from gpuledger.launch.process import onlookers, tree
 from gpuledger.launch.process.subreaper import PAUSE_LAPSE_SECONDS, Subreaper
 from gpuledger.linux import exit_signal, proc
 from gpuledger.linux.identity import ProcessId
+
+_HALT_SECONDS = 1  # for a parent to take its SIGSTOP
 
 
 class Pause:
@@ -29,12 +32,20 @@ class Pause:
         # It may be another user's. And where /proc is another namespace's, its PID is not known.
         with contextlib.suppress(OSError):
             if proc.own_pid() == os.getpid():
-                os.kill(root.pid, 0)
+                parents = onlookers.above(root.pid)
+                for process in (*parents, root):
+                    os.kill(process.pid, 0)
+                for parent in parents:
+                    self._guards.enter_context(onlookers.holding(parent, self._stopping))
+                    self._processes.append(parent)
+                    _wait_until_stopped(parent)
                 self._stop(root)
                 self.holds = True
-        for process in proc.descendants(root.pid) if self.holds else ():
+        if not self.holds:
+            self.end()
+        for child in proc.descendants(root.pid) if self.holds else ():
             with contextlib.suppress(OSError):
-                self._stop(process.id)
+                self._stop(child.id)
 
     def renew(self) -> None:
         """Call it several times a second. It undoes a SIGCONT that was meant for the whole job."""
@@ -49,13 +60,26 @@ class Pause:
 
     def end(self) -> None:
         self.holds = False
-        for process in self._processes:
-            tree.send(process, signal.SIGCONT)
         self._processes.clear()
-        self._guards.close()
+        self._guards.close()  # children first
 
     def _stop(self, process: ProcessId) -> None:
-        self._guards.enter_context(exit_signal.on_exit(process.pid, signal.SIGCONT))
-        self._guards.enter_context(self._keeper.guarding_pause(process))
+        self._guards.enter_context(self._stopping(process))
         self._processes.append(process)
-        tree.send(process, signal.SIGSTOP)
+
+    @contextlib.contextmanager
+    def _stopping(self, process: ProcessId) -> Iterator[None]:
+        with exit_signal.on_exit(process.pid, signal.SIGCONT), self._keeper.guarding_pause(process):
+            tree.send(process, signal.SIGSTOP)
+            try:
+                yield
+            finally:
+                tree.send(process, signal.SIGCONT)
+
+
+def _wait_until_stopped(process: ProcessId) -> None:
+    deadline = time.monotonic() + _HALT_SECONDS
+    while time.monotonic() < deadline and (found := proc.stat(process.pid)):
+        if found.is_stopped or found.exited:
+            return
+        time.sleep(0.001)

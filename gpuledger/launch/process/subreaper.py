@@ -215,7 +215,8 @@ class _Keeper:
             if not ((wrapper := proc.stat(self._wrapper_pid)) and wrapper.is_stopped):
                 self._wrapper_ran_at = time.monotonic()
         if time.monotonic() - self._wrapper_ran_at >= PAUSE_LAPSE_SECONDS:
-            for process in self._paused:
+            children_first = sorted(self._paused, key=lambda process: process[::-1], reverse=True)
+            for process in children_first:
                 tree.send(process, signal.SIGCONT)
 
     def _workers(self) -> list[proc.Stat]:

@@ -50,7 +50,7 @@ def test_each_restart_in_a_loop_takes_a_turn_and_gets_its_solo_cache(bench):
     bench.open("other")
     until(lambda: len(re.findall(SOLO, job.err)) == 2)
     second = bench.lease("chat", state="running", verdict="clean")
-    assert second["id"] != first["id"]
+    assert (second["id"], second["turn"]) == (first["id"], 2)
     assert second["claimed_bytes"] == first["claimed_bytes"] == {bench.gpus[0]: int(9.6 * GIB)}
 
 
