@@ -2,6 +2,10 @@
 
 import re
 import textwrap
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import yaml
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"]
 
@@ -15,7 +19,7 @@ _COLOUR = re.compile(
 )
 
 
-def read_text(path: str, most_bytes: int) -> str:
+def read_text(path: str | int, most_bytes: int) -> str:
     """Read a file that a person wrote. The ValueError says how to fix one that cannot be read."""
     import charset_normalizer  # slow to import, and most commands read no file
 
@@ -28,6 +32,22 @@ def read_text(path: str, most_bytes: int) -> str:
     if len(content) > most_bytes or found is None:
         raise ValueError(f"it is not text of up to {most_bytes:,} bytes: check its path")
     return str(found)
+
+
+def parse_yaml(
+    content: str, loader: "type[yaml.BaseLoader | yaml.SafeLoader] | None" = None
+) -> object:
+    """The ValueError begins "is not valid YAML". It never quotes the text, which may hold a key."""
+    import yaml  # slow to import
+
+    try:
+        return yaml.load(content, loader or yaml.SafeLoader)
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
+        # PyYAML also raises built-in errors, for a date such as 2025-13-45 or a misused tag.
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        fix = "check its quotes and colons, and look for a tab, a non-breaking space or a ``` fence"
+        raise ValueError(f"is not valid YAML{where}: {fix}") from None
 
 
 def uncoloured(line: str) -> str:

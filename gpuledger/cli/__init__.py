@@ -108,7 +108,7 @@ def _exit_on_stop_signals(*, wraps_command: bool) -> None:
 
 
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<9}{summary}" for name, summary in COMMANDS.items())
+    commands = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: gpuledger COMMAND [OPTIONS]\n\n"
         f"A ledger for GPU memory that inference engines share.\n\n{commands}\n\n"

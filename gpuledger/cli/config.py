@@ -9,7 +9,7 @@ from gpuledger.api.codes import read_name
 from gpuledger.api.selectors import MAX_SELECTORS
 from gpuledger.cli.reserve import read_selector, read_size
 from gpuledger.daemon.reservations import Configured
-from gpuledger.text import read_text
+from gpuledger.text import parse_yaml, read_text
 
 _MOST_BYTES = 1 << 20
 _FIELDS = ("name", "size", "gpus", "for")
@@ -20,13 +20,17 @@ class Config(NamedTuple):
     reservations: list[Configured]
 
 
+class _RepeatedKey(Exception):
+    """YAML would keep the last value, and say nothing."""
+
+
 class _Loader(yaml.BaseLoader):
     """Keeps every value as text. YAML's own types would make `off` false, and `0660` 432."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:  # type: ignore[type-arg]
         keys = [key.value for key, _ in node.value]
         if repeated := [key for n, key in enumerate(keys) if key in keys[:n]]:
-            raise ValueError(f"`{repeated[0]}` is given twice: keep one")
+            raise _RepeatedKey(f"{repeated[0]!r:.40} is given twice: keep one")
         return super().construct_mapping(node, deep)
 
 
@@ -34,11 +38,11 @@ def read_config(path: str, flags: Collection[str]) -> Config:
     """Raises ValueError, with the fix. It never quotes the file, which may hold a webhook's URL."""
     text = read_text(path, _MOST_BYTES)
     try:
-        document = yaml.load(text.replace("\N{NO-BREAK SPACE}", " ").expandtabs(2), _Loader) or {}
-    except (yaml.YAMLError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f" at line {mark.line + 1}" if mark else ""
-        raise ValueError(f"it is not valid YAML{where}: check its indents and colons") from None
+        document = parse_yaml(text.replace("\N{NO-BREAK SPACE}", " ").expandtabs(2), _Loader) or {}
+    except _RepeatedKey as error:
+        raise ValueError(str(error)) from None
+    except ValueError as error:
+        raise ValueError(f"it {error}") from None
     if not isinstance(document, dict):
         raise ValueError("it is not a mapping: write one `name: value` on each line")
     found = {}

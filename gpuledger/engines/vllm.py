@@ -27,7 +27,7 @@ _KV_LINES = (
     (0, messages.CACHE_LEFT, "kv_cache_bytes"),
     (1, messages.CACHE_EXTENDED, "final_cache_bytes"),
 )
-_DEFAULT_BLOCK_TOKENS = 16
+LONG_BLOCKS = (0, 33)  # from this release on, a block has 64 tokens by default, and not 16
 
 
 class Vllm(SizedByFraction):
@@ -83,7 +83,8 @@ class Vllm(SizedByFraction):
         self.kv_bytes = read_quantity(flags, _KV_BYTES) or None
         self.blocks = flags.integer(_BLOCKS, 0, MAX_BYTES)
         self.measures_card = not self.kv_bytes and self.blocks is None
-        self._block_tokens = flags.integer("--block-size") or _DEFAULT_BLOCK_TOKENS
+        is_short = self._version and self._version < LONG_BLOCKS  # the longer warns less often
+        self._block_tokens = flags.integer("--block-size") or (16 if is_short else 64)
         automatic = (flags.text("--max-model-len") or "").strip().lower() in ("auto", "-1")
         self.max_tokens = None if automatic else read_quantity(flags, "--max-model-len")
         backends = ("--distributed-executor-backend", "--data-parallel-backend")

@@ -116,11 +116,12 @@ def test_a_fixed_cache_claims_the_rest_and_still_needs_a_fraction():
 
 
 def test_a_block_override_must_hold_one_request_and_the_null_block():
-    line = "vllm serve M --max-model-len 2048 --num-gpu-blocks-override"
+    line = "vllm serve M --max-model-len 2048 --block-size 16 --num-gpu-blocks-override"
     assert "129 16-token blocks" in warned(f"{line} 1")
     assert warned(f"{line} 128")
     assert not warned(f"{line} 129")
     assert not warned(f"{line} 65 --block-size 32")
+    assert "33 64-token" in warned("vllm serve M --max-model-len 2048 --num-gpu-blocks-override 1")
 
 
 @pytest.mark.parametrize(("version", "old"), [("0.8.5.post1", True), ("0.11.2", False)])

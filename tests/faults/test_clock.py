@@ -93,5 +93,5 @@ def test_no_entry_ends_before_it_began(make_host, shim):
     until(lambda: not host.client.status()["findings"])
     start(host, "again")
     entries = host.client.history(until=1e11)["entries"]
-    assert len(entries) == 4
+    assert sorted(entry["kind"] for entry in entries) == ["exit", "finding", "turn", "turn", "turn"]
     assert all(entry["first_at"] <= entry["ended_at"] for entry in entries)

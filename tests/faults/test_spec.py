@@ -68,16 +68,22 @@ def aim(case, host):
     """Give a generated request a real lease and GPU, so that it gets past the look-ups."""
     for lease in host.client.status()["leases"]:
         host.client.release(lease["id"])
-    if "{id}" in case.path:
+    for reservation in host.client.status()["reservations"]:
+        host.client.release_reservation(reservation["id"])
+    if case.path == "/v1/reservations/{id}":
+        case.path_parameters = {"id": host.client.reserve("aimed", host.gpus, bytes=1)["id"]}
+    elif "{id}" in case.path:
         lease = host.client.create("aimed", host.gpus, bytes=GIB, exact=True)
         assert host.client.get(lease["id"], wait_seconds=30)["state"] == "starting"
-        if case.method == "POST" and case.path.endswith("/turn"):
+        if case.method == "POST" and case.path.endswith(("/turn", "/start")):
             host.client.ready(lease["id"])
         case.path_parameters = {"id": lease["id"]}
         case.headers["Authorization"] = f"Bearer {lease['token']}"
     if isinstance(case.body, dict):
         case.body.pop("holder_pid", None)
         real = {"gpus": host.gpus, "gpu": host.gpus[0]}
+        if case.path == "/v1/reservations":  # few generated bodies have exactly one size
+            case.body = {"name": case.body.get("name"), "gpus": [], "bytes": GIB}
         case.body |= {key: real[key] for key in real.keys() & case.body.keys()}
 
 
@@ -86,9 +92,9 @@ def test_no_generated_request_gets_a_5xx_or_a_reply_outside_the_spec(host, call)
     # The event stream has no end to wait for.
     schema = schemathesis.openapi.from_dict(spec_of(host)).exclude(path="/v1/events")
     for operation in (result.ok() for result in schema.get_all_operations()):
-        takes_input = operation.path.startswith(("/v1/leases", "/v1/history"))
         # An id can be any string, so only a body or a query can be against the spec.
         can_be_wrong = bool(list(operation.body) or list(operation.query))
+        takes_input = can_be_wrong or "{id}" in operation.path
         for mode in [POSITIVE] * takes_input + [NEGATIVE] * can_be_wrong:
 
             @settings(
@@ -108,7 +114,7 @@ def test_no_generated_request_gets_a_5xx_or_a_reply_outside_the_spec(host, call)
         if not takes_input:
             call(operation.Case())
     assert statuses == {label: {2, 4} for label in statuses}
-    assert len(statuses) >= 11
+    assert len(statuses) >= 16
     assert "Traceback" not in host.daemon.output
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuledger.engines.parsing.prefixes import Invocation
 from gpuledger.errors import CommandError
-from gpuledger.text import plain
+from gpuledger.text import parse_yaml, plain
 
 _MOST_BYTES = 1 << 20
 
@@ -36,18 +36,12 @@ def with_config(args: Sequence[str], found: Invocation, *, may_be_empty: bool) -
 
 def load(path: str) -> dict[object, object]:
     """Read a YAML file's mapping. Errors never quote the file, since it may hold an API key."""
-    import yaml  # slow to import, and most commands have no config file
-
     shown = f"the config file {plain(path)}"
     content = _read(path, shown)
     try:
-        config = yaml.safe_load(content)
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
-        # PyYAML also raises built-in errors, for a date such as 2025-13-45 or a misused tag.
-        mark = getattr(error, "problem_mark", None)
-        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        fix = "check its quotes and colons, and look for a tab, a non-breaking space or a ``` fence"
-        raise CommandError(f"{shown} is not valid YAML{where}: {fix}") from None
+        config = parse_yaml(content)
+    except ValueError as error:
+        raise CommandError(f"{shown} {error}") from None
     if not isinstance(config, dict | None):
         raise CommandError(f"{shown} is not a mapping: write one `name: value` on each line")
     return config or {}

@@ -8,7 +8,7 @@ import yaml
 from gpuledger.errors import CommandError
 from gpuledger.planning.candidate import Wish
 from gpuledger.planning.files import compose, entries
-from gpuledger.text import read_text
+from gpuledger.text import parse_yaml, read_text
 
 MOST_ENGINES = 64
 _MOST_BYTES = 1 << 20
@@ -46,16 +46,13 @@ def _load(path: str, called: str) -> object:
     try:
         # /dev/stdin cannot be opened if it is a socket, or another user's pipe.
         source = os.dup(0) if path == "-" else path
-        content = read_text(source, _MOST_BYTES)  # type: ignore[arg-type]
+        content = read_text(source, _MOST_BYTES)
     except (OSError, ValueError) as error:
         raise CommandError(f"{called}: {error}. A command goes after --") from None
     try:
-        return yaml.load(content, _ComposeLoader)
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        fix = "check quotes and colons, and remove any tab, non-breaking space or ``` line"
-        raise CommandError(f"{called} is not valid YAML{where}: {fix}") from None
+        return parse_yaml(content, _ComposeLoader)
+    except ValueError as error:
+        raise CommandError(f"{called} {error}") from None
 
 
 class _ComposeLoader(yaml.SafeLoader):

@@ -6,6 +6,8 @@ releases that were seen, the date is the one that plans more memory.
 
 import re
 
+from gpuledger.engines import vllm
+
 Version = tuple[int, ...]
 
 NEWEST: Version = (0, 35, 0)
@@ -24,7 +26,7 @@ BATCHES_IN_FLIGHT = (0, 26)  # a window also holds the tokens of the steps that 
 STATE_PREFIX_CACHING = (0, 26)  # on by default for models with state layers
 NEW_RUNNER = (0, 29)
 STATE_CHECKPOINTS = (0, 31)
-LONG_BLOCKS = (0, 33)  # of 64 tokens, in place of 16
+LONG_BLOCKS = vllm.LONG_BLOCKS
 EXTENSIBLE_CACHE = (0, 34)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from gpuledger.core.lease import Want
+from gpuledger.core.lease import QueueEntry, Want
 from gpuledger.core.ledger import Ledger
 from gpuledger.core.memory.accounts import Holding
 from gpuledger.core.memory.audit import Watch
@@ -27,6 +27,8 @@ NOT_STORED = {
     (Watch, "host_start_bytes"),
     (Watch, "guessed_bytes"),
     (Holding, "guessed_bytes"),
+    (QueueEntry, "unleased_since"),  # a restart forgets the starts that have no lease
+    (QueueEntry, "ignores_unleased"),
 }
 # An empty field gets a value too, except in a Want, whose empty fields decide the claim's basis.
 OPTIONAL = {int | None: int, float | None: float, str | None: str}
