@@ -46,6 +46,13 @@ groups:
             On GPU {{ $labels.gpu }} of {{ $labels.instance }}. `gpuledger status` names it.
           runbook_url: docs/runbook.md#over_reservation
 
+      - alert: GpuledgerReservationNotMade
+        expr: gpuledger_finding_info{code="reservation_not_made", severity!="info"}
+        annotations:
+          summary: "A reservation in the config file on {{ $labels.instance }} was not made"
+          description: "Its memory is not set aside. `gpuledger status` says which, and why."
+          runbook_url: docs/runbook.md#reservation_not_made
+
       - alert: GpuledgerKvCacheShrunk
         expr: gpuledger_finding_info{code="kv_cache_shrunk", severity!="info"}
         annotations:

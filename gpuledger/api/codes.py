@@ -78,6 +78,7 @@ class FindingCode(str, Enum):
     OUTSIDE_CLAIM = "outside_claim"
     OVER_CLAIM = "over_claim"
     OVER_RESERVATION = "over_reservation"
+    RESERVATION_NOT_MADE = "reservation_not_made"
     CLAIM_SQUEEZED = "claim_squeezed"
     UNLEASED_USE = "unleased_use"
     ORPHANED_MEMORY = "orphaned_memory"

@@ -84,5 +84,11 @@ def whole_number(least: int, most: int) -> Callable[[str], int]:
     return checked(read)
 
 
+def read_positive_duration(text: str) -> float:
+    if not (seconds := parse_duration(text)):
+        raise ValueError("it must be longer than zero")
+    return seconds
+
+
 size = checked(parse_size)
 duration = checked(parse_duration)

@@ -36,7 +36,8 @@ def main(argv: Sequence[str]) -> int:
         ended: LeaseState | Reservation = client.release_reservation(found["id"])
         outcome = "is no longer reserved"
     else:
-        ended, outcome = _release(client, find(status["leases"], args.lease), args)
+        lease = find(status["leases"], args.lease, (entry["name"] for entry in reservations))
+        ended, outcome = _release(client, lease, args)
     print(json.dumps(ended) if args.json else plain(f"{ended['name']} ({ended['id']}) {outcome}"))
     return 0
 

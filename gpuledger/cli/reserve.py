@@ -8,7 +8,7 @@ from gpuledger.api.codes import read_name
 from gpuledger.api.errors import ApiError
 from gpuledger.api.selectors import Selector, parse_selector
 from gpuledger.cli import complain
-from gpuledger.cli.arguments import Parser, checked, duration
+from gpuledger.cli.arguments import Parser, checked, read_positive_duration
 from gpuledger.client import Client
 from gpuledger.client.gpus import listed_gpus
 from gpuledger.errors import MISCONFIGURED, NO_ROOM, CommandError, Failure
@@ -37,7 +37,8 @@ def make_parser() -> Parser:
         metavar="SELECTOR",
         help="unit:, container:, pod:, user:, process:, pid: or lease:, and which; repeatable",
     )
-    add("--until", type=duration, metavar="TIME", help="end it after this long, as in 8h")
+    period = checked(read_positive_duration)
+    add("--until", type=period, metavar="TIME", help="end it after this long, as in 8h")
     parser.add_socket()
     parser.add_duration("--connect-timeout", "connect", 10, "how long to wait for a daemon")
     parser.add_json()

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 from gpuledger.api.address import socket_path
 from gpuledger.api.environment import ON_WORDS
-from gpuledger.cli.arguments import Parser
+from gpuledger.cli.arguments import Parser, read_positive_duration
 from gpuledger.cli.config import Config, read_config
 from gpuledger.core.rules import Rules
 from gpuledger.daemon import logs
@@ -26,7 +26,7 @@ from gpuledger.daemon.store.database import NewerStore
 from gpuledger.daemon.worker import BlockingWorker
 from gpuledger.errors import MISCONFIGURED, NO_DRIVER, Failure
 from gpuledger.linux import proc
-from gpuledger.units import parse_duration, parse_size
+from gpuledger.units import parse_size
 
 _SYSTEM_STATE = Path("/var/lib/gpuledger")
 _STATE_DIR_TIMEOUT_SECONDS = 2
@@ -70,7 +70,7 @@ def make_parser() -> Parser:
             parser.add_argument(flag, metavar=metavar, help=text)
 
     def time_option(flag: str, default: str, text: str) -> None:
-        option(flag, _positive_duration, default, "TIME", text)
+        option(flag, read_positive_duration, default, "TIME", text)
 
     option("--socket", str, None, "PATH", "the socket (default: /run/gpuledger/gpuledger.sock)")
     option("--socket-group", _group, None, "GROUP", "the group that may use the socket")
@@ -249,12 +249,6 @@ def _bytes(text: str) -> int:
 
 def _sizes(text: str) -> list[int]:
     return [_bytes(part) for part in text.split(",")]
-
-
-def _positive_duration(text: str) -> float:
-    if not (seconds := parse_duration(text)):
-        raise ValueError("it must be longer than zero")
-    return seconds
 
 
 def _count(text: str) -> int:

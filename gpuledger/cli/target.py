@@ -1,5 +1,7 @@
 """Finds the lease that `turn` and `release` act on, and the token for changing it."""
 
+from collections.abc import Iterable
+
 from gpuledger.api import environment
 from gpuledger.api.documents import LeaseState, Reservation
 from gpuledger.cli.arguments import Parser
@@ -14,15 +16,18 @@ def add_target(parser: Parser) -> None:
     parser.add_duration("--connect-timeout", "connect", 10, "how long to wait for a daemon")
 
 
-def find(leases: list[LeaseState], name: str) -> LeaseState:
-    """Return the lease with this id or name. Raises Failure unless exactly one matches."""
+def find(leases: list[LeaseState], name: str, also: Iterable[str] = ()) -> LeaseState:
+    """Return the lease with this id or name. Raises Failure unless exactly one matches.
+
+    `also` is the other names that the command takes, for the error.
+    """
     found = [x for x in leases if x["id"] == name] or [x for x in leases if x["name"] == name]
     if len(found) == 1:
         return found[0]
     if found:
         ids = ", ".join(f"{lease['id']} ({lease['state']})" for lease in found)
         raise Failure(MISCONFIGURED, f"{len(found)} leases are called {name}: give one of {ids}")
-    names = sorted({lease["name"] for lease in leases})
+    names = sorted({lease["name"] for lease in leases}.union(also))
     listed = ", ".join(names[:_MOST_NAMES]) + ", ..." * (len(names) > _MOST_NAMES)
     fix = f"choose from {listed}" if names else "start one with `gpuledger run`"
     raise Failure(MISCONFIGURED, f"no live lease is called {name!r}: {fix}")

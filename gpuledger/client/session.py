@@ -22,6 +22,7 @@ The start lock keeps starts apart when the daemon cannot. It is a flock on the s
 import contextlib
 from collections.abc import Mapping
 from enum import Enum, auto
+from functools import partial
 from operator import methodcaller
 from typing import Protocol
 
@@ -106,6 +107,7 @@ class Session:
         self._figures: tuple[int | None, Mapping[str, int]] = None, {}
         self._reported: Ticket | None = None  # the ticket for which `ready` was acknowledged
         self.claims: dict[str, int] = {}  # by GPU, to register with: see `note_claim`
+        self._full_claims: dict[str, int] | None = None  # to register with too, while it sleeps
         self._is_stopping = self._was_far_over = False
         self._member_pid: int | None = None
         self._member_of: Ticket | None = None  # the ticket for which the daemon has heard of it
@@ -208,6 +210,10 @@ class Session:
         lock_seconds = TURN_SECONDS if has_registered else 0.0
         while True:
             lease = yield from self._queue(fields)
+            if self.ticket and self.ticket.fields.get("gpu_count") and "gpu_count" not in lease:
+                self._abandon()  # the daemon was rolled back, and took the candidates for the GPUs
+                fields = yield from self._waiter.retry(partial(self._renewed, fields))
+                continue
             if lease["state"] == "starting":
                 # A start that lost the daemon while this one was queued goes first.
                 began = self._clock()
@@ -230,6 +236,13 @@ class Session:
             return fields | {"priority": None, "keep_room_seconds": None}
         return fields
 
+    def _renewed(self, fields: LeaseFields) -> Flow[LeaseFields]:
+        """The request for another daemon, which may be of another release."""
+        if not any(fields.get(name) for name in ("gpu_count", "priority", "keep_room_seconds")):
+            return fields
+        status = yield from call(lambda api: api.status())
+        return self._supported(self._owner.request(status), status)
+
     def _queue(self, fields: LeaseFields) -> Flow[LeaseState]:
         """Ask for a lease, and follow it until it has left the queue."""
 
@@ -237,7 +250,8 @@ class Session:
             yield from self._release_abandoned()
             if self.ticket and (lease := (yield from self.ticket.refresh(LONG_POLL_SECONDS))):
                 return lease
-            self.ticket = Ticket(fields, self._clock)
+            asked = (yield from self._renewed(fields)) if self.ticket else fields
+            self.ticket = Ticket(asked, self._clock)
             return (yield from self.ticket.send())
 
         lease = yield from self._waiter.retry(look)
@@ -441,6 +455,7 @@ class Session:
         """Keep the claim for an adoption. Until the start is ready, it may be a provisional one."""
         if lease["state"] not in OVER and (lease["reason_code"] == "ready" or lease["turn"] > 1):
             self.claims = lease["claimed_bytes"]
+            self._full_claims = lease["full_bytes"] if lease.get("asleep") else None
 
     def _adopt(self) -> Flow[None]:
         """Register an engine that is already running. The daemon never calls such a start clean."""
@@ -454,6 +469,7 @@ class Session:
             return  # asking again would only fill the daemon's log with refusals
         fields = self._supported(fields, status) | {"adopt": True, "exact": False, "overlap": False}
         fields |= {"min_bytes": None, "free_fraction": None}
+        fields["full_bytes"] = None if is_first_release(status) else self._full_claims
         if (size_bytes := fields.get("bytes")) is not None or self.claims:
             claims = self.claims or dict.fromkeys(fields["gpus"], size_bytes or 0)
             capacities = {gpu["uuid"]: gpu["capacity_bytes"] for gpu in status["gpus"]}

@@ -31,6 +31,7 @@ class LeaseFields(TypedDict, total=False):
     keep_room_seconds: float | None
     gpu_count: int | None
     placement: str | None
+    full_bytes: dict[str, int] | None
 
 
 class ExitFields(TypedDict, total=False):

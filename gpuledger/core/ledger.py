@@ -118,6 +118,12 @@ class Ledger(LeaseTable):
     report_start = transitions.report_start
     reserve = reserving.reserve
 
+    def recall_full_claims(self, lease: LeaseEntry, by_gpu: dict[str, int]) -> None:
+        """Take what an adopted engine claimed before it slept, which a lost store forgot."""
+        if not lease.finished:
+            lease.largest_claims = {uuid: by_gpu.get(uuid, 0) for uuid in lease.gpus}
+            self.amend(lease)
+
     def release(
         self,
         lease: LeaseEntry,

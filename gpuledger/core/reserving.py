@@ -18,6 +18,9 @@ def reserve(table: LeaseTable, entry: ReservationEntry, now: float) -> None:
     table.check_gpus(entry.by_gpu)
     standing = [x for x in table.reservations.values() if not x.origin.is_for_one_grant]
     old = next((x for x in standing if x.name == entry.name), None)
+    if old and old.origin is Origin.CONFIG and entry.origin is not Origin.CONFIG:
+        detail = f"{old.name} is in the config file, which wins at each start: change it there"
+        raise Rejected("invalid_request", detail)
     if not old and len(standing) >= MAX_RESERVATIONS:
         detail = f"the node has {MAX_RESERVATIONS} reservations: release some"
         raise Rejected("too_many_reservations", detail)

@@ -41,6 +41,7 @@ class LeaseTable:
         self.finished: dict[str, LeaseEntry] = {}  # oldest first
         self.usual: dict[str, StartBaseline] = {}  # by config key; least recently learned first
         self.reservations: dict[str, ReservationEntry] = {}
+        self.unmade: dict[str, str] = {}  # why, by the name of a reservation in the config file
         self.failures: dict[str, RecentFailure] = {}  # by lease name; oldest first
         self.index = LeaseIndex()  # of the whole node; each GPU has its own too
         self.adoptions = AdoptionWindow(rules.adoption_seconds)

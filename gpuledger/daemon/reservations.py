@@ -45,7 +45,7 @@ def make(
 
 
 def apply_config(ledger: Ledger, wanted: Iterable[Configured], uid: int, now: float) -> None:
-    """Make the file's reservations. One that cannot be made is logged, and the rest still are."""
+    """Make the file's reservations. One that cannot be made opens a finding, and stops nothing."""
     gpus = [card.gpu for card in ledger.cards.values()]
     for name, size, names, selectors in wanted:
         try:
@@ -56,7 +56,7 @@ def apply_config(ledger: Ledger, wanted: Iterable[Configured], uid: int, now: fl
                 raise CommandError("it is larger than its GPU")
             ledger.reserve(entry, now)
         except (CommandError, Rejected) as error:
-            log.error("reservation_not_made", reservation=name, why=str(error))
+            ledger.unmade[name] = str(error).replace("--gpus", "`gpus`")
             continue
         for card in (ledger.cards[uuid] for uuid in uuids):
             if (available := admission.available_bytes(card, ledger.rules.reserve_bytes)) < 0:

@@ -54,6 +54,8 @@ class StartRequest:
             )
         if problem := self.sizing.floor_problem(placement.rooms):
             raise Failure(MISCONFIGURED, f"--min-memory {problem} ({self.source}): lower it")
+        # Under --gpus auto: the candidates on which its size reaches its floor.
+        self.pool = [entry for entry in placement.pool if not self.sizing.floor_problem(entry[1:])]
         self.uncorrectable = self._uncorrectable() if options.exact else None
         self.is_exact = options.exact and not self.uncorrectable
 
@@ -73,7 +75,7 @@ class StartRequest:
     def fields(self) -> LeaseFields:
         placement, sizing, options = self.placement, self.sizing, self.options
         cards = [(device.name, device.capacity_bytes) for device in placement.devices]
-        pool = [device for device, _ in placement.pool]
+        pool = [device for device, _ in self.pool]
         key = config_key(placement.command.config_key, self.source, self.floor_bytes, cards)
         return LeaseFields(
             name=self.name,

@@ -86,11 +86,14 @@ def _choice(asked: StartRequest, status: Status | None) -> list[str]:
     """Under `--gpus auto`, the GPUs that the daemon would choose on a quiet node."""
     count, packs = len(asked.placement.devices), asked.options.placement == PlacementPolicy.PACK
     ranks = {}
-    for device, room in asked.placement.pool if status else ():
+    if not status:
+        return []
+    for device, room in asked.pool:
         found = _forecast(asked, device.uuid, room, status)
         spare_bytes = found.available_bytes or 0
         is_tightest = packs and not found.refusal
-        ranks[device] = found.refusal, spare_bytes if is_tightest else -spare_bytes
+        is_away = not _own_room_bytes(asked.name, device.uuid, status)
+        ranks[device] = found.refusal, is_away, spare_bytes if is_tightest else -spare_bytes
     groups = of_one_model(sorted(ranks, key=ranks.__getitem__), count)
     best = min(groups, key=lambda group: ranks[group[count - 1]], default=[])
     return [device.uuid for device in best[:count]]

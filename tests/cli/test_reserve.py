@@ -79,6 +79,7 @@ def test_reservations_survive_a_kill_and_all_but_a_pids_survive_a_reboot(host):
         (["1GiB", "--for", "container:web"], 2, "not its name"),
         (["1GiB", "--for", "user:no-such-user"], 2, "no user"),
         (["1GiB", "--for", "pid:4194303"], 78, "no process"),
+        (["1GiB", "--until", "0s"], 2, "longer than zero"),
         (["1GiB", "--gpus", "3"], 78, "choose from 0"),
     ],
 )
@@ -136,7 +137,10 @@ def test_the_config_file_sets_flags_and_reservations_that_go_when_it_does(make_h
     [entry] = json.loads(host.request("GET", "/v1/reservations")[2])["reservations"]
     assert (entry["origin"], entry["selectors"]) == ("config", ["unit:ollama.service", "user:0"])
     assert (host.gpu()["reserve_bytes"], host.gpu()["reserved_bytes"]) == (GIB, 10 * GIB)
-    assert until(lambda: host.logged("reservation_not_made"))[0]["reservation"] == "lost"
+    [finding] = until(lambda: host.client.status()["findings"])
+    assert (finding["code"], "lost: `gpus`" in finding["message"]) == ("reservation_not_made", True)
+    assert "change it there" in host.cli("reserve", "ollama", "1GiB").stderr
+    assert "choose from ollama" in host.cli("release", "olama").stderr
     host.daemon.destroy()
     path.write_text("reserve: 1GiB\n")
     host.serve(env={"GPULEDGER_CONFIG": str(path), "GPULEDGER_RESERVE": "2GiB"})

@@ -285,7 +285,9 @@ def test_a_daemon_that_lost_its_store_hears_of_the_lease_again(node):
         node.daemon.destroy()
         node.serve("--state-dir", node.folder / "empty")
         assert node.lease("chat", state="running")["id"] == until(lambda: lease.id) != old_id
-        assert claim(node, "chat") == 2 * GIB
+        assert (claim(node, "chat"), node.lease("chat")["asleep"]) == (2 * GIB, True)
+        with lease.turn(wake=True):
+            assert claim(node, "chat") == 8 * GIB
 
 
 def test_a_grant_that_cannot_be_confirmed_is_not_used(node, monkeypatch):

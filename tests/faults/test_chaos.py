@@ -53,7 +53,7 @@ def test_control_a_daemon_that_hears_of_no_exit_leaks_claims(make_host):
     sabotage = "from gpuledger.core.ledger import Ledger; Ledger.holder_gone = lambda *_: None"
     serve = serve_with(sabotage)
     with pytest.raises(Broken, match=r"^leaked"):
-        Chaos(make_host(*CAPACITIES), seed=1, serve=serve, patience_seconds=8).run(1)
+        Chaos(make_host(*CAPACITIES), seed=1, serve=serve, patience_seconds=15).run(1)
 
 
 @pytest.mark.longest

@@ -91,6 +91,7 @@ def test_engines_launched_together_spread_over_unequal_cards_with_their_solo_cac
     bench.cards(32 * GIB, 32 * GIB, 80 * GIB).serve()
     auto = "--gpus", "auto", "--memory"
     pair = bench.run(*auto, "16GiB", "--", *vllm("pair", "-tp", "2"))
+    bench.lease("pair")  # a single engine that came first could take one of the two equal cards
     others = [bench.run(*auto, "30GiB", "--", *vllm(name)) for name in ("a", "b")]
     for job in (pair, *others):
         job.sees("ready after")
@@ -117,6 +118,26 @@ def test_the_command_is_shown_the_chosen_gpu_as_a_dry_run_foretold(bench, flags,
     job = bench.run(*options, "--", *SHOW, env=env)
     assert job.sees(r"sees (\S+)")[1] == bench.gpus[index]
     job.sees(f"is placed on GPU {index}")
+
+
+def test_a_restart_goes_back_to_its_kept_room_as_a_dry_run_foretold(bench):
+    bench.cards(32 * GIB, 32 * GIB).serve()
+    running(bench, "a", 8 * GIB, 0)
+    options = "--name", "chat", "--claim", "8GiB", *KEEP
+    bench.run(*options, "--gpus", "0", "--", "true").wait()
+    until(lambda: "chat" not in bench.leases())
+    dry = bench.run(*options, "--gpus", "auto", "--dry-run", "--json", "--", *SHOW)
+    assert (dry.wait(), json.loads(dry.out)["gpus"]) == (0, bench.gpus[:1])
+    assert (
+        bench.run(*options, "--gpus", "auto", "--", *SHOW).sees(r"sees (\S+)")[1] == bench.gpus[0]
+    )
+
+
+def test_a_card_on_which_its_fraction_is_below_its_floor_is_no_candidate(bench):
+    bench.cards(80 * GIB, 16 * GIB).serve()
+    running(bench, "a", 70 * GIB, 0)
+    size = "--claim", "0.5", "--min-memory", "12GiB"
+    assert bench.run("--gpus", "auto", *size, "--wait", "0", "--", "true").wait() == 75
 
 
 def test_with_no_daemon_it_takes_the_freest_card_and_later_registers_there(bench):

@@ -5,6 +5,8 @@ import re
 import shutil
 import sys
 
+import pytest
+
 from tests.harness import GPULEDGER
 from tests.released.versions import GIB, TODAY, call
 
@@ -62,6 +64,23 @@ def test_a_rollback_opens_the_store_and_leaves_its_reservations(release, make_ho
     assert host.lease("chat")["id"] == lease_id
     TODAY.serve(host)
     assert [entry["name"] for entry in host.client.status()["reservations"]] == ["room"]
+
+
+@pytest.mark.parametrize("loses_store", [False, True])
+def test_a_rollback_under_a_queued_choice_of_gpu_claims_only_one(release, make_host, loses_store):
+    TODAY.serve(host := make_host(32 * GIB, 32 * GIB))
+    ahead = host.spawn(GPULEDGER, "run", "--name=ahead", "--gpus=0,1", "--claim=1GiB", "--", "cat")
+    host.lease("ahead", state="starting")
+    flags = "--name=auto", "--gpus=auto", "--priority=1", "--claim=1GiB", "--require-daemon"
+    auto = host.spawn(GPULEDGER, "run", *flags, "--", "sh", "-c", "echo on $GPULEDGER_GPUS.")
+    host.lease("auto", state="queued")
+    host.daemon.destroy()
+    if loses_store:
+        shutil.rmtree(host.state_dir)
+    release.serve(host)
+    ahead.stdin.close()
+    assert auto.wait() == 0, auto.output
+    assert re.search(r"^on (\S+)\.$", auto.output, re.MULTILINE)[1] in host.gpus
 
 
 def test_an_installed_release_loads_the_plugins_of_todays_wrapper(release, host):

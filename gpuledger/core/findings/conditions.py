@@ -26,6 +26,10 @@ def current_conditions(table: LeaseTable, board: Board, now: float) -> Iterator[
     for name, (gpu, lease_id, sentence, times, _) in table.failures.items():
         message = sentence + (f". It has now failed {times} times" if times > 1 else "")
         yield Condition(FindingCode.ENGINE_FAILED, Severity.WARNING, message, gpu, name, lease_id)
+    if table.unmade:
+        each = "; ".join(f"{name}: {why}" for name, why in table.unmade.items())
+        message = f"the config file has reservations that were not made. {each}"
+        yield Condition(FindingCode.RESERVATION_NOT_MADE, Severity.WARNING, message)
     if why := table.store_problem:
         message = f"the store cannot be written, so a restart would lose changes: {why}"
         yield Condition(FindingCode.STORE_FAILING, Severity.WARNING, message)

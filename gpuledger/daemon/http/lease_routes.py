@@ -45,6 +45,8 @@ async def create(request: web.Request) -> web.Response:
     )
     with service.change() as now:
         lease = service.ledger.create(secrets.token_hex(6), entry, asked.want(), now)
+        if asked.adopt and asked.full_bytes:
+            service.ledger.recall_full_claims(lease, asked.full_bytes)
         service.watch(lease)
     document = await _first_answer(request, lease)
     if lease.state is State.REFUSED:

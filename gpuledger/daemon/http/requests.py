@@ -72,6 +72,7 @@ class LeaseRequest(Strict):
     keep_room_seconds: Seconds = 0
     gpu_count: Annotated[int, Meta(ge=1, le=64)] | None = None
     placement: PlacementPolicy = PlacementPolicy.SPREAD
+    full_bytes: Annotated[dict[Uuid, Bytes], Meta(max_length=64)] = {}
 
     def __post_init__(self) -> None:
         _check_name_and_gpus(self.name, self.gpus)
