@@ -220,6 +220,8 @@ def test_a_file_of_addresses_is_read_as_people_save_it(tmp_path, encoding):
     [
         (["--url", "ftp://gpu-1"], "is not an address"),
         (["--url", "gpu-1:99999"], "is not an address"),
+        (["--url", "[fd00::1::2]"], "is not an address"),
+        (["--url", "[127.0.0.1]:1"], "is not an address"),
         (["--url", "https://me:hunter2@gpu-1"], "a user or a password"),
         (["--url-file", __file__], "line 1: "),
         (["--url-file", os.devnull], "has no address"),

@@ -1,5 +1,6 @@
 """Reads the addresses of daemons' listeners, from the command line and from a file."""
 
+import ipaddress
 import re
 
 from gpuledger.api.address import DEFAULT_PORT
@@ -18,12 +19,20 @@ _ADDRESS = re.compile(
 def parse_url(text: str) -> str:
     """Return a listener's URL, with no slash at its end. A bare host gets the default port."""
     found = _ADDRESS.fullmatch(text.strip())
-    if not found or not 0 < int(found["port"] or 1) < 1 << 16:
+    if not found or not _is_host(found["host"]) or not 0 < int(found["port"] or 1) < 1 << 16:
         what = "a name with a user or a password" if "@" in text else repr(text[:80])
         raise ValueError(f"{what} is not an address: write gpu-1, gpu-1:10127 or https://gpu-1/")
     port = found["port"] or (None if found["scheme"] else DEFAULT_PORT)
     start = f"{found['scheme'] or 'http://'}{found['host']}".lower()
     return start + (f":{port}" if port else "") + found["path"]
+
+
+def _is_host(text: str) -> bool:
+    """Brackets must hold an IPv6 address."""
+    try:
+        return not text.startswith("[") or bool(ipaddress.IPv6Address(text[1:-1]))
+    except ValueError:
+        return False
 
 
 def read_urls(path: str) -> list[str]:
