@@ -66,7 +66,7 @@ def claimed_size(environ: Mapping[str, str], patience_seconds: float = _PATIENCE
     """Return the engine's size. The CommandError or Failure says why there is none, and the fix."""
     api = _KubernetesApi(environ, patience_seconds)
     try:
-        by_gpu = _allocated_bytes(api, environ.get("CONTAINER_NAME"))
+        by_gpu = _allocated_bytes(api, environ.get("GPULEDGER_CONTAINER"))
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         raise CommandError(
             f"{api.address} does not answer as a Kubernetes API server does: check"
@@ -211,7 +211,7 @@ def _container(pod: _Object, name: str | None) -> _Object:
         found = list(filter(_uses, containers)) or containers[:1]
     if len(found) != 1:
         raise CommandError(
-            "cannot tell which of the pod's containers this is: set CONTAINER_NAME to one of"
+            "cannot tell which of the pod's containers this is: set GPULEDGER_CONTAINER to one of"
             f" {', '.join(container['name'] for container in containers)}"
         )
     return found[0]

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.control_plane.cluster import GPU_PRESENT, soon
+from tests.control_plane.cluster import GPU_PRESENT, pod_of, soon
+from tests.deploy.pods import manifests
 
 CLIENT, EXPORTER = (f"nvidia.com/gpu.deploy.{name}" for name in ("client", "dcgm-exporter"))
 OLDER_OPERATOR = GPU_PRESENT | {EXPORTER: "true"}
@@ -62,6 +63,15 @@ def test_a_label_is_chosen_during_a_pause_but_not_if_a_node_would_lose_its_daemo
     has_daemons_on(cluster, "a", "b")
 
 
+def test_an_upgrade_keeps_the_daemon_on_a_node_that_is_not_the_operators(cluster):
+    pool = {"pool": "inference"}
+    cluster.add_node("a", OPERATOR | pool)
+    cluster.add_node("own-driver", pool)
+    installed(cluster, affinity=None, nodeSelector=pool, pauseLabel="")  # as 0.1.0 had it
+    has_daemons_on(cluster, "a", "own-driver")
+    assert installed(cluster, affinity=None, nodeSelector=pool)[1] == pool
+
+
 @pytest.mark.parametrize("label", [CLIENT, EXPORTER])
 def test_nodes_that_come_after_the_install_are_paused_too(cluster, label):
     assert installed(cluster)[1] is None
@@ -79,6 +89,19 @@ def test_node_feature_discoverys_labels_get_a_daemon_with_no_operator(cluster):
     has_daemons_on(cluster, "a", "b", "c")
     cluster.label_node("a", {"gpuledger-paused": "true"})
     has_daemons_on(cluster, "b", "c")
+
+
+def test_where_the_clusters_default_forbids_host_paths_only_an_exempt_namespace_is_wrapped(cluster):
+    def admitted():
+        return cluster.try_out(pod_of(manifests("labelled")["Deployment"]))
+
+    installed(cluster, policy={"enabled": True, "defaultPodSecurity": "baseline"})
+    (warning,) = soon(lambda: admitted().warnings)
+    assert "Pod Security level baseline" in warning
+    for level, is_wrapped in (("privileged", True), (None, False)):
+        labels = {"pod-security.kubernetes.io/enforce": level}
+        cluster.plane.call("PATCH", cluster.path, {"metadata": {"labels": labels}})
+        soon(lambda: ("hostPath" in str(admitted().body["spec"])) == is_wrapped)  # noqa: B023
 
 
 def test_a_missing_runtime_class_stops_the_install(cluster):

@@ -22,6 +22,7 @@ from tests.harness import free_port, needs_namespaces
 pytestmark = needs_namespaces
 
 H100, H200, L40S = (REAL_CARDS[name] for name in ("h100", "h200", "l40s"))
+# One GPU each: before 1.35, the scheduler does not go on to a node's second shared GPU.
 CARDS = {f"node-{n}": card for n, card in zip(range(50), itertools.cycle([H100, L40S, H200, H100]))}
 SIZES_MIB = {"embed": 4096, "asr": 7500, "chat": 12288, "coder": 20480, "large": 35840}
 REPLICAS = 40

@@ -5,6 +5,7 @@ import copy
 import pytest
 
 from gpuledger.api.codes import read_name
+from gpuledger.core.rules import Rules
 from tests.control_plane.cluster import named, pod_of, soon
 from tests.deploy.pods import manifests
 
@@ -12,6 +13,8 @@ pytestmark = pytest.mark.usefixtures("chart")
 
 PROXY = {"name": "proxy", "image": "registry.example/proxy", "command": ["proxy"]}
 GPU = {"resources": {"limits": {"nvidia.com/gpu": 1}}}
+NO_GPU = {"resources": {"limits": {"nvidia.com/gpu": 0}}}
+LIVENESS = {"httpGet": {"path": "/health", "port": 8000}, "initialDelaySeconds": 60}
 
 
 def stock(*, beside=(), annotations=None, spec=None, **container):
@@ -48,7 +51,9 @@ def test_a_deployments_pod_gets_the_wrapper_the_mount_the_group_and_its_name(clu
     assert options(pod)[0] == f"--name={cluster.namespace}/chat"
     assert "--keep-room=5m" in options(pod)
     assert (engine["command"][-3:], engine["args"]) == (["--", *given["command"]], given["args"])
-    assert [x["name"] for x in engine["env"]] == ["POD_NAME", "POD_NAMESPACE", "CONTAINER_NAME"]
+    names = [x["name"] for x in engine["env"]]
+    assert names == ["POD_NAME", "POD_NAMESPACE", "GPULEDGER_CONTAINER"]
+    assert engine["startupProbe"]["failureThreshold"] == given["startupProbe"]["failureThreshold"]
     assert pod["spec"]["securityContext"] == {"supplementalGroups": [10127]}
     hosts = {x["name"]: x["hostPath"] for x in pod["spec"]["volumes"] if "hostPath" in x}
     mounts = [x for x in engine["volumeMounts"] if x["name"] in hosts and x["readOnly"]]
@@ -58,8 +63,9 @@ def test_a_deployments_pod_gets_the_wrapper_the_mount_the_group_and_its_name(clu
     }
 
 
-def test_applying_it_twice_changes_nothing(cluster):
-    once = admitted(cluster, pod_of(stock())).body
+@pytest.mark.parametrize("changes", [{}, {"startupProbe": None, "livenessProbe": LIVENESS}])
+def test_applying_it_twice_changes_nothing(cluster, changes):
+    once = admitted(cluster, pod_of(stock(**changes))).body
     twice = admitted(cluster, pod_of(stock()) | {"spec": once["spec"]})
     assert options(once)
     assert (twice.body["spec"], twice.warnings) == (once["spec"], [])
@@ -84,6 +90,24 @@ def test_what_the_pod_has_is_kept(cluster):
     assert [x for x in after["containers"][1]["env"] if x["name"] == "POD_NAME"] == env
     assert after["volumes"][:1] == before["volumes"]
     assert after["containers"][1]["volumeMounts"][:1] == before["containers"][1]["volumeMounts"]
+
+
+@pytest.mark.parametrize("period_seconds", [1, 10])
+def test_a_liveness_probe_cannot_kill_a_pod_while_it_waits(cluster, period_seconds):
+    """Alone, this one ends the container within 90 s, which is less than the wait for a daemon."""
+    liveness = LIVENESS | {"periodSeconds": period_seconds}
+    pod = pod_of(stock(startupProbe=None, livenessProbe=liveness))
+    reply = admitted(cluster, pod)
+    (engine,) = reply.body["spec"]["containers"]
+    (given,) = admitted(cluster, unlabelled(pod)).body["spec"]["containers"]
+    assert (engine["livenessProbe"], reply.warnings) == (given["livenessProbe"], [])
+    probe = engine["startupProbe"]
+    assert probe["httpGet"] == given["livenessProbe"]["httpGet"]
+    assert probe["periodSeconds"] * probe["failureThreshold"] >= 2 * Rules().turn_seconds
+
+
+def test_a_limit_of_no_gpu_is_no_gpu(cluster):
+    assert options(admitted(cluster, pod_of(stock(beside=[PROXY | NO_GPU]))).body)
 
 
 def test_a_pod_with_nothing_but_a_command_is_wrapped(cluster):
@@ -134,9 +158,14 @@ def test_no_room_is_kept_for_a_job_or_for_a_pod_that_dra_places(cluster):
         ({"command": None}, "container vllm has no command"),
         ({"beside": [PROXY | GPU]}, "set the annotation gpuledger/container"),
         ({"beside": [PROXY], "resources": None}, "set the annotation gpuledger/container"),
+        ({"beside": [PROXY | NO_GPU], "resources": None}, "set the annotation gpuledger/container"),
+        ({"annotations": {"gpuledger/options": "--exact --"}}, "options has a --"),
+        ({"annotations": {"gpuledger/options": "--ready-log 'is up'"}}, "or quotes"),
+        ({"annotations": {"gpuledger/options": '--memory="12GiB"'}}, "or quotes"),
         ({"annotations": {"gpuledger/container": "vlm"}}, "the name of the container"),
         ({"image": "ollama/ollama:0.12.0"}, "no Python"),
         ({"image": "ghcr.io/ggml-org/llama.cpp:server-cuda"}, "no Python"),
+        ({"spec": {"os": {"name": "windows"}}}, "only on Linux"),
         ({"volumeMounts": [{"name": "shm", "mountPath": "/run/gpuledger"}]}, "its own volume"),
     ],
 )
@@ -188,7 +217,7 @@ def test_a_label_on_the_deployment_and_not_on_its_pods_gets_a_warning(cluster):
     ("changes", "words"),
     [
         ({"annotations": {"gpuledger/memory": "12GiB"}}, "reads only the annotations"),
-        ({"startupProbe": None, "livenessProbe": {"tcpSocket": {"port": 1}}}, "add a startupProbe"),
+        ({"startupProbe": {"tcpSocket": {"port": 1}}}, "give it a startupProbe"),
     ],
 )
 def test_a_likely_mistake_gets_a_warning_and_the_pod_is_still_wrapped(cluster, changes, words):

@@ -88,6 +88,11 @@ def test_a_claim_that_asks_for_no_size_gets_the_card(place):
     assert allocated_bytes(environ) == H100.total_mib * MIB
 
 
+def test_a_variable_of_the_engines_own_is_not_taken_for_its_containers_name(place):
+    environ = place(*engine("chat")) | {"CONTAINER_NAME": "models"}  # as for Azure's blobs
+    assert allocated_bytes(environ) == 12 * GIB
+
+
 def test_each_container_reads_its_own_requests(place):
     choices = [request("500Gi", name="large"), request("7Gi", name="small")]
     requests = [
@@ -97,10 +102,10 @@ def test_each_container_reads_its_own_requests(place):
     uses = {name: [{"name": "gpu", "request": name}] for name in ("first", "second")}
     environ = place(*pod_with_claim(requests, **uses, both=[{"name": "gpu"}], proxy=[]))
     for name, size_gib in {"first": 20, "second": 7, "both": 27}.items():
-        assert allocated_bytes(environ | {"CONTAINER_NAME": name}) == size_gib * GIB
-    assert "container proxy has no GPU" in refusal(environ | {"CONTAINER_NAME": "proxy"})
-    for unclear in ({}, {"CONTAINER_NAME": "third"}):
-        assert "set CONTAINER_NAME to one of first, second, both" in refusal(environ | unclear)
+        assert allocated_bytes(environ | {"GPULEDGER_CONTAINER": name}) == size_gib * GIB
+    assert "container proxy has no GPU" in refusal(environ | {"GPULEDGER_CONTAINER": "proxy"})
+    for unclear in ({}, {"GPULEDGER_CONTAINER": "third"}):
+        assert "set GPULEDGER_CONTAINER to one of first, second, both" in refusal(environ | unclear)
 
 
 @pytest.mark.parametrize("gpu_count", [1, 2])

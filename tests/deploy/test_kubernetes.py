@@ -44,7 +44,7 @@ EVERYTHING = {
     "extraEnv": [{"name": "GPULEDGER_TURN_TIMEOUT", "value": "45m"}],
     "extraVolumes": [{"name": "driver", "hostPath": {"path": "/srv/driver"}}],
     "extraVolumeMounts": [{"name": "driver", "mountPath": "/opt/driver", "readOnly": True}],
-    "policy": {"enabled": True},
+    "policy": {"enabled": True, "defaultPodSecurity": "baseline"},
     "monitoring": {"enabled": True, "interval": "30s", "labels": {"release": "metrics"}},
 }
 BARE = IMAGE | dict.fromkeys(["affinity", "podSecurityContext", "securityContext", "tolerations"])

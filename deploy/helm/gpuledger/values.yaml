@@ -8,8 +8,9 @@ imagePullSecrets: []
 
 # The runtime class that brings NVML into the pod. Use "" if the default runtime does that.
 runtimeClassName: nvidia
-# Whether an install reads the cluster's runtime classes and nodes. It then stops if the runtime class
-# is missing, and finds pauseLabel. Turn it off if you may not read those, or if they come later.
+# Whether an install reads the cluster's runtime classes and nodes, and its namespace's pods. It then
+# stops if the runtime class is missing, and finds pauseLabel. Turn it off if you may not read those,
+# or if they come later.
 inspectCluster: true
 # Without it, turns and admission work, but no process is named and every verdict is unknown.
 hostPID: true
@@ -96,6 +97,9 @@ policy:
   # Put the wrapper in front of every pod that is labelled gpuledger/wrap: "true".
   # Needs Kubernetes 1.36, or 1.34 with MutatingAdmissionPolicy turned on.
   enabled: false
+  # The Pod Security level that the cluster enforces in a namespace with no label, such as baseline on
+  # Talos. The policy cannot read it, and leaves pods alone where their hostPath would be refused.
+  defaultPodSecurity: privileged
 
 monitoring:
   # Needs the Prometheus Operator. The three parts below can then be turned off one by one.

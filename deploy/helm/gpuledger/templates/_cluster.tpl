@@ -14,15 +14,25 @@
 {{- end -}}
 {{- end }}
 
-{{/* `auto` takes a label only if the operator keeps it on all its nodes, so that none loses its daemon. */}}
+{{/*
+`auto` takes a label only if it is on all the operator's nodes, and on every node that has a daemon
+now, so that none loses its daemon.
+*/}}
 {{- define "gpuledger.pauseLabel" -}}
 {{- if ne (toString .Values.pauseLabel) "auto" -}}
 {{- .Values.pauseLabel | default "" -}}
 {{- else if .Values.inspectCluster -}}
+{{- $running := dict -}}
+{{- range (lookup "v1" "Pod" .Release.Namespace "").items -}}
+{{- if eq (dig "metadata" "labels" "app.kubernetes.io/name" "" .) "gpuledger" -}}
+{{- $_ := set $running (dig "spec" "nodeName" "" .) true -}}
+{{- end -}}
+{{- end -}}
 {{- $nodes := list -}}
 {{- range (lookup "v1" "Node" "" "").items -}}
-{{- if eq (dig "metadata" "labels" "nvidia.com/gpu.present" "" .) "true" -}}
-{{- $nodes = append $nodes .metadata.labels -}}
+{{- $labels := .metadata.labels | default dict -}}
+{{- if or (eq (get $labels "nvidia.com/gpu.present") "true") (hasKey $running .metadata.name) -}}
+{{- $nodes = append $nodes $labels -}}
 {{- end -}}
 {{- end -}}
 {{- $usable := list "nvidia.com/gpu.deploy.client" "nvidia.com/gpu.deploy.dcgm-exporter" -}}

@@ -13,7 +13,8 @@ They follow `pod`: a Pod, or a workload's pod template.
         ? c.name == variables.annotations['gpuledger/container']
         : size(variables.pod.spec.containers) == 1
           || size(c.?resources.?claims.orValue([])) > 0
-          || c.?resources.?limits.orValue({}).exists(name, name.startsWith('nvidia.com/')))
+          || c.?resources.?limits.orValue({}).exists(name,
+            name.startsWith('nvidia.com/') && string(c.resources.limits[name]) != '0'))
 - name: engine
   expression: variables.candidates[0]
 - name: isWrapped
@@ -22,7 +23,10 @@ They follow `pod`: a Pod, or a workload's pod template.
       (c.?command.orValue([]) + c.?args.orValue([])).join(' ').matches('gpuledger([.]pyz)?\\s+run\\s'))
 - name: security
   expression: >-
-    namespaceObject.metadata.?labels[?'pod-security.kubernetes.io/enforce'].orValue('privileged')
+    namespaceObject.metadata.?labels[?'pod-security.kubernetes.io/enforce']
+      .orValue('{{ .Values.policy.defaultPodSecurity | default "privileged" }}')
+- name: options
+  expression: string(variables.annotations[?'gpuledger/options'].orValue('')).findAll('\\S+')
 # Why it cannot be wrapped, with the fix. Empty if it can.
 - name: obstacle
   expression: >-
@@ -34,11 +38,15 @@ They follow `pod`: a Pod, or a workload's pod template.
     : variables.engine.?image.orValue('').matches(
         'ollama/ollama|/text-embeddings-inference|/llama[.]cpp:(server|light)')
       ? 'its image has no Python, which the wrapper needs: use an image with python3'
+    : variables.pod.spec.?os.?name.orValue('') == 'windows'
+      ? 'it is for Windows, and the wrapper runs only on Linux: remove the label'
     : variables.security != 'privileged'
       ? 'its namespace enforces the Pod Security level ' + variables.security
         + ', which forbids the hostPath: label it pod-security.kubernetes.io/enforce=privileged'
     : variables.pod.spec.?volumes.orValue([]).exists(v, v.name in ['gpuledger', 'gpuledger-launcher'])
       || variables.engine.?volumeMounts.orValue([]).exists(m, m.mountPath.startsWith('/run/gpuledger'))
       ? 'it has its own volume named gpuledger, or a mount at /run/gpuledger: remove that'
+    : variables.options.exists(word, word.matches('^--$|(^|=)[\'"]'))
+      ? 'the annotation gpuledger/options has a -- or quotes, which would stop the wrapper: remove them'
     : ''
 {{- end }}

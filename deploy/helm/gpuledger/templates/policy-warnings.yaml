@@ -35,9 +35,12 @@ spec:
         gpuledger reads only the annotations gpuledger/options and gpuledger/container: correct the other
     - expression: >-
         variables.obstacle != '' && !variables.isWrapped
-          || variables.candidates.all(c, !has(c.livenessProbe) || has(c.startupProbe))
+          || variables.candidates.all(c, has(c.startupProbe)
+            ? c.startupProbe.?initialDelaySeconds.orValue(0)
+              + c.startupProbe.periodSeconds * c.startupProbe.failureThreshold >= 300
+            : !variables.isWrapped || !has(c.livenessProbe))
       message: >-
-        its livenessProbe can kill it while it waits for its turn: add a startupProbe that allows for the queue
+        a probe can kill it while it waits for its turn: give it a startupProbe of well over 5 minutes
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding

@@ -38,7 +38,7 @@ spec:
         ['python3', '/run/gpuledger.pyz', 'run', '--name=' + variables.name.find('.{1,128}'),
           '--wait=2m', '--connect-timeout=2m']
         + (variables.keepsRoom ? ['--keep-room=5m'] : [])
-        + string(variables.annotations[?'gpuledger/options'].orValue('')).findAll('\\S+')
+        + variables.options
         + ['--']
     - name: path
       expression: >-
@@ -47,7 +47,8 @@ spec:
   mutations:
     - patchType: JSONPatch
       jsonPatch:
-        # In order: the lists that the pod lacks, the command, the group, the variables and the mounts.
+        # In order: the lists that the pod lacks, the command, the group, the variables, the mounts
+        # and a start-up probe, without which a liveness probe would kill the container as it waits.
         # The launcher is mounted as a file too. On a new node, the kubelet then holds the pod back
         # until the daemon has published it.
         expression: >-
@@ -66,7 +67,7 @@ spec:
             + [
               {'name': dyn('POD_NAME'), 'valueFrom': dyn({'fieldRef': {'fieldPath': 'metadata.name'}})},
               {'name': dyn('POD_NAMESPACE'), 'value': dyn(request.namespace)},
-              {'name': dyn('CONTAINER_NAME'), 'value': dyn(variables.engine.name)}
+              {'name': dyn('GPULEDGER_CONTAINER'), 'value': dyn(variables.engine.name)}
             ].filter(new, !variables.engine.?env.orValue([]).exists(old, old.name == new.name))
               .map(new, JSONPatch{op: 'add', path: variables.path + '/env/-', value: new})
             + [
@@ -79,6 +80,11 @@ spec:
               JSONPatch{op: 'add', path: variables.path + '/volumeMounts/-', value: Object.spec.containers.volumeMounts{
                 name: 'gpuledger-launcher', mountPath: '/run/gpuledger.pyz', readOnly: true}}
             ]
+            + (!has(variables.engine.livenessProbe) || has(variables.engine.startupProbe) ? [] : [
+              JSONPatch{op: 'copy', from: variables.path + '/livenessProbe', path: variables.path + '/startupProbe'},
+              JSONPatch{op: 'add', path: variables.path + '/startupProbe/periodSeconds', value: 10},
+              JSONPatch{op: 'add', path: variables.path + '/startupProbe/failureThreshold', value: 360}
+            ])
 ---
 apiVersion: admissionregistration.k8s.io/{{ $version }}
 kind: MutatingAdmissionPolicyBinding
