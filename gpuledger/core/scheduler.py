@@ -72,8 +72,9 @@ class Ahead:
         return _higher(self._first, lease, uuids)
 
     def note_room_held_against(self, lease: LeaseEntry) -> None:
-        found = _higher(self._first_short, lease, lease.gpus)
-        lease.asked.room_held_by = {uuid: other.name for uuid, other in found.items()}
+        if self._first_short or lease.asked.room_held_by:  # seldom, and this runs for every waiter
+            found = _higher(self._first_short, lease, lease.gpus)
+            lease.asked.room_held_by = {uuid: other.name for uuid, other in found.items()}
 
 
 def _higher(

@@ -1,6 +1,7 @@
 """`--keep-room`, `--priority` and `--gpus auto`, with real wrappers and model engines."""
 
 import json
+import re
 import signal
 import sys
 
@@ -81,7 +82,7 @@ def test_a_higher_priority_starts_first_and_the_other_is_told(bench):
     low = bench.gated("low", "--claim", "1GiB", "--priority", "-1")
     low.sees("waiting for first")
     high = bench.gated("high", "--claim", "1GiB", "--priority", "5")
-    low.sees("behind high.*priority of 5")
+    until(lambda: re.search("behind high.*priority of 5", bench.lease("low")["reason"]))
     bench.open("first")
     high.sees("started")
     assert low.out == ""
