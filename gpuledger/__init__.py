@@ -1,6 +1,6 @@
 """A ledger for GPU memory that inference engines share."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["DaemonUnavailable", "Lease", "LedgerError", "Refused", "Turn", "lease"]
 
 # Every command imports this package, so it imports nothing itself: not even `typing`.

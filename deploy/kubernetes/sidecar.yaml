@@ -24,7 +24,7 @@ spec:
         supplementalGroups: [10127]  # the socket's group
       initContainers:
         - name: gpuledger
-          image: registry.example/gpuledger:0.1.0  # yours, built from deploy/Dockerfile
+          image: registry.example/gpuledger:0.2.0  # yours, built from deploy/Dockerfile
           restartPolicy: Always
           env:
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
