@@ -10,6 +10,7 @@ from gpuledger.text import plain
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"
+ALL = "all"  # in place of a list of GPUs
 _PCI = "PCI_BUS_ID"
 _MAX_RANKS = 1 << 16
 _INDEX = re.compile(r"\+?([0-9]{1,9})")
@@ -63,6 +64,8 @@ def visible_devices(devices: Sequence[Device], environ: Mapping[str, str]) -> li
 
 def select_devices(devices: Sequence[Device], text: str) -> tuple[list[Device], dict[str, str]]:
     """The GPUs that `--gpus` names, and the variables that show a child exactly those."""
+    if text == ALL:
+        text = ",".join(device.uuid for device in devices) or text
     chosen: list[Device] = []
     for entry in (entry.strip() for entry in text.split(",")):
         fitting = find_devices(devices, entry)
@@ -86,7 +89,7 @@ def select_devices(devices: Sequence[Device], text: str) -> tuple[list[Device], 
 def named_gpus(gpus: Sequence[Gpu], text: str | None) -> list[Gpu]:
     """The ledger's GPUs for a list of indices and UUIDs, for `all`, or else the only one."""
     devices = devices_of(gpus)
-    if gpus and (text == "all" or (text is None and len(gpus) == 1)):
+    if gpus and (text == ALL or (text is None and len(gpus) == 1)):
         return list(gpus)
     if text is None:
         raise CommandError(f"say which GPUs it is on, with --gpus; {_choices(list(devices))}")

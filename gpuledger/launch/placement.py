@@ -13,7 +13,7 @@ from gpuledger.errors import CommandError
 from gpuledger.gpus import selection
 from gpuledger.gpus.model import Device, Gpu, GpuMemory, of_one_model
 from gpuledger.gpus.nvidia.discovery import LocalGpus
-from gpuledger.gpus.selection import ORDER, VISIBLE, devices_of, visible_devices
+from gpuledger.gpus.selection import ALL, ORDER, VISIBLE, devices_of, visible_devices
 from gpuledger.launch.options import AUTO, Options
 
 
@@ -53,8 +53,7 @@ def place(
     choice = named or command.environ.get(VISIBLE, "")
     found = _listing(choice, local, status)
     if isinstance(found, str):
-        variables = selection.showing(named) if named else {}
-        return Placement(environ | variables, command.given(variables), unreadable=found)
+        return _unlisted(environ, command, named, found)
     known = devices_of(found)
     known = {device: known[device] for device in command.shown(list(known))}
     # The ledger knows a MIG instance by its first compute instance, which a container may not see.
@@ -68,7 +67,7 @@ def place(
         for device, gpu in known.items()
     }
     pool: list[Device] = []
-    variables = {}
+    variables: dict[str, str] = {}
     if named:
         visible, variables = selection.select_devices(list(known), named)
         if _are_uuids(named) and isinstance(local, str) and not _is_simulated(status):
@@ -103,6 +102,16 @@ def place(
         return placement
     pin = partial(place, options, given, local, status, read)
     return placement._replace(pool=[entries[device] for device in pool], pin=pin)
+
+
+def _unlisted(environ: dict[str, str], command: Command, named: str | None, why: str) -> Placement:
+    """With no list to check it against, the value of `--gpus` goes to CUDA as it is."""
+    if named == ALL:  # CUDA would read that word as no GPU
+        return Placement(
+            {k: v for k, v in environ.items() if k != VISIBLE}, command, unreadable=why
+        )
+    variables = selection.showing(named) if named else {}
+    return Placement(environ | variables, command.given(variables), unreadable=why)
 
 
 def _are_uuids(choice: str) -> bool:

@@ -54,3 +54,11 @@ def test_a_uuid_in_the_daemons_list_is_matched_in_either_case(bench):
     lost.wait()
     assert "is not a GPU here" not in lost.err
     assert json.loads(lost.out)["gpus"] == []
+
+
+def test_gpus_all_hides_no_gpu_when_none_can_be_listed(bench):
+    env = NO_NVML | {"CUDA_VISIBLE_DEVICES": "1"}
+    job = bench.alone(
+        "--gpus", "all", "--", "sh", "-c", "echo ${CUDA_VISIBLE_DEVICES-unset}", env=env
+    )
+    assert (job.wait(), job.out) == (0, "unset\n"), job.err

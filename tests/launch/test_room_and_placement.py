@@ -184,3 +184,10 @@ def test_python_takes_auto_a_priority_and_labels_and_wakes_with_no_size(bench):
     env = {"CUDA_VISIBLE_DEVICES": ",".join(bench.gpus)}
     bench.spawn(sys.executable, "-c", program, env=env).says(f"{bench.gpus[1]} 20")
     assert bench.lease("job", priority=3, labels={"a": "b"})["asleep"] is False
+
+
+def test_gpus_all_claims_and_shows_every_gpu(bench):
+    bench.cards(32 * GIB, 32 * GIB).serve()
+    shows = python("print(*map(os.getenv, sys.argv[1:]))", "CUDA_VISIBLE_DEVICES", "GPULEDGER_GPUS")
+    job = bench.run("--gpus", "all", "--", *shows, env={"CUDA_VISIBLE_DEVICES": "1"})
+    assert (job.wait(), job.out) == (0, f"0,1 {','.join(bench.gpus)}\n"), job.err
