@@ -79,11 +79,22 @@ class Client:
                     yield kind, value
 
     def create(
-        self, name: str, gpus: Sequence[str], *, key: str | None = None, **fields: Any
+        self,
+        name: str,
+        gpus: Sequence[str],
+        *,
+        key: str | None = None,
+        replaces: tuple[str, str] | None = None,
+        **fields: Any,
     ) -> NewLease:
-        """Ask for a lease. Pass the same `key` to ask again after DaemonUnavailable."""
+        """Ask for a lease. Pass the same `key` to ask again after DaemonUnavailable.
+
+        `replaces` is the id and token of a lease that has ended, for the new one to have.
+        """
         body = {"name": name, "gpus": list(gpus), **fields}
-        return self._call(NewLease, "POST", "/v1/leases", body=body, key=key or new_key())
+        lease_id, token = replaces or (None, None)
+        path = f"/v1/leases?{urlencode(_given({'replaces': lease_id}))}".rstrip("?")
+        return self._call(NewLease, "POST", path, token, body, key or new_key())
 
     def get(self, lease_id: str, *, wait_seconds: float = 0) -> LeaseState:
         path = _path(lease_id, f"?wait={wait_seconds:.3f}")

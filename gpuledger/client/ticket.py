@@ -32,6 +32,7 @@ class LeaseFields(TypedDict, total=False):
     gpu_count: int | None
     placement: str | None
     full_bytes: dict[str, int] | None
+    replaces: tuple[str, str]  # an id and its token, which go outside the body
 
 
 class ExitFields(TypedDict, total=False):
@@ -41,6 +42,7 @@ class ExitFields(TypedDict, total=False):
     status: int | None
     signal: int | None
     failure: str | None
+    seconds_ago: float
 
 
 def is_first_release(status: Status) -> bool:
@@ -125,14 +127,18 @@ class Ticket:
             self._renewed_at = self.clock()
         return None if self.is_lost else lease
 
+    def report_exit(self, fields: ExitFields) -> Flow[None]:
+        if lease_id := self.id:
+            with contextlib.suppress(ApiError):  # a 0.1.0 daemon has no such call
+                yield from call(lambda api: api.report_exit(lease_id, self.token, **fields))
+
     def release(self, *, freed: bool) -> Flow[None]:
         """Give the lease up. If the reply to the request was lost, the key finds the lease."""
         with contextlib.suppress(ApiError, CannotServe):  # a rejected release is not retried
             if not self.is_lost:
                 lease_id = self.id or (yield from self.send())["id"]
-                if fields := self.exit:
-                    with contextlib.suppress(ApiError):  # a 0.1.0 daemon has no such call
-                        yield from call(lambda api: api.report_exit(lease_id, self.token, **fields))
+                if self.exit:
+                    yield from self.report_exit(self.exit)
                 keep = self.keeps_room or not self.fields.get("keep_room_seconds")
                 self.lease = yield from call(
                     lambda api: api.release(lease_id, self.token, freed=freed, keep_room=keep)

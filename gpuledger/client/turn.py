@@ -33,7 +33,7 @@ class LaterTurn:
         self._claim_bytes: int | None = None
         self._raise_to_bytes: int | None = None
         self._before: LeaseState | None = None  # the lease as it was, while a request may be open
-        self._number: int | None = None  # the turn's, once the daemon has acknowledged it
+        self.number: int | None = None  # the turn's, once the daemon has acknowledged it
 
     def take(self) -> Flow[LeaseState]:
         """Wait for the turn, and return the lease as granted."""
@@ -49,7 +49,7 @@ class LaterTurn:
                 if error.code != "wrong_state":  # which means that another caller came first
                     raise
                 continue
-            if self._number != before["turn"] + 1:
+            if self.number != before["turn"] + 1:
                 # A whole turn has passed since the lease was read, so its claim may have changed.
                 yield from self._waiter.retry(self._pass_on)
                 continue
@@ -58,7 +58,7 @@ class LaterTurn:
                 self._waiter.report_queued(lease)
             # Read it again: the grant is old if this process was stopped as the reply came.
             lease = yield from self._waiter.in_queue(self._read)
-            if (lease["turn"], lease["state"]) == (self._number, "starting"):
+            if (lease["turn"], lease["state"]) == (self.number, "starting"):
                 return lease
             if lease["turn"] == before["turn"] or lease["state"] in OVER:
                 self._before = None
@@ -74,10 +74,10 @@ class LaterTurn:
         """Take the request back, and the raise of the claim if it has been granted meanwhile."""
         if (before := self._before) is None:
             return None
-        if self._number is None:
+        if self.number is None:
             yield from self._ask()  # the request may have arrived, and its key finds it
         lease = yield from self._pass_on()
-        if (self._raise_to_bytes is None and not self._wake) or lease["turn"] != self._number:
+        if (self._raise_to_bytes is None and not self._wake) or lease["turn"] != self.number:
             return lease
         largest_claims = (max(x["claimed_bytes"].values()) for x in (before, lease))
         return (yield from self._ready(min(largest_claims)))
@@ -107,7 +107,7 @@ class LaterTurn:
             claim_bytes = self._size.on(min(capacities))
         raises = claim_bytes is not None and claim_bytes > min(before["claimed_bytes"].values())
         self._claim_bytes, self._raise_to_bytes = claim_bytes, claim_bytes if raises else None
-        self._key, self._before, self._number = new_key(), before, None
+        self._key, self._before, self.number = new_key(), before, None
 
     def _ask(self) -> Flow[LeaseState]:
         lease = yield from call(
@@ -121,9 +121,9 @@ class LaterTurn:
                 key=self._key,
             )
         )
-        self._number = _open_turn(lease)
-        if self._number is None and self._before:  # a repeat of a request that has had its answer
-            self._number = self._before["turn"] + 1
+        self.number = _open_turn(lease)
+        if self.number is None and self._before:  # a repeat of a request that has had its answer
+            self.number = self._before["turn"] + 1
         return lease
 
     def _read(self, wait_seconds: float = 0) -> Flow[LeaseState]:
@@ -135,7 +135,7 @@ class LaterTurn:
     def _ready(
         self, claim_bytes: int | None, hand_to: str | None = None, kv_cache_bytes: int | None = None
     ) -> Flow[LeaseState]:
-        lease_id, token, number = self._id, self._token, self._number
+        lease_id, token, number = self._id, self._token, self.number
         return call(
             lambda api: api.ready(
                 lease_id,
@@ -150,7 +150,7 @@ class LaterTurn:
     def _pass_on(self) -> Flow[LeaseState]:
         """Give up this turn and no other: it may have run out, and a later one be under way."""
         lease = yield from self._read()
-        if _open_turn(lease) == self._number:
+        if _open_turn(lease) == self.number:
             return (yield from call(lambda api: api.release_turn(self._id, self._token)))
         return lease
 

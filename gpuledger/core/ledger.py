@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from gpuledger.api.codes import Code, ExitOutcome
 from gpuledger.core import exits, placement, races, reserving, scheduler, transitions
-from gpuledger.core.effects import Effect, Found, Rejected, TurnEnded
+from gpuledger.core.effects import Effect, Forgotten, Found, Rejected, TurnEnded
 from gpuledger.core.findings.board import Board
 from gpuledger.core.findings.conditions import current_conditions
 from gpuledger.core.lease import ByPidfd, ByTtl, Claim, LeaseEntry, Phase, Reason, Request, Want
@@ -115,8 +115,17 @@ class Ledger(LeaseTable):
     join = transitions.join
     renew = transitions.renew
     report_exit = transitions.report_exit
+    record_exit = transitions.record_exit
     report_start = transitions.report_start
     reserve = reserving.reserve
+
+    def vacate_id(self, lease: LeaseEntry, spare_id: str) -> str:
+        """File a finished lease under `spare_id`, and return its own id for its replacement."""
+        lease_id, lease.id = lease.id, spare_id
+        del self.finished[lease_id]
+        self.effects.append(Forgotten(lease_id))
+        self.amend(lease)
+        return lease_id
 
     def recall_full_claims(self, lease: LeaseEntry, by_gpu: dict[str, int]) -> None:
         """Take what an adopted engine claimed before it slept, which a lost store forgot."""

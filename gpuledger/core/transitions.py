@@ -279,6 +279,16 @@ def report_exit(table: LeaseTable, lease: LeaseEntry, report: ExitReport) -> Non
     table.amend(lease)
 
 
+def record_exit(
+    table: LeaseTable, lease: LeaseEntry, report: ExitReport, at: float, now: float
+) -> None:
+    """Record the exit of an engine whose lease goes on, as under a script that restarts it."""
+    _next_phase(lease, Event.REPORT_EXIT)
+    own, lease.exit = lease.exit, report
+    exits.record(table, lease, Drain(at), now)
+    lease.exit = own
+
+
 def report_start(table: LeaseTable, lease: LeaseEntry, key: str, figures: StartFigures) -> None:
     """Keep what a start logged, for the planner. A start that failed has ended by now."""
     if not _started_cleanly(lease):

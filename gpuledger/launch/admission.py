@@ -43,6 +43,7 @@ class Admission:
         self.runner = Runner(driver, self.session)
         self._sibling_locks: nested.Locks | None = None
         self._asked: StartRequest | None = None
+        self._exported = LeaseFields()  # added to each request: see `hold_id`
 
     def _reset(self, make_request: MakeRequest) -> None:
         self._make_request, self._asked = make_request, None
@@ -89,6 +90,12 @@ class Admission:
         self._announce(self._status)
         self.session.begin()
         yield from self.session.poll()
+
+    def hold_id(self) -> None:
+        """Have each later lease take this one's id and token, which the command has been given."""
+        ticket = self.session.ticket
+        if ticket and ticket.id and ticket.token:
+            self._exported = LeaseFields(replaces=(ticket.id, ticket.token))
 
     def can_keep(self, asked: StartRequest) -> bool:
         """Whether the start in progress may go on as this one. Any thread may ask."""
@@ -142,7 +149,7 @@ class Admission:
             raise CannotServe(f"cannot read the GPUs ({asked.placement.unreadable})")
         if is_first_release(status):
             asked = self._asked = asked.pinned()
-        return asked.fields()
+        return asked.fields() | self._exported
 
     def adoption(self, status: Status) -> LeaseFields | None:
         asked = self._asked
@@ -152,9 +159,10 @@ class Admission:
                 asked = self._make_request(status, is_running=True)
         if not asked or not asked.placement.devices:
             return None
+        fields = asked.fields() | self._exported
         if self._budget_bytes is not None and (asked.resizes or not asked.sizing.is_rest):
-            return asked.fields() | {"bytes": self._budget_bytes, "fraction": None}
-        return asked.fields()
+            return fields | {"bytes": self._budget_bytes, "fraction": None}
+        return fields
 
     def go_without(self, error: DaemonUnavailable) -> None:
         if self._options.require_daemon:

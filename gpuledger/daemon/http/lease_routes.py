@@ -26,6 +26,7 @@ async def create(request: web.Request) -> web.Response:
     await service.started.wait()
     key = _idempotency_key(request)
     asked = await body(request, requests.LeaseRequest)
+    replaced = await _replaced(request)
     peer = Peer.of(request)
     entry = Request(
         name=asked.name,
@@ -44,7 +45,10 @@ async def create(request: web.Request) -> web.Response:
         placement=asked.placement,
     )
     with service.change() as now:
-        lease = service.ledger.create(secrets.token_hex(6), entry, asked.want(), now)
+        lease_id = secrets.token_hex(6)
+        if replaced in service.ledger.finished and not service.ledger.repeat_of(entry):
+            lease_id = service.ledger.vacate_id(service.ledger.finished[replaced], lease_id)
+        lease = service.ledger.create(lease_id, entry, asked.want(), now)
         if asked.adopt and asked.full_bytes:
             service.ledger.recall_full_claims(lease, asked.full_bytes)
         service.watch(lease)
@@ -123,12 +127,15 @@ async def renew(request: web.Request) -> web.Response:
 
 
 async def report_exit(request: web.Request) -> web.Response:
-    """Say how the engine ended, before releasing its lease."""
+    """Say how the engine ended: before releasing its lease, or under a lease that goes on."""
     service, (lease, _) = request.app[SERVICE], _authorise(request)
     said = await body(request, requests.ExitRequest)
-    with service.change():
+    with service.change() as now:
         report = ExitReport(said.outcome, said.status, said.signal, said.failure)
-        service.ledger.report_exit(lease, report)
+        if said.seconds_ago is None:
+            service.ledger.report_exit(lease, report)
+        else:
+            service.ledger.record_exit(lease, report, now - said.seconds_ago, now)
     return reply(request, _view(request, lease))
 
 
@@ -186,7 +193,14 @@ _LEASE = "/v1/leases/{id}"
 _queuing = partial(Route, "POST", idempotent=True)
 _guarded = partial(Route, guarded=True)
 ROUTES = (
-    _queuing("/v1/leases", create, NewLease, requests.LeaseRequest, status=201),
+    _queuing(
+        "/v1/leases",
+        create,
+        NewLease,
+        requests.LeaseRequest,
+        query=requests.CreateQuery,
+        status=201,
+    ),
     Route("GET", _LEASE, get, LeaseState, query=requests.WaitQuery),
     _guarded("DELETE", _LEASE, release, LeaseState, query=requests.ReleaseQuery),
     _guarded("POST", f"{_LEASE}/ready", ready, LeaseState, requests.ReadyRequest),
@@ -214,11 +228,8 @@ def _view(request: web.Request, lease: LeaseEntry) -> LeaseState:
 def _authorise(request: web.Request) -> tuple[LeaseEntry, str]:
     """Return the lease, and who is changing it. A wrong token is rejected even from an operator."""
     lease = _find(request)
-    if header := request.headers.get("Authorization"):
-        scheme, _, token = header.partition(" ")
-        given = token.strip().encode(errors="replace")
-        expected = request.app[SERVICE].token(lease).encode()
-        if scheme.lower() == "bearer" and hmac.compare_digest(given, expected):
+    if request.headers.get("Authorization"):
+        if _has_token(request, lease):
             return lease, _HOLDER
         raise Rejected("forbidden", f"that is not the token of {lease.name}")
     if (peer := Peer.of(request)).operator:
@@ -228,6 +239,24 @@ def _authorise(request: web.Request) -> tuple[LeaseEntry, str]:
         f"changing {lease.name} takes its token (Authorization: Bearer TOKEN), or root or the"
         " daemon's user in the daemon's PID namespace",
     )
+
+
+def _has_token(request: web.Request, lease: LeaseEntry) -> bool:
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    given = token.strip().encode(errors="replace")
+    expected = request.app[SERVICE].token(lease).encode()
+    return scheme.lower() == "bearer" and hmac.compare_digest(given, expected)
+
+
+async def _replaced(request: web.Request) -> str | None:
+    """The id that a new lease may have. A drain that needs only a reading is ended first."""
+    service, lease_id = request.app[SERVICE], query(request, requests.CreateQuery).replaces
+    lease = service.ledger.leases.get(lease_id) or service.ledger.finished.get(lease_id)
+    if not (lease and _has_token(request, lease)):
+        return None
+    if lease.state is State.DRAINING:
+        await service.read_afresh(lease.gpus)
+    return lease_id
 
 
 def _idempotency_key(request: web.Request) -> str | None:

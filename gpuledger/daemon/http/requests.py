@@ -126,6 +126,7 @@ class ExitRequest(Strict):
     status: Annotated[int, Meta(ge=0, le=255)] | None = None
     signal: Annotated[int, Meta(ge=1, le=64)] | None = None
     failure: Annotated[str, Meta(pattern=r"^[a-z0-9_]{1,64}$")] | None = None
+    seconds_ago: Seconds | None = None
 
 
 class FiguresRequest(Strict):
@@ -142,6 +143,10 @@ class FiguresRequest(Strict):
 
 class StartsQuery(Strict):
     key: Text = ""
+
+
+class CreateQuery(Struct):  # not strict: 0.1.0 ignored the query
+    replaces: Text = ""
 
 
 class WaitQuery(Strict):

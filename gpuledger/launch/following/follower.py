@@ -4,8 +4,9 @@ The command already has a lease, which was taken before anything was known of it
 engine gets depends on whether that lease is in use, by another engine or by memory on its GPUs.
 
     not in use    The engine takes it over. If its GPUs, size or name differ, or its turn is over,
-                  the lease is released and a new one is asked for. But a restart of an engine
-                  that has served takes a further turn, so that no waiter gets its room.
+                  the lease is released and a new one is asked for, with the same id and token. But
+                  where the claim still stands, a later engine takes a further turn, so that no
+                  waiter gets its room.
     in use        The engine gets a lease of its own, beside the wrapper's.
     in use, and it must cover the engine too
                   The engine starts in the lease's first turn, or else in a further one. That is so
@@ -33,14 +34,16 @@ from gpuledger.api.documents import Status
 from gpuledger.api.errors import LedgerError
 from gpuledger.client.runner import Driver
 from gpuledger.client.ticket import ExitFields
-from gpuledger.client.waiting import OVER, Cancelled, Flow, call
+from gpuledger.client.waiting import Cancelled, Flow, call
 from gpuledger.errors import CommandError, Failure
 from gpuledger.launch import exits, report
 from gpuledger.launch.admission import Admission, MakeRequest
 from gpuledger.launch.demand import StartRequest
 from gpuledger.launch.following.scanner import EngineProcess, EngineScanner
 from gpuledger.launch.following.shared_turn import SharedTurn
+from gpuledger.launch.following.tenancy import Tenancy
 from gpuledger.launch.following.terms import EngineTerms
+from gpuledger.launch.following.unrecorded import UnrecordedExits
 from gpuledger.launch.process import tree
 from gpuledger.launch.process.pause import Pause
 from gpuledger.launch.start import Start, StartGroup, TurnHolder
@@ -90,14 +93,13 @@ class Follower:
         self._threads: dict[_Followed, threading.Thread] = {}
         self._own: set[Admission] = set()  # the leases beside the wrapper's
         self._tenant: _Followed | None = None  # the latest engine to take the wrapper's lease over
-        self._ending = ExitFields(outcome="stopped")  # of what last ran under that lease
+        self._tenancy, self._exits = Tenancy(), UnrecordedExits(admission.session)
         self._known: set[tuple[int, str]] = set()  # `_listed`, as of the latest verdict
-        self._served_key: str | None = None  # the configuration that became ready under that lease
-        self._own_turn = 1  # the number of its latest turn that the wrapper took
         self._is_used_by_script = self.has_stopped_command = False
         self.refusal: Failure | None = None  # of the latest engine
 
     def begin(self) -> None:
+        self._admission.hold_id()
         threading.Thread(target=self._scan, daemon=True).start()
 
     def stop(self) -> None:
@@ -168,13 +170,16 @@ class Follower:
         # The plugin of --exact has the lease's id from its environment too.
         is_pinned = (terms.is_exact or self._is_used_by_script) and is_covered
         if is_pinned and self._script.readiness.is_pending:
+            if not beside:
+                self._tenant, engine.gpus = engine, leased
             return partial(self._leave_to_script, engine, asked, status)
         is_quiet = all(start is self._script for start in self._starts.pending())
         engine.is_early = (is_quiet and not listed <= self._known) or not engine.pause.holds
         # From here on, readiness is the engine's and not the whole command's.
         engine.is_first = not (self._script.has_ended or self._script.end())
         is_in_use = beside or is_pinned or any(gpu in leased for _, gpu in listed)
-        if not (is_in_use or self._is_restart(asked)):
+        stays = is_covered and not engine.is_first and self._has_room_for(asked, status)
+        if not (is_in_use or stays):
             self._tenant = engine
             return partial(self._take_over, engine, status)
         is_fixed = terms.fixes_size or terms.fixes_readiness or is_pinned
@@ -191,14 +196,11 @@ class Follower:
             self._tenant, engine.gpus = engine, leased
         return partial(self._share, engine, status, beside)
 
-    def _is_restart(self, asked: StartRequest) -> bool:
-        lease = self._admission.session.lease
-        is_same = self._served_key == asked.placement.command.config_key
-        return (
-            bool(lease and lease["state"] not in OVER)
-            and is_same
-            and self._admission.can_keep(asked)
-        )
+    def _has_room_for(self, asked: StartRequest, status: Status | None) -> bool:
+        """Never with no daemon: only the wait for a new lease falls back on the start lock."""
+        own = self._admission.session.lease
+        fresh = [x for x in status["leases"] if x["id"] == own["id"]] if status and own else []
+        return any(self._tenancy.has_room_for(asked, lease) for lease in fresh)
 
     # The courses.
 
@@ -207,9 +209,14 @@ class Follower:
     ) -> None:
         self._console.say(*self._terms.unreached(asked), *report.warnings(asked, status))
         engine.pause.end()
+        engine.past_turn.set()
+        self._submit(self._admission, self._exits.record())
         while not self._script.reported.wait(_RENEW_SECONDS) and not engine.process.gone.is_set():
             pass
         self._known = self._listed(self._read_status())
+        engine.process.gone.wait()
+        was_ready = self._script.reported.is_set()
+        self._note_exit(engine, self._describe(engine, self._script, was_ready=was_ready))
 
     def _take_over(self, engine: _Followed, status: Status | None) -> None:
         admission, is_first = self._admission, engine.is_first
@@ -217,14 +224,15 @@ class Follower:
         def request(status: Status | None, *, is_running: bool = False) -> StartRequest:
             return self._terms.request(engine.process, engine.environ, status, is_first=is_first)
 
-        asked, self._served_key, self._own_turn = request(status), None, 1
+        asked = request(status)
+        self._tenancy = Tenancy(asked)
         self._console.say(*self._terms.unreached(asked))
         if is_first and admission.can_keep(asked):
             self._await(engine, self._submit(admission, admission.keep(request, status)))
         else:
             if self._starts.main is self._script:
                 self._submit(admission, admission.session.pass_turn())
-            self._submit(admission, admission.release(self._ending, asked))
+            self._submit(admission, admission.release(self._exits.take_last(), asked))
             if not self._admit(engine, admission, request):
                 return
         self._run_main(engine, asked, admission)
@@ -255,6 +263,7 @@ class Follower:
         if engine.is_first:
             self._run_main(engine, asked, self._admission)
             return
+        self._submit(self._admission, self._exits.record())
         turn = SharedTurn(self._driver, self._admission.session, self._console.say)
         with contextlib.closing(turn):
             if engine.is_early:
@@ -265,13 +274,16 @@ class Follower:
                 self._submit(self._admission, self._admission.session.pass_turn())
             if not self._take_turn(engine, turn):
                 return
-            turn.is_watched, turn.is_alone = engine.pause.holds, not beside
+            turn.is_watched = engine.pause.holds
+            turn.is_alone = not beside and self._tenancy.is_for(asked)
             if not turn.is_watched:
                 self._console.say(_EARLY)
             if beside:
-                self._run(engine, self._starts.add(asked, turn, engine.process.family))
+                start = self._starts.add(asked, turn, engine.process.family)
             else:
-                self._ending = self._run(engine, self._replace_main(engine, asked, turn))
+                start = self._replace_main(engine, asked, turn)
+            ending = self._run(engine, start)
+        self._note_exit(engine, ending)
 
     # Their steps.
 
@@ -303,16 +315,17 @@ class Follower:
 
     def _take_turn(self, engine: _Followed, turn: SharedTurn) -> bool:
         """Return False if the lease is in someone else's turn, which may wait for this engine."""
+        tenancy = self._tenancy
         try:
-            self._await(
-                engine,
-                turn.take(lambda: self._is_cancelled(engine) or turn.is_overtaken(self._own_turn)),
+            taken = turn.take(
+                lambda: self._is_cancelled(engine) or turn.is_overtaken(tenancy.own_turn)
             )
+            self._await(engine, taken)
         except Cancelled:
             self._check(engine)
             self._console.say("it starts in a turn that its lease has already")
             return False
-        self._own_turn = max(self._own_turn, turn.number)
+        tenancy.own_turn = max(tenancy.own_turn, turn.number)
         return True
 
     def _refuse(self, engine: _Followed, refusal: Failure) -> None:
@@ -334,9 +347,8 @@ class Follower:
 
     def _run_main(self, engine: _Followed, asked: StartRequest, admission: Admission) -> None:
         start = self._replace_main(engine, asked, admission)
-        self._ending = self._run(engine, start)
-        self._served_key = asked.placement.command.config_key if start.reported.is_set() else None
-        engine.past_turn.set()
+        self._note_exit(engine, self._run(engine, start))
+        self._tenancy.has_served = start.reported.is_set()
         engine.past_exit.set()
         self._closed.wait(_EXIT_SECONDS)
         with self._deciding:
@@ -360,8 +372,18 @@ class Follower:
         was_ready = start.end(_GOODBYE_SECONDS)
         if self._closed.is_set() and start is self._starts.main:
             raise Cancelled  # the wrapper has the command's status to report
+        return self._describe(engine, start, was_ready=was_ready)
+
+    def _describe(self, engine: _Followed, start: Start, *, was_ready: bool) -> ExitFields:
         stopped = engine.is_stopping or self._closed.is_set()
         return exits.describe_hidden(start.readiness.excerpt, was_ready=was_ready, stopped=stopped)
+
+    def _note_exit(self, engine: _Followed, ending: ExitFields) -> None:
+        """The tenant's exit may yet be the lease's own end, so only its successor records it."""
+        self._exits.add(ending)
+        engine.past_turn.set()
+        if engine is not self._tenant and not self._closed.wait(_EXIT_SECONDS):
+            self._submit(self._admission, self._exits.record())
 
     def _stop_engine(self, engine: _Followed) -> None:
         tree.stop(engine.process.family, _STOP_SECONDS)

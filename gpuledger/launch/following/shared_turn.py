@@ -11,7 +11,7 @@ from gpuledger.client.session import Session
 from gpuledger.client.turn import LaterTurn
 from gpuledger.client.waiting import ABSENCE_SECONDS, Cancelled, Flow
 
-_NOTICE_SECONDS = 3  # the wrapper knows of its own grant by then
+_NOTICE_SECONDS = 3  # by then the wrapper knows of a grant to another of its engines
 
 
 class SharedTurn:
@@ -31,8 +31,10 @@ class SharedTurn:
 
     def is_overtaken(self, own_number: int) -> bool:
         """Whether someone else has a turn of the lease. The wrapper's latest was `own_number`."""
-        lease = self.session.lease
+        lease, turn = self.session.lease, self._turn
         if not lease or lease["state"] != "starting" or lease["turn"] <= own_number:
+            return False
+        if turn and lease["turn"] == turn.number:
             return False
         return (lease["turn_seconds"] or 0) > _NOTICE_SECONDS
 

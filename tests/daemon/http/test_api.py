@@ -207,3 +207,17 @@ def test_the_spec_keeps_the_names_of_its_schemas(host):
         Refusal Room Sample Severity Status Tenant TenantUse TurnRequest
     """
     assert set(released.split()) <= schemas.keys()
+
+
+def test_only_its_token_passes_on_the_id_of_a_lease_and_only_once_it_has_ended(host):
+    def create(replaces, key=None):
+        return host.client.create("new", host.gpus, bytes=GIB, key=key, replaces=replaces)
+
+    old = host.client.create("old", host.gpus, bytes=GIB)
+    held = old["id"], old["token"]
+    assert create(held)["id"] != old["id"]
+    host.client.release(*held, freed=True)
+    assert create((old["id"], "wrong"))["id"] != old["id"]
+    first, repeat = create(held, "key"), create(held, "key")
+    assert (first["id"], first["token"]) == (repeat["id"], repeat["token"]) == held
+    assert host.client.get(old["id"])["name"] == "new"

@@ -4,10 +4,13 @@ import os
 import re
 import signal
 import sys
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from gpuledger.client.runner import Driver
+from gpuledger.launch.following.shared_turn import SharedTurn
 from gpuledger.units import GIB
 from tests.harness import GPULEDGER, needs_root, until
 from tests.launch import stand_ins
@@ -114,3 +117,91 @@ def test_a_supervisor_that_is_up_outlives_a_refusal_and_keeps_its_status(bench):
     bench.open("go")
     assert (job.wait(), job.out) == (0, "up\ncarried on\n")
     assert "no room for big" in job.err
+
+
+def test_a_helper_file_can_use_the_variables_after_the_lease_is_replaced(bench):
+    bench.serve()
+    helper, script = bench.folder / "helper.sh", bench.folder / "start.sh"
+    helper.write_text(
+        f'{wait_for(bench, "go")}; {GPULEDGER} turn "$GPULEDGER_LEASE" --claim 9GiB -- true\n'
+        "echo gave $?\n"
+    )
+    script.write_text(f"sh {helper} &\n{engine('a')}\n{engine('b')}\n")
+    job = bench.run("--", "sh", script)
+    job.sees(SOLO)
+    os.kill(engine_pid(job), signal.SIGTERM)
+    until(lambda: len(re.findall(SOLO, job.err)) == 2)
+    bench.open("go")
+    assert job.sees(r"gave (\d+)")[1] == "0", job.err
+    claims = [(x["name"], x["claimed_bytes"]) for x in bench.ledger()]
+    assert claims == [("b", {bench.gpus[0]: 9 * GIB})]
+
+
+def test_the_size_that_was_given_is_kept_from_one_model_to_the_next(bench):
+    bench.serve()
+    script = f"{engine('a', share=0.5)}; {engine('b')}"
+    job = bench.run("--claim", "20GiB", "--wait", "0", "--", "sh", "-c", script)
+    job.sees("ready after")
+    bench.gated("waiter", "--claim", "20GiB", "--wait", "5m")
+    bench.lease("waiter", state="queued")
+    os.kill(engine_pid(job), signal.SIGTERM)
+    job.sees(f"{SOLO}|no room")
+    assert bench.lease("waiter")["state"] == "queued"
+
+
+def test_the_restart_of_an_engine_that_slept_claims_its_whole_size_again(bench):
+    bench.serve()
+    job = bench.run("--", "sh", "-c", f"while :; do {engine('chat')}; done")
+    job.sees(SOLO)
+    assert bench.job(GPULEDGER, "turn", "chat", "--claim", "1GiB", "--", "true").wait() == 0
+    os.kill(engine_pid(job), signal.SIGTERM)
+    until(lambda: len(re.findall(SOLO, job.err)) == 2)
+    assert bench.lease("chat", state="running")["claimed_bytes"] == {bench.gpus[0]: 8 * GIB}
+
+
+@pytest.mark.parametrize("use", ["", ": $GPULEDGER_LEASE;"])
+def test_each_exit_under_a_lease_that_stays_is_recorded_once(bench, use):
+    bench.serve()
+    script = f"{use} {engine('a')}; {engine('a', '--sim-weights', '9GiB')}; {engine('a')}"
+    job = bench.run("--name", "a", "--claim", "9GiB", "--", "sh", "-c", script)
+    job.sees(SOLO)
+    os.kill(engine_pid(job), signal.SIGTERM)
+    until(lambda: len(re.findall(SOLO, job.err)) == 2)
+    assert bench.lease("a")["turn"] == 3
+    job.stop()
+
+    def exits():
+        entries = bench.client.history(lease="a", kind="exit")["entries"]
+        return sorted((x["outcome"], x.get("failure"), x["count"]) for x in entries)
+
+    until(lambda: any(outcome == "stopped" for outcome, _, _ in exits()))
+    assert exits() == [("failed", "no_kv_memory", 1), ("stopped", None, 1), ("unknown", None, 1)]
+
+
+def test_a_restart_while_the_daemon_is_away_waits_for_the_start_lock(bench):
+    daemon = bench.serve()
+    job = bench.alone("--", "sh", "-c", f"while :; do {engine('chat')}; done")
+    job.sees(SOLO)
+    daemon.kill()
+    daemon.wait()
+    bench.gated("slow", "--connect-timeout", "0").sees("started")
+    os.kill(engine_pid(job), signal.SIGTERM)
+    job.sees("waiting for another start|WITHOUT a turn")
+    assert is_paused(engine_pid(job, 2))
+    bench.open("slow")
+    until(lambda: job.err.count("ready after") == 2)
+
+
+def test_a_grant_that_is_heard_of_late_is_not_taken_for_the_scripts_turn(bench):
+    bench.serve()
+    lease = bench.client.create("chat", bench.gpus, bytes=GIB)
+    bench.lease("chat", state="starting")
+    bench.client.ready(lease["id"])
+    session = SimpleNamespace(ticket=SimpleNamespace(id=lease["id"], token=lease["token"]))
+    turn = SharedTurn(Driver(bench.client.socket, 10), session, print)
+    turn.take(lambda: False).result()
+    session.lease = bench.client.get(lease["id"]) | {"turn_seconds": 60}
+    assert not turn.is_overtaken(1)
+    session.lease["turn"] += 1
+    assert turn.is_overtaken(1)
+    turn.close()
