@@ -12,7 +12,7 @@ const UNITS = 1000; // the plot's size in SVG units, stretched to fit the page
 const HEIGHT = 168; // pixels
 const NEAR = 8; // pixels from the cursor, within which an event is read out
 const MAX_NEAR_EVENTS = 3;
-const TICK_SECONDS = [10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, DAY, 2 * DAY];
+const TICK_SECONDS = [5, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, DAY, 2 * DAY];
 
 /** Draw the chart, about `width` pixels wide. `cursor` is the time to read out, or null. */
 export function chart(view, width, cursor) {

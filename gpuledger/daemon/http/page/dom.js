@@ -14,9 +14,16 @@ function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(named)) {
     if (value !== "") element.setAttribute(name, value);
   }
-  element.append(...children.flat(Infinity).filter(Boolean));
+  element.append(...children.flat(Infinity).filter(Boolean).map(plain));
   return element;
 }
+
+/** Spell out control and direction characters, with which a name could reverse its sentence. */
+const plain = (child) =>
+  child.replace?.(/[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu, (character) => {
+    const code = character.charCodeAt(0).toString(16);
+    return code.length > 2 ? `\\u${code}` : `\\x${code.padStart(2, "0")}`;
+  }) ?? child;
 
 /** Give `target` these children. Unchanged nodes are kept, so selection and focus survive. */
 export function show(target, ...children) {

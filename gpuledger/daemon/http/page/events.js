@@ -46,9 +46,11 @@ const DETAILS = {
   turn: (entry, uuid) => ({
     states: audited(entry),
     facts: [
+      entry.turn > 1 && `turn ${entry.turn}`,
       `took ${duration(entry.ended_at - entry.started_at)}`,
       figure("claim", entry.claimed_bytes?.[uuid]),
-      figure("KV cache", entry.kv_cache_bytes, 2),
+      // A later turn, such as a sleep, only repeats what the first one reported.
+      entry.turn === 1 && figure("KV cache", entry.kv_cache_bytes, 2),
     ],
     sentence: entry.verdict !== "clean" && entry.message,
   }),

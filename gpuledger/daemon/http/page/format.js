@@ -4,10 +4,16 @@ export const GIB = 2 ** 30;
 export const DAY = 86400;
 const MIB = 2 ** 20;
 
+/** A tie goes to the even digit, as it does in the daemon's sentences. */
+const FIXED = [0, 1, 2].map((decimals) => {
+  const digits = { minimumFractionDigits: decimals, maximumFractionDigits: decimals };
+  return new Intl.NumberFormat("en", { ...digits, roundingMode: "halfEven", useGrouping: false });
+});
+
 export function size(bytes, decimals = 1) {
   if (bytes == null) return "unknown";
-  if (bytes > 0 && bytes < GIB - MIB / 2) return `${Math.max(1, Math.round(bytes / MIB))} MiB`;
-  return `${(bytes / GIB).toFixed(decimals)} GiB`;
+  if (bytes > 0 && bytes < GIB - MIB / 2) return `${FIXED[0].format(Math.max(1, bytes / MIB))} MiB`;
+  return `${FIXED[decimals].format(bytes / GIB)} GiB`;
 }
 
 export function duration(seconds) {

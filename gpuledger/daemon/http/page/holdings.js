@@ -47,11 +47,13 @@ export function holdings(view, choices) {
     const lease = feed.status.leases.find(({ id }) => id === tenant.lease_id);
     // A lease that waits for its first turn, and uses nothing yet, is only in the queue.
     if (lease?.turn === 0 && !tenant.used_bytes) return null;
+    const isOwn = lease?.gpus.includes(gpu.uuid); // its turn and its cache are where it claimed
+    const cache = isOwn && !isAsleep(lease) ? lease.kv_cache_bytes : null;
     const cells = [
       (tenant.estimated ? "about " : "") + size(tenant.used_bytes),
       (lease || tenant.claimed_bytes > 0) && size(tenant.claimed_bytes),
-      lease?.kv_cache_bytes != null && size(lease.kv_cache_bytes, 2),
-      lease && lastTurn(lease),
+      cache != null && size(cache, 2),
+      isOwn && lastTurn(lease),
     ];
     const note = lease ? leaseNote(lease, view) : otherNote(tenant, view);
     return row(layers.of(tenant), isUnnamed(tenant) ? "processes" : tenant.name, note, cells);
@@ -87,8 +89,10 @@ function lastTurn({ state, reason_code, verdict }) {
   return verdict && state !== "draining" && chip(verdict);
 }
 
+const isAsleep = (lease) => lease.asleep && lease.state === "running";
+
 function leaseNote(lease, { gpu, feed }) {
-  const state = lease.asleep && lease.state === "running" ? "asleep" : lease.state;
+  const state = isAsleep(lease) ? "asleep" : lease.state;
   const full = lease.asleep && lease.full_bytes?.[gpu.uuid];
   return dotted(
     state === "running" ? state : chip(state),

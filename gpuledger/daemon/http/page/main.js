@@ -18,7 +18,7 @@ const RANGES = new Map([
   ["24h", DAY],
   ["7d", 7 * DAY],
 ]);
-const MIN_CHART_SECONDS = 30;
+const MIN_CHART_SECONDS = 0.001; // a longer chart would show the time before the history as empty
 const CHART_MARGINS = 100; // pixels of a panel's width
 
 const feed = new Feed();
