@@ -88,7 +88,7 @@ def _in_words(name: str, document: Any, status: Status) -> tuple[str, str] | Non
             what = f"has ended: {why}" if (why := room["ended_because"]) else f"holds {sizes}"
             where = tables.labels(status, list(room["reserved_bytes"]))
             return "reserve", f"{where}: {room['name']} ({room['origin']}) {what}"
-        case "entry" if document["kind"] != "refusal":  # the lease's own line gives the refusal
+        case "entry":
             entry: Entry = document
             where = tables.labels(status, entry["gpus"])
             return entry["kind"], f"{where}: {entries.describe(entry)}"

@@ -69,3 +69,15 @@ def test_it_ends_with_its_reader_though_nothing_happens(bench):
     assert b"connected" in job.stdout.readline()
     job.stdout.close()
     assert (job.wait(60), job.err) == (141, "")
+
+
+def test_a_refused_wake_is_a_refusal(bench):
+    bench.serve()
+    job = listening(bench.job(GPULEDGER, "events"))
+    engine = holder(bench).ask("chat", bench.gpus, bytes=GIB).granted()
+    engine.call("ready")
+    bench.outsider("20GiB")
+    bench.cli("turn", "chat", "--claim", "20GiB", "--wait", "0s", "--", "true")
+    bench.client.reserve("last", bench.gpus, bytes=GIB)
+    job.sees("last .* holds")
+    assert "refusal  GPU 0: no room for chat" in job.out

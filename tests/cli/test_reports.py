@@ -144,10 +144,7 @@ def test_with_no_daemon_a_report_says_so_and_exits_69(make_host, command):
 def test_on_a_short_terminal_top_still_names_its_tenants_and_counts_what_it_leaves_out(busy):
     for n in range(20):
         busy.client.create(f"w{n}", busy.gpus, bytes=GIB)
-    console = Console(width=80, height=18, force_terminal=True, color_system=None)
-    with console.capture() as captured:
-        console.print(screen(busy.client.status(), StatusFilter(), {}, None, console))
-    text = captured.get()
+    text = frame(busy.client.status(), 80, 18)
     assert len(text.splitlines()) <= 18
     assert "A chat 7.0" in text
     assert re.search(r"Queue: \d+ of 21 shown", text)
@@ -268,9 +265,11 @@ def test_a_reservation_is_a_row_and_a_lease_inside_it_counts_once(host):
 def test_status_shows_a_sleeper_and_how_a_waiter_will_be_placed(make_host):
     host = make_host(32 * GIB, 32 * GIB)
     host.serve()
-    engine = running(host, "chat", 8 * GIB, GIB)
+    engine = holder(host).ask("chat", host.gpus[:1], bytes=8 * GIB).granted()
+    engine.take(GIB).call("ready", kv_cache_bytes=6 * GIB)
     running(host, "coder", 8 * GIB, GIB, gpu=1)
     assert "asleep" not in words(host.cli("status"))
+    assert "KV cache 6.00 GiB" in words(host.cli("status", "chat"))
     engine.call("turn", bytes=2 * GIB)
     host.lease("chat", state="starting", turn=2)
     engine.call("ready")
@@ -278,6 +277,7 @@ def test_status_shows_a_sleeper_and_how_a_waiter_will_be_placed(make_host):
     holder(host).ask("batch", host.gpus, **fields)
     text = words(host.cli("status"))
     assert re.search(r"chat asleep 2.00 1.00 \w+ wakes to 8.0 GiB", text)
+    assert "KV cache 6.00 GiB when awake" in words(host.cli("status", "chat"))
     assert re.search(r"1\. batch \(\w+, any 1 of GPU 0, GPU 1, [\d.]+ s, priority 5\)", text)
 
 
@@ -285,7 +285,59 @@ def test_a_finding_whose_cause_has_gone_says_so(host):
     running(host, "chat", 4 * GIB, 3 * GIB)
     outsider = host.outsider("20GiB")
     until(lambda: host.client.status()["findings"])
-    assert "no longer so" not in words(host.cli("status"))
+    assert "clearing" not in words(host.cli("status"))
     outsider.hold("0GiB")
     until(lambda: not any(finding["holds"] for finding in host.client.status()["findings"]))
-    assert "(no longer so)" in words(host.cli("status"))
+    assert "(clearing): at the time, pid" in words(host.cli("status"))
+
+
+def frame(status, width, height):
+    console = Console(width=width, height=height, force_terminal=True, color_system=None)
+    with console.capture() as captured:
+        console.print(screen(status, StatusFilter(), {}, None, console))
+    return captured.get()
+
+
+def test_top_shows_every_gpu_and_the_findings_of_a_large_node_or_counts_them(make_host):
+    host = make_host(*[32 * GIB] * 8)
+    host.serve()
+    names = [f"Qwen/Qwen2.5-{n}B-Instruct" for n in range(8)]
+    for gpu, name in enumerate(names):
+        lease = host.client.create(name, [host.gpus[gpu]], bytes=GIB)
+        host.lease(name, state="starting")
+        if gpu:
+            host.client.ready(lease["id"])
+    host.outsider("31.9GiB", "--gpu", 7)
+    until(lambda: host.client.status()["findings"])
+    status = host.client.status()
+    for width in 60, 80, 200:
+        text = frame(status, width, 24)
+        assert len(text.splitlines()) <= 24
+        assert re.findall(r"^GPU (\d)", text, re.MULTILINE) == list("01234567")
+        assert status["findings"][0]["code"] in text
+    short = frame(status, 80, 10)
+    assert len(short.splitlines()) <= 10
+    assert re.search(r"GPUs: 3 of 8 shown.*Findings: 0 of \d shown", short, re.DOTALL)
+    wide = frame(status, 200, 40)
+    assert all(f"A {name} " in wide for name in names)
+    assert wide.count("(starting)") == 1
+
+
+def test_a_finding_says_which_of_several_gpus_it_is_about(make_host):
+    host = make_host(32 * GIB, 32 * GIB)
+    host.serve()
+    run = "run", "--name", "job", "--gpus", "1", "--claim", "1GiB", "--"
+    host.cli(*run, *python("sys.exit(3)"))
+    until(lambda: host.client.status()["findings"])
+    for command in ["status"], ["status", "job"], ["top"]:
+        assert "engine_failed on GPU 1: job failed" in words(host.cli(*command))
+
+
+def test_repeated_turns_do_not_date_a_change_of_claim_to_the_last(host):
+    engine = running(host, "chat", 8 * GIB, GIB)
+    for number in 2, 3:
+        engine.call("turn", bytes=2 * GIB)
+        host.lease("chat", state="starting", turn=number)
+        engine.call("ready")
+    until(lambda: host.client.history(kind="turn")["entries"][0]["count"] == 2)
+    assert "chat claimed 2.0 GiB in turn 3" in words(host.cli("history", "chat"))

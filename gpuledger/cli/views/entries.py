@@ -42,7 +42,7 @@ def _turn(entry: Entry, lasted: str, previous: Entry | None) -> str:
         with_cache = "" if cache is None else f" with {format_size(cache, 2)} of KV cache"
         return f"{entry['lease']} {ending}{with_cache}" + (f", claiming {claim}" if claim else "")
     change = f"claimed {claim}" if claim else "went on"
-    if previous and previous["turn"] == number - entry["count"]:
+    if previous and entry["count"] == 1 and previous["turn"] == number - 1:
         before, after = (sum((x.get("claimed_bytes") or {}).values()) for x in (previous, entry))
         if claim and _claim(previous) not in (claim, None):
             verb = "raised" if after > before else "lowered"

@@ -34,7 +34,8 @@ def lines(status: Status, wanted: StatusFilter) -> Iterator[str]:
         yield ""
     yield "Findings" if shown["findings"] else "No findings."
     for finding in shown["findings"]:
-        yield from tables.wrapped(f"  {finding['severity']:<8} ", tables.finding_sentence(finding))
+        sentence = tables.finding_sentence(finding, status)
+        yield from tables.wrapped(f"  {finding['severity']:<8} ", sentence)
 
 
 def _table(gpu: GpuState, found: list[Row], width: int) -> Iterator[str]:
@@ -62,7 +63,7 @@ def _about(lease: LeaseState, status: Status) -> Iterator[str]:
     if lease["verdict"]:
         facts["verdict"] = f"{lease['verdict']}: {lease['audit']}"
     if (cache := lease["kv_cache_bytes"]) is not None:
-        facts["KV cache"] = format_size(cache, 2)
+        facts["KV cache"] = format_size(cache, 2) + " when awake" * rows.is_asleep(lease)
         if usual := lease["usual_kv_cache_bytes"]:
             facts["KV cache"] += f", usually {format_size(usual, 2)}"
     holder = f", pid {lease['holder_pid']}" if lease["holder_pid"] else ""

@@ -140,7 +140,7 @@ def _as_many_as_fit(notes: list[str], width: int) -> str:
 def _warnings(node: _Node) -> Iterator[str]:
     found = [finding for finding in node.shown["findings"] if finding["severity"] != "info"]
     for finding in found[:_MOST_WARNINGS]:
-        sentence = f"{node.name}: {tables.finding_sentence(finding)}"
+        sentence = f"{node.name}: {tables.finding_sentence(finding, node.status)}"
         yield from tables.wrapped(f"  {finding['severity']:<8} ", sentence)
     if rest := found[_MOST_WARNINGS:]:
         yield f"{'':<11}{node.name}: {len(rest)} more; give its --url alone to see them"

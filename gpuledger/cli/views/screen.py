@@ -19,7 +19,11 @@ from gpuledger.units import GIB, format_duration
 _COLOURS = ("cyan", "green", "magenta", "blue", "bright_cyan", "bright_green", "bright_magenta")
 _SEVERITIES = {"critical": "bold red", "warning": "yellow"}
 _MOST_LISTED = 12
+_FEW_LISTED = 3
+_SHORT_BAR_WIDTH = 10
 _KEY = "A used  a + claimed, unused  # no lease  ? unattributed  . free  ~ estimate"
+
+_Parts = list[tuple[GpuState, list[Row]]]
 
 
 def screen(
@@ -29,11 +33,10 @@ def screen(
     silent_seconds: float | None,
     console: Console,
 ) -> RenderableType:
-    """Draw a frame that fits the terminal. Tables shrink to a line before any list is cut."""
+    """Draw a frame that fits the terminal. It says how much it leaves out."""
     heading, shown = Group(*_heading(status, silent_seconds)), wanted.apply(status)
     parts = [(gpu, of_gpu(gpu, status)) for gpu in shown["gpus"]]
-    for full, most in [(True, _MOST_LISTED), *((False, n) for n in range(_MOST_LISTED, -1, -1))]:
-        gpus = _gpus(parts, earlier, console.width, full)
+    for gpus, most in _layouts(parts, earlier, console.width):
         frame = Group(heading, *gpus, *_lists(status, shown, most))
         if not console.is_terminal or len(console.render_lines(frame, pad=False)) <= console.height:
             break
@@ -67,8 +70,31 @@ def _heading(status: Status, silent_seconds: float | None) -> Iterator[Text]:
     yield Text(_KEY, "dim")
 
 
+def _layouts(
+    parts: _Parts, earlier: Mapping[str, Sample], width: int
+) -> Iterator[tuple[Sequence[RenderableType], int]]:
+    """Yield ever shorter drawings of the GPUs, each with how many items a list may have."""
+    yield list(_gpus(parts, earlier, width, full=True)), _MOST_LISTED
+    keys = list(_gpus(parts, earlier, width, full=False))
+    yield from ((keys, most) for most in range(_MOST_LISTED, _FEW_LISTED - 1, -1))
+    lines = [_line(gpu, rows, width) for gpu, rows in parts]
+    yield from ((lines, most) for most in range(_MOST_LISTED, -1, -1))
+    for kept in reversed(range(len(lines) - 1)):
+        yield [*lines[:kept], Text(f"GPUs{_shown(kept, len(lines))}")], 0
+
+
+def _line(gpu: GpuState, rows: list[Row], width: int) -> Text:
+    """Draw a whole GPU as one line."""
+    line, marks = Text(no_wrap=True, overflow="ellipsis"), _marks(rows)
+    if gpu["stale"] or gpu["capacity_bytes"] <= 0:
+        return line.append(plain(tables.headline(gpu)), "bold red")
+    line.append(f"{plain(gpu['label'])} ", "bold").append(_bar(rows, marks, gpu, _SHORT_BAR_WIDTH))
+    line.append(f" {tables.gib(gpu['available_bytes']):>6} available ")
+    return line.append(_key(rows, marks, width - len(line)))
+
+
 def _gpus(
-    parts: list[tuple[GpuState, list[Row]]], earlier: Mapping[str, Sample], width: int, full: bool
+    parts: _Parts, earlier: Mapping[str, Sample], width: int, full: bool
 ) -> Iterator[RenderableType]:
     for gpu, rows in parts:
         marks = _marks(rows)
@@ -77,14 +103,18 @@ def _gpus(
         if not gpu["stale"] and gpu["capacity_bytes"] > 0:
             yield _bar(rows, marks, gpu, width - 2)
         if any(row.kind != "free" for row in rows):
-            yield _table(rows, marks, earlier.get(gpu["uuid"])) if full else _key(rows, marks)
+            sample = earlier.get(gpu["uuid"])
+            yield _table(rows, marks, sample) if full else _key(rows, marks, width)
 
 
 def _lists(status: Status, shown: Status, most: int) -> Iterator[RenderableType]:
     waiters = [(Text(place), sentence) for place, sentence in tables.queue(status, shown)]
     yield from _list("Queue", waiters, most)
     findings = [
-        (Text(plain(f["severity"]), _SEVERITIES.get(f["severity"], "")), tables.finding_sentence(f))
+        (
+            Text(plain(f["severity"]), _SEVERITIES.get(f["severity"], "")),
+            tables.finding_sentence(f, status),
+        )
         for f in shown["findings"]
     ]
     yield from _list("Findings", findings, most)
@@ -140,12 +170,14 @@ def _table(rows: list[Row], marks: list[Text], earlier: Sample | None) -> Table:
     return table
 
 
-def _key(rows: list[Row], marks: list[Text]) -> Text:
+def _key(rows: list[Row], marks: list[Text], width: int) -> Text:
     """Draw the table as one line, with each tenant's use and claim."""
     key = Text(no_wrap=True, overflow="ellipsis")
     for row, mark, used in zip(rows, marks, figures(rows), strict=True):
         claim = "" if row.claimed_bytes is None else f"/{tables.gib(row.claimed_bytes)}"
-        key += Text.assemble(" ", mark, f" {tables.clip(row.name, 16)} {used}{claim} ")
+        state = f" ({row.state})" if row.state in ("starting", "draining", "asleep") else ""
+        name = tables.clip(row.name, max(16, width // len(rows) - 16))
+        key += Text.assemble(" ", mark, f" {name} {used}{claim}{state} ")
     return key
 
 
@@ -167,8 +199,12 @@ def _change(row: Row, rows: list[Row], earlier: Sample) -> str:
     return f"{change / GIB:+.2f}" if abs(change) >= GIB / 200 else "="
 
 
+def _shown(count: int, total: int) -> str:
+    return f": {count} of {total} shown; see gpuledger status"
+
+
 def _list(title: str, items: list[tuple[Text, str]], most: int) -> Iterator[RenderableType]:
-    count = f": {most} of {len(items)} shown; see gpuledger status" if len(items) > most else ""
+    count = _shown(most, len(items)) if len(items) > most else ""
     yield Text.assemble("\n", (title, "bold"), count if items else ": none")
     items = items[:most]
     grid = Table.grid(padding=(0, 0, 0, 1), pad_edge=True)

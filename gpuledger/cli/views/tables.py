@@ -99,6 +99,12 @@ def queue(status: Status, shown: Status) -> list[tuple[str, str]]:
     return found
 
 
-def finding_sentence(finding: Finding) -> str:
-    gone = "" if finding.get("holds", True) else " (no longer so)"
-    return f"{finding['code']}{gone}: {finding['message']}"
+def finding_sentence(finding: Finding, status: Status) -> str:
+    """A finding also clears when it stops mattering, so its message may still be true."""
+    title, message = str(finding["code"]), finding["message"]
+    if finding["gpu"] and len(status["gpus"]) > 1:
+        label = labels(status, [finding["gpu"]])
+        title += "" if label in message else f" on {label}"
+    if finding.get("holds", True):
+        return f"{title}: {message}"
+    return f"{title} (clearing): at the time, {message}"
