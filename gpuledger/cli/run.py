@@ -51,7 +51,7 @@ def make_parser() -> Parser:
     )
     sized("--claim", type=size, metavar="SIZE", help="claim this, and leave the command alone")
     add("--min-memory", type=checked(_floor), metavar="SIZE", help="take less, down to this")
-    add("--gpus", type=checked(_gpus), metavar="0,1", help="its GPUs, by index or UUID, or auto")
+    add("--gpus", type=checked(_gpus), metavar="0,1", help="indices or UUIDs, or all, or auto")
     add(
         "--placement",
         choices=[policy.value for policy in PlacementPolicy],

@@ -26,14 +26,13 @@ from functools import partial
 from operator import methodcaller
 from typing import Protocol
 
-from gpuledger import sizing
 from gpuledger.api.documents import LeaseState, Status
 from gpuledger.api.environment import OuterWrapper
 from gpuledger.api.errors import ApiError, CannotServe, DaemonUnavailable, LedgerError
 from gpuledger.client.http import RETRY_SECONDS, new_key
+from gpuledger.client.reminders import Reminders
 from gpuledger.client.ticket import ExitFields, LeaseFields, Ticket, is_first_release, size_covering
 from gpuledger.client.waiting import LONG_POLL_SECONDS, OVER, Flow, Waiter, call, turned_away
-from gpuledger.units import format_duration, format_size
 
 TURN_SECONDS = 30 * 60  # the daemon's default too: a cold compile takes 13 minutes
 REGISTER_SECONDS = 15  # a client that is not stuck registers within a second
@@ -41,8 +40,6 @@ REGISTER_SECONDS = 15  # a client that is not stuck registers within a second
 _STARTING_POLL_SECONDS = 0.25  # a new daemon must hear of this start before it grants another
 _RUNNING_POLL_SECONDS = 2
 _REFUSED_POLL_SECONDS = 30
-_LONG_TURN_SECONDS = 30
-_QUEUE_POLL_SECONDS = 5
 _SHUTDOWN_SECONDS = 10  # an engine that has freed its memory may take this long to exit
 
 
@@ -108,10 +105,10 @@ class Session:
         self._reported: Ticket | None = None  # the ticket for which `ready` was acknowledged
         self.claims: dict[str, int] = {}  # by GPU, to register with: see `note_claim`
         self._full_claims: dict[str, int] | None = None  # to register with too, while it sleeps
-        self._is_stopping = self._was_far_over = False
+        self._is_stopping = False
         self._member_pid: int | None = None
         self._member_of: Ticket | None = None  # the ticket for which the daemon has heard of it
-        self._reminder = 0, 0.0  # a turn's number, and its age at the next look at the queue
+        self._reminders = Reminders(self._owner.warn, self._advice)
         self._drained_at: float | None = None
         self._refusal_code: str | None = None  # why the daemon last refused to register it
 
@@ -377,46 +374,17 @@ class Session:
         yield from self._report_member()
         self.note_claim(lease)
         if lease["state"] == "running" or is_starting:
-            self._warn_if_far_over(lease)
+            self._reminders.check_use(lease)
         if self._phase is _Phase.LOADING and lease["turn"] and not is_starting:
             self._phase = _Phase.TURN_OVER
         elif self._phase is _Phase.TURN_OVER and is_starting:  # an adoption gave it a second turn
             yield from call(lambda api: api.release_turn(lease["id"], ticket.token))
         yield from self._report_ready()
-        yield from self._remind()
+        yield from self._reminders.check_turn(self.lease)
         if self._is_stopping and self._phase is not _Phase.LOADING:
             ticket.exit = {"outcome": "stopped"}
             yield from ticket.release(freed=False)
             self._drained_at = self._clock()
-
-    def _remind(self) -> Flow[None]:
-        """Tell the holder of a long turn who waits for it. Each reminder doubles the interval."""
-        lease = self.lease
-        if not lease or lease["state"] != "starting" or not (seconds := lease["turn_seconds"]):
-            return
-        turn, due_seconds = self._reminder
-        if turn != lease["turn"]:
-            due_seconds = max(_LONG_TURN_SECONDS, 1.5 * (lease["usual_seconds"] or 0))
-        if seconds < due_seconds:
-            return
-        leases = (yield from call(lambda api: api.status()))["leases"]
-        names = [x["name"] for x in leases if (by := x["blocked_by"]) and by["id"] == lease["id"]]
-        self._reminder = lease["turn"], 2 * seconds if names else seconds + _QUEUE_POLL_SECONDS
-        if names:
-            who = f"{names[0]} and {len(names) - 1} more wait" if names[1:] else f"{names[0]} waits"
-            held = f"it has held the turn for {format_duration(seconds)}, and {who} for it"
-            self._owner.warn(f"{held}. {self._advice}" if lease["turn"] == 1 else held)
-
-    def _warn_if_far_over(self, lease: LeaseState) -> None:
-        for uuid, claimed_bytes in lease["claimed_bytes"].items():
-            used_bytes = lease["used_bytes"][uuid] or 0
-            if sizing.is_far_over(claimed_bytes, used_bytes) and not self._was_far_over:
-                self._was_far_over = True
-                self._owner.warn(
-                    f"it uses {format_size(used_bytes)} and claims only"
-                    f" {format_size(claimed_bytes)}. Others are admitted by its claim whenever it"
-                    " uses less: raise the claim, or limit the program"
-                )
 
     def _follow_drain(self, lease: LeaseState | None, since: float) -> None:
         """An engine that outlives its drain has survived the signal, and must register again."""

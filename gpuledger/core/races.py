@@ -174,7 +174,7 @@ def _in_words(card: TrackedGpu, engine: KnownEngine, audit: Audit, lost_bytes: i
     who = f"{engine.name} ({engine.kind}, pid {engine.root.pid})"
     what = f"{who} {_ENDINGS[audit.outcome].format(card.gpu.label)}"
     if audit.verdict is not Verdict.DISTURBED:
-        return f"{what}. Nothing else was seen to move"
+        return f"{what}. Nothing else was seen to move, but its beginning was not watched"
     sentence = f"{what}. Meanwhile {audit.sentence}"
     if lost_bytes is None:
         return sentence

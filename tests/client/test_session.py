@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import gpuledger
 from gpuledger.api.errors import DaemonUnavailable
-from gpuledger.client import Client, session
+from gpuledger.client import Client, reminders, session
 from gpuledger.client.runner import Driver
 from gpuledger.client.socket_lock import SocketLock
 from gpuledger.units import GIB
@@ -37,8 +37,8 @@ def test_an_engine_that_survives_its_drain_registers_again_after_a_lost_reply(no
 
 
 def test_a_program_that_forgets_to_say_ready_is_told_who_waits(node, monkeypatch, caplog):
-    monkeypatch.setattr(session, "_LONG_TURN_SECONDS", 0)
-    monkeypatch.setattr(session, "_QUEUE_POLL_SECONDS", 0)
+    monkeypatch.setattr(reminders, "_LONG_TURN_SECONDS", 0)
+    monkeypatch.setattr(reminders, "_QUEUE_POLL_SECONDS", 0)
     with gpuledger.lease(name="forgetful", memory="1GiB"):
         until(lambda: node.lease("forgetful")["turn_seconds"] > 0.6)
         assert not caplog.text, "the control: nobody waits"
