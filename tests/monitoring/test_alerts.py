@@ -63,7 +63,7 @@ CASES = [
     ("OutsideClaim", "a second GPU", "warning", finding("outside_claim", "warning")),
     ("OutsideClaim", "a stray context", None, finding("outside_claim", "info")),
     ("ReservationNotMade", "it is open", "warning", finding("reservation_not_made", "warning")),
-    ("ReservationNotMade", "another finding", None, finding("over_reservation", "warning")),
+    ("ReservationNotMade", "another finding", None, finding("over_claim", "warning")),
     ("OverReservation", "it is open", "warning", finding("over_reservation", "warning")),
     ("OverReservation", "another finding", None, finding("over_claim", "warning")),
     ("KvCacheShrunk", "by a little", "warning", finding("kv_cache_shrunk", "warning")),
