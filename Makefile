@@ -8,12 +8,13 @@ demo: $(VENV)/.base
 	$(BIN)/gpuledger demo
 
 # Many tests wait for a timer or another process, so more workers than cores pay.
-WORKERS ?= 6
+WORKERS ?= 8
 # With autoloading, every worker would rewrite the asserts in all of schemathesis and hypothesis.
 PYTEST = PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist -p timeout -p hypothesispytest \
 	--numprocesses $(WORKERS) --dist loadgroup
 DEPLOY_TESTS = tests/test_install.py tests/deploy tests/released \
-	$(addprefix tests/monitoring/,test_alerts.py test_dashboards.py test_page.py test_page_events.py)
+	tests/monitoring/test_alerts.py tests/monitoring/test_dashboards.py \
+	$(wildcard tests/monitoring/test_page*.py)
 
 test: $(VENV)/.test
 	$(PYTEST) $(addprefix --ignore=,$(DEPLOY_TESTS) tests/control_plane)

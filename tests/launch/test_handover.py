@@ -137,7 +137,7 @@ def test_a_command_that_outlives_the_drain_of_a_sigterm_is_registered_again(benc
     job.send_signal(signal.SIGTERM)
     job.sees("registered repl")
     lease = bench.lease("repl", state="running")
-    assert lease["id"] != lease_id
+    assert lease["id"] == lease_id  # so the command's GPULEDGER_LEASE is good again
     assert lease["claimed_bytes"] == {bench.gpus[0]: GIB}
 
 
@@ -145,7 +145,7 @@ def test_a_second_start_does_not_ask_until_a_lost_release_is_acknowledged(bench)
     daemon = bench.serve()
     fields = {"name": "big", "gpus": bench.gpus, "bytes": 20 * GIB}
     driver = Driver(bench.socket, 60)
-    owner = types.SimpleNamespace(request=lambda status: fields)
+    owner = types.SimpleNamespace(request=lambda status: fields, warn=print)
     session = Session(owner, driver.waiter(lambda: False, print), SocketLock(driver.client))
     driver.run(session.acquire())
     old_id = session.lease["id"]
