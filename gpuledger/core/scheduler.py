@@ -139,7 +139,9 @@ def decide(
     )
     if not decision and (reason := _behind(lease, cards, ahead.outranking(lease, uuids))):
         has_room = all(fit.claim_bytes is not None for fit in fits)
-        decision = Wait(reason, holds_place=has_room and not _is_held_up(lease, cards, rules, now))
+        # The turn that holds up the higher priority may be on a GPU that was not chosen.
+        is_held_up = len(cards) > 1 and _is_held_up(lease, candidates, rules, now)
+        decision = Wait(reason, holds_place=has_room and not is_held_up)
     if not decision and (short := next((fit for fit in fits if fit.claim_bytes is None), None)):
         awaited = [card for card in candidates if not (card.stale(now) or _is_lost(lease, card))]
         decision = _without_room(lease, short, awaited, rules, now)

@@ -134,6 +134,16 @@ def test_a_waiter_behind_a_higher_priority_gives_up_its_place_on_an_idle_gpu():
     assert states(pair, single) == "queued starting"
 
 
+def test_a_waiter_gives_up_its_place_though_it_has_not_chosen_the_gpu_with_the_slow_turn():
+    rig = Rig(gpus=3, place_seconds=1)
+    rig.ask("slow", 1, "1")
+    rig.ask("high", 1, "01", priority=1)
+    pair, single = rig.ask("pair", 1, "012", gpu_count=2), rig.ask("single", 1, "2")
+    assert states(pair, single) == "queued queued"
+    rig.wait(1.1)
+    assert states(pair, single) == "queued starting"
+
+
 def test_pack_does_not_wait_for_ever_for_an_idle_gpu_that_another_waiter_holds():
     rig = Rig(gpus=3, place_seconds=1)
     rig.running("a", 20, used=1)

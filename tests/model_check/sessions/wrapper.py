@@ -123,6 +123,8 @@ class Wrapper:
     def _acquire(self):
         try:
             yield from self.session.acquire()
+            if self._is_cancelled:  # the real owners look at this again before they start anything
+                raise Cancelled
         except (Refused, Cancelled) as error:
             self.referee.note(self, type(error).__name__.lower())
         else:
