@@ -172,3 +172,15 @@ def test_among_one_holders_leases_a_process_belongs_to_the_newest_granted_before
     new, _ = rig.running("new", 10, used=4, holder=old.request.holder)
     rig.hold(worker, 2)
     assert (rig.used(old), rig.used(new)) == (2, 4)
+
+
+def test_hidden_memory_that_comes_back_as_a_worker_exits_is_not_that_workers():
+    rig = Rig()
+    rig.hidden["0"] = 3 * GIB
+    rig.wait(5)
+    lease, worker = rig.running("a", 10, used=1)
+    rig.hidden["0"] = GIB
+    rig.wait()
+    rig.hidden["0"] = 3 * GIB
+    rig.kill(worker)
+    assert rig.used(lease) == 0

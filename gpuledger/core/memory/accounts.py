@@ -182,11 +182,12 @@ class MemoryAccounts:
         """Book the change since the last list. `starter_id` is a starter that NVML cannot show."""
         self.revision += 1
         least, most = self._unlisted_range(reading)
-        likely = (self.unlisted_bytes or 0) + sum(h.settled_bytes for h in self._vanished())
+        vanished = [holding.settled_bytes for holding in self._vanished()]
+        likely = (self.unlisted_bytes or 0) + sum(vanished)
         unlisted = min(max(least, likely), most)
         change = 0 if self.unlisted_bytes is None else unlisted - self.unlisted_bytes
         self.unlisted_bytes = unlisted
-        if change == -self.last_unassigned_bytes and not self._vanished():
+        if change == -self.last_unassigned_bytes and change not in (*vanished, sum(vanished)):
             self.last_unassigned_bytes = 0  # undone, as when an allocation in flight gets listed
         elif change > 0:
             self.last_unassigned_bytes = self._rise(change, starter_id, now)
