@@ -165,7 +165,8 @@ class Ledger(LeaseTable):
         for card in self.cards.values():
             races.check(self, card, now)
         exits.forget_old(self, now)
-        reserving.expire(self, now)
+        if self._queue_server.has_served:
+            reserving.expire(self, now)
         self.adoptions.open(self.cards, now)
         self._queue_server.serve(now)
         self._review(now)

@@ -10,6 +10,7 @@ class QueueServer:
     def __init__(self, table: LeaseTable) -> None:
         self._table = table
         self._served_revisions: dict[str, int] = {}
+        self.has_served = False  # until then, a restored waiter's reason is out of date
 
     def serve(self, now: float) -> None:
         is_done = False
@@ -17,6 +18,7 @@ class QueueServer:
             revisions = {uuid: card.revision for uuid, card in self._table.cards.items()}
             is_done = self._pass(now)
         self._served_revisions = revisions  # a pass that is cut short has not served everybody
+        self.has_served = True
 
     def _pass(self, now: float) -> bool:
         """Go through the queue. Return False at a grant that frees room for earlier waiters."""

@@ -40,6 +40,14 @@ class Rig:
         self.ledger = Ledger(self.ledger.rules)
         self.wait()
 
+    def restart(self):
+        old, self.ledger = self.ledger, Ledger(self.ledger.rules)
+        accounts = [card.accounts for card in old.cards.values()]
+        self.ledger.restore(accounts, old.leases.values(), old.usual, self.now)
+        for entry in old.reservations.values():
+            self.ledger.add_reservation(entry)
+        self.wait()
+
     def process(self, *ancestors, name="python"):
         return Process(ProcessId(next(self._pids), 1), None, name, ancestors)
 

@@ -120,6 +120,21 @@ def test_kept_room_is_not_another_users_and_is_freed_on_time():
     assert states(stranger) == "starting"
 
 
+def test_kept_room_outlasts_a_restart_for_a_successor_that_was_already_waiting():
+    rig = Rig()
+    lease, worker = rig.running("chat", 20, used=20, keep_room_seconds=10)
+    batch, successor = (rig.ask(name, 20, wait=600) for name in ("batch", "chat"))
+    stored_reason = successor.reason  # a waiter's reason is stored only when its row is
+    other = rig.ask("other", 2)
+    crash(rig, lease, worker)
+    rig.wait(15)
+    successor.reason = stored_reason
+    rig.restart()
+    rig.ready(other)
+    rig.wait(3)
+    assert states(batch, successor) == "queued starting"
+
+
 def test_each_replica_gets_one_kept_room_and_a_running_one_gets_none():
     rig = Rig()
     replicas = [rig.running("chat", 10, used=10, keep_room_seconds=60) for _ in range(3)]
