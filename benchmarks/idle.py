@@ -13,7 +13,7 @@ from tests.daemon.holders import running
 from tests.harness import GPULEDGER, free_port, until
 
 GPUS, PROCESSES, LEASES = 8, 64, 32
-SECONDS, SCRAPES = 60, 200
+SETTLE_SECONDS, SECONDS, SCRAPES = 10, 60, 200
 
 
 def scrape(port: int) -> tuple[float, bytes]:
@@ -41,6 +41,7 @@ def main() -> None:
         peer = host.spawn(exporter, "--hostname", "node", "--port", ports[1])
         until(lambda: shows_processes(ports[1]))
         pids = host.daemon.pid, peer.pid
+        time.sleep(SETTLE_SECONDS)  # both have yet to take in the new processes
 
         before = [rig.cpu_seconds(pid) for pid in pids]
         time.sleep(SECONDS)

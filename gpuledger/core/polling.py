@@ -30,6 +30,8 @@ _SPACING_GAPS = 0.6
 _LONGEST_DEBT_SECONDS = 5
 _STALL_FACTOR = 4  # a list is charged at most this many times the cost of the previous list
 _LEAST_SECONDS = 0.005
+_PATIENCE_SECONDS = 10
+_RETRY_SECONDS = 10  # after a list that failed
 _UNHURRIED_GPUS = 3  # with more GPUs in a turn, searches would leave the last one with a gap
 _TIMED_WAITS = (Code.WAITING_FOR_QUIET, Code.WAITING_FOR_READING, Code.WAITING_FOR_TURN)
 
@@ -45,7 +47,7 @@ class Budget(NamedTuple):
 CLEAN_TURN = Budget(0.5, 0.5, 1)  # the turn can still be clean, so every look counts
 SPOILED_TURN = Budget(0.09, 0.02, 1)  # it has a mover or a gap: lists only name further movers
 DRAIN = Budget(0.09, 0.2, 1)
-IDLE = Budget(0.018, 0, 10)
+IDLE = Budget(0.018, 0, 30)
 _BUDGETS = (CLEAN_TURN, SPOILED_TURN, DRAIN, IDLE)  # the most urgent first
 
 
@@ -90,9 +92,10 @@ class Poller:
         readable = [card for card in cards if not card.freshness.problem]
         if self._requested or any(card.freshness.wants_list for card in readable):
             return float("-inf")
-        times = [self._list_due_at(card) for card in readable]
         if any(map(_is_watched, cards)):
-            times.append(self._began_at + WATCH_SECONDS)
+            times = [self._began_at + WATCH_SECONDS, *map(self._list_due_at, readable)]
+        else:
+            times = [self._list_due_at(card) + _patience_seconds(card) for card in readable]
         return min([self._swept_at + SWEEP_SECONDS, *times])
 
     def begin(self, now: float) -> Poll:
@@ -166,8 +169,11 @@ class Poller:
 
     def _wanted_at(self, card: TrackedGpu) -> float:
         """When its next list should be read, if the budget allows."""
-        if not (card.freshness.behind or watching.is_unconfirmed(card)):
-            return card.freshness.list_asked_at + _budget(card).refresh_seconds
+        if not _has_news(card):
+            seconds = _budget(card).refresh_seconds
+            if not card.usage.per_process:
+                seconds = min(seconds, _RETRY_SECONDS)
+            return card.freshness.list_asked_at + seconds
         widest_seconds = _SPACING_GAPS * self._ledger.rules.max_gap_seconds
         spacing_seconds = min(widest_seconds, card.freshness.list_seconds / _SPACING_SHARE)
         return card.freshness.list_asked_at + max(WATCH_SECONDS, spacing_seconds)
@@ -190,6 +196,15 @@ def _budget(card: TrackedGpu) -> Budget:
     if card.starts.blocking:  # a start with no lease is never clean
         return SPOILED_TURN
     return DRAIN if card.usage.drainers else IDLE
+
+
+def _has_news(card: TrackedGpu) -> bool:
+    return card.freshness.behind or watching.is_unconfirmed(card)
+
+
+def _patience_seconds(card: TrackedGpu) -> float:
+    """How long a list that is due may wait for a sweep to join. A poll costs more than its list."""
+    return 0 if _has_news(card) else _PATIENCE_SECONDS
 
 
 def _is_watched(card: TrackedGpu) -> bool:

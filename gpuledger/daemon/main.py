@@ -33,6 +33,7 @@ DEFAULT_LISTEN = ("127.0.0.1", DEFAULT_PORT)
 
 # The unit is ordered before Docker, so a slow or hung driver must not delay READY=1 for longer.
 _DRIVER_WAIT_SECONDS = 1
+_FILE_CHECK_SECONDS = 5
 _LAUNCHER_RETRY_SECONDS = 10
 
 log = structlog.get_logger()
@@ -119,6 +120,7 @@ async def _serve(settings: Settings) -> None:
             _tick(service, folder, systemd),
             _keep_socket(folder, listen),
             _keep_launcher(folder),
+            _keep_lock(store),
         )
         await asyncio.gather(*(_start_task(loop, stack) for loop in loops))
 
@@ -134,7 +136,7 @@ def _start_task(
 
 
 async def _tick(service: Service, folder: SocketFolder, systemd: str | None) -> None:
-    """Once a second, advance the clock, check the store's lock and feed systemd's watchdog.
+    """Once a second, advance the clock and feed systemd's watchdog.
 
     This is separate from the poller, which may be waiting for a hung driver. The watchdog is not
     fed while the socket is missing: a restart makes systemd create the socket's folder, which the
@@ -143,7 +145,6 @@ async def _tick(service: Service, folder: SocketFolder, systemd: str | None) -> 
     while True:
         await asyncio.sleep(TICK_SECONDS)
         service.now()
-        service.store.keep_lock()
         if folder.is_reachable():
             notify(systemd, "WATCHDOG=1")
 
@@ -167,7 +168,7 @@ async def _keep_socket(folder: SocketFolder, listen: server.Listen) -> None:
 async def _keep_launcher(folder: SocketFolder) -> None:
     """Publish the launcher again whenever it is deleted or damaged."""
     while True:
-        await asyncio.sleep(TICK_SECONDS)
+        await asyncio.sleep(_FILE_CHECK_SECONDS)
         if folder.has_launcher() or not folder.is_reachable():
             continue
         # In a thread, because the build takes longer than `--max-gap`.
@@ -175,6 +176,12 @@ async def _keep_launcher(folder: SocketFolder) -> None:
             log.warning("launcher_restored", folder=str(folder.path.parent))
         else:
             await asyncio.sleep(_LAUNCHER_RETRY_SECONDS)
+
+
+async def _keep_lock(store: Store) -> None:
+    while True:
+        await asyncio.sleep(_FILE_CHECK_SECONDS)
+        store.keep_lock()
 
 
 def _listen(settings: Settings) -> socket.socket | None:

@@ -100,14 +100,14 @@ class Service:
 
     async def poll(self) -> None:
         while True:
-            now = self.now()
             self._wake.clear()
-            if (wait_seconds := self._poller.due_at() - now) <= 0:
-                await self._read()
-            else:
+            due_at = self._poller.due_at()
+            if (wait_seconds := due_at - self.now()) > 0:
                 timer = asyncio.get_running_loop().call_later(wait_seconds, self._wake.set)
                 await self._wake.wait()
                 timer.cancel()
+            if self.now() >= due_at:
+                await self._read()
 
     def close(self) -> None:
         asyncio.get_running_loop().remove_reader(self._exits.fileno())

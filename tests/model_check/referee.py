@@ -6,6 +6,7 @@ from dataclasses import replace
 from gpuledger.api.codes import Code, PlacementPolicy, State
 from gpuledger.core import admission
 from gpuledger.core.effects import Amended, Moved, Reserved, TurnEnded
+from gpuledger.core.findings import memory
 from tests.model_check.invariants import require
 from tests.model_check.records import Records, Told
 
@@ -45,6 +46,7 @@ class Referee(Records):
         self._no_wait_is_endless()
         for uuid in self.daemon.read_at:
             self._every_byte_counts_once(uuid)
+        self._no_finding_is_skipped()
 
     def daemon_went_away(self):
         for told in self.told.values():
@@ -174,6 +176,8 @@ class Referee(Records):
             fresh = asked_at >= told.since and daemon.now() - came_at <= 0.1
             require(fresh and uuid in daemon.read_at, "stale reading", uuid, told)
             least, most = self._needs(told, uuid)
+            if self._adopts(told):  # it keeps any claim that it has
+                most = max(most, told.claims.get(uuid, 0))
             require(least <= claims.get(uuid, -1) <= most, "partial grant", uuid, claims, told)
             if claims[uuid] > told.claims.get(uuid, 0) and not self._adopts(told):
                 available = self._available(uuid, told)[1]
@@ -270,6 +274,13 @@ class Referee(Records):
         require(total == self.world.cards[uuid].gpu.capacity_bytes, "every byte once", uuid, named)
         self.tally["inside a reservation"] += any(x in use for x in self.rooms.on(uuid))
         self.tally["exact sums" if least == most else "bounded sums"] += 1
+
+    def _no_finding_is_skipped(self):
+        ledger, now = self.daemon.ledger, self.daemon.now()
+        for card in ledger.cards.values():
+            if card.healthy_revision == card.revision:
+                found = list(memory.conditions(card, ledger.findings, now))
+                require(not found, "skipped finding", found)
 
     def _nothing_is_lost(self):
         ledger = self.daemon.ledger

@@ -102,6 +102,11 @@ def _forgets_the_queue(real, table, accounts, leases, *rest):
     real(table, accounts, [x for x in leases if x.state is not State.QUEUED], *rest)
 
 
+def _stays_healthy(real, card, *rest):
+    real(card, *rest)
+    card.healthy_revision = card.revision
+
+
 MUTATIONS = {
     "a turn does not exclude another": (
         scheduler, "_busy", _not_blocked_by(Code.WAITING_FOR_TURN), "two turns"
@@ -126,6 +131,7 @@ MUTATIONS = {
         lambda real, accounts, *rest: accounts.holdings.clear() or real(accounts, *rest),
         "every byte once",
     ),
+    "a changed GPU is not reviewed": (TrackedGpu, "observe", _stays_healthy, "skipped finding"),
     "nobody holds a place": (scheduler, "_behind", returns(None), "overtaken"),
     "shared turns jump the queue": (
         scheduler, "decide", _overlap_jumps_the_queue, "starved by shared turns"

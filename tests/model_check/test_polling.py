@@ -109,6 +109,7 @@ def test_a_long_busy_start_is_watched_if_half_of_the_time_is_enough(
     profile, gpus, pause_seconds, list_seconds, verdict
 ):
     node = Node(churning=0, list_seconds=list_seconds, profile=profile)
+    node.wait(polling.IDLE.refresh_seconds - 10)  # so that idle cards are listed during the turn
     lease, holder = node.ask("starter", range(gpus))
     world, cards = node.world, node.cards[:gpus]
     loads = [world.start(load(world, world.spawn("w", holder), c, pause_seconds)) for c in cards]

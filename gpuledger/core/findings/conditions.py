@@ -15,8 +15,10 @@ def current_conditions(table: LeaseTable, board: Board, now: float) -> Iterator[
             severity = Severity.CRITICAL if card.leases else Severity.WARNING
             message = _unreadable(card.gpu.label, why)
             yield Condition(FindingCode.GPU_UNREADABLE, severity, message, card.gpu.uuid)
-        else:
-            yield from memory.conditions(card, board, now)
+        elif card.healthy_revision != card.revision:
+            found = list(memory.conditions(card, board, now))
+            card.healthy_revision = None if found else card.revision
+            yield from found
     for uuid in {card.uuid for card in table.unseen}:  # cards with no UUID share one finding
         message = "; ".join(_never_read(card) for card in table.unseen if card.uuid == uuid)
         yield Condition(FindingCode.GPU_UNREADABLE, Severity.WARNING, message, uuid)

@@ -29,6 +29,7 @@ class TrackedGpu:
         self.freshness, self.motion = Freshness(now, now), Motion(accounts)
         self.leases, self.starts = self.index.leases, UnleasedStarts()
         self.reading: Reading | None = None  # the last one whose list was not outdated
+        self.healthy_revision: int | None = None  # its memory gave no finding at this revision
         self._usage: tuple[int, Usage] | None = None
         self._booked_revision: int | None = None
 

@@ -5,11 +5,10 @@ import os
 import pickle
 import signal
 import socket
+import struct
 import subprocess
 import sys
-import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,8 @@ NVML_CHILD = (sys.executable, "-m", "gpuledger.daemon.reader")
 # The timeout is five missed polls, not elapsed time, so a suspend does not look like a hung GPU.
 _MAX_MISSED_POLLS = 5
 _EXIT_SECONDS = 0.5
+# A reply is written at once. If the child stops in the middle, `recv` blocks the loop this long.
+_MID_REPLY_TIMEOUT = struct.pack("ll", 1, 0)  # a timeval: one second
 
 
 class ChildFailed(Exception):
@@ -41,7 +42,7 @@ class Link:
         try:
             ours, theirs = socket.socketpair()
             with ours, theirs:
-                self._connection = Connection(os.dup(ours.fileno()))
+                ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _MID_REPLY_TIMEOUT)
                 self._process = subprocess.Popen(
                     argv,
                     stdin=theirs.fileno(),
@@ -50,7 +51,7 @@ class Link:
                     cwd=directory,
                     start_new_session=True,  # Ctrl-C is the parent's to handle
                 )
-                self._socket = socket.socket(fileno=ours.detach())
+                self._connection = Connection(ours.detach())
         except OSError as error:
             why = f"the process that reads the GPUs could not start ({error})"
             raise ChildFailed(why) from None
@@ -58,26 +59,24 @@ class Link:
         self._progress = self._process.stdout
         os.set_blocking(self._progress.fileno(), False)
         self._card: int | None = None
-        self._exchanging = threading.Lock()
 
     async def ask(self, request: Discover | TakeSamples, timeout_seconds: float) -> Any:
         """Return the child's reply. The timeout restarts whenever the child reports progress."""
         self._card, missed_polls = None, 0
-        # `recv` blocks if the child stops in mid-reply, so it runs in a thread.
-        reply = asyncio.get_running_loop().run_in_executor(None, self._exchange, request)
         try:
+            self._connection.send(request)
             while missed_polls < _MAX_MISSED_POLLS:
-                await asyncio.wait([reply], timeout=timeout_seconds / _MAX_MISSED_POLLS)
+                has_reply = await self._wait_for_reply(timeout_seconds / _MAX_MISSED_POLLS)
                 missed_polls = 0 if self._read_progress() else missed_polls + 1
-                if reply.done():
-                    return reply.result()
+                if has_reply:
+                    return self._connection.recv()
+        except BlockingIOError:
+            raise ChildFailed("the process that reads it stopped in mid-reply", hung=True) from None
         except (EOFError, OSError):
             await self._wait_for_exit()
             raise ChildFailed(self._describe_exit(), self._card) from None
         except (pickle.PickleError, ImportError, AttributeError, TypeError):
             raise ChildFailed("gpuledger was upgraded while it ran, and needs a restart") from None
-        finally:
-            reply.cancel()
         why = f"the driver gave no answer in {format_duration(timeout_seconds)}"
         raise ChildFailed(why, self._card, hung=True)
 
@@ -86,30 +85,29 @@ class Link:
 
     def kill(self) -> None:
         """Send SIGKILL, and do not wait: a process inside the driver may survive it."""
-        self._disconnect()
+        self._connection.close()
         self._progress.close()
         self._process.kill()
 
     async def close(self) -> None:
         """Give the child a moment to shut NVML down, then kill it."""
         try:
-            self._disconnect()
+            self._connection.close()
             await self._wait_for_exit()
         finally:
             self.kill()
         await self._wait_for_exit()
 
-    def _exchange(self, request: Discover | TakeSamples) -> Any:
-        with self._exchanging:
-            self._connection.send(request)
-            return self._connection.recv()
-
-    def _disconnect(self) -> None:
-        # The shutdown wakes a thread in `_exchange` at once, whatever state the child is in.
-        with suppress(OSError), self._socket:
-            self._socket.shutdown(socket.SHUT_RDWR)
-        with self._exchanging:
-            self._connection.close()
+    async def _wait_for_reply(self, seconds: float) -> bool:
+        loop, descriptor = asyncio.get_running_loop(), self._connection.fileno()
+        wakes: asyncio.Queue[bool] = asyncio.Queue()
+        loop.add_reader(descriptor, wakes.put_nowait, True)
+        timer = loop.call_later(seconds, wakes.put_nowait, False)
+        try:
+            return await wakes.get()
+        finally:
+            timer.cancel()
+            loop.remove_reader(descriptor)
 
     def _read_progress(self) -> bool:
         """Note which card the child is on. Returns whether it has reported since the last call."""

@@ -151,4 +151,5 @@ class Reader:
     def _with_engines(self, entry: Reading | Unreadable) -> Reading | Unreadable:
         if isinstance(entry, Unreadable) or not entry.processes:
             return entry
-        return replace(entry, processes=tuple(map(self._engines.named, entry.processes)))
+        named = tuple(map(self._engines.named, entry.processes))
+        return entry if named == entry.processes else replace(entry, processes=named)

@@ -175,8 +175,8 @@ def test_a_child_stuck_in_the_driver_dies_with_its_parent(node, spawn):
 def test_a_child_that_stops_in_mid_reply_times_out_and_is_killed():
     code = "import os, time; os.write(0, bytes([0, 0, 1, 0, 128])); time.sleep(600)"
     descriptors = psutil.Process().num_fds()
-    driven = Driven([sys.executable, "-c", code], deadline_seconds=0.25)
-    with driven as reader, pytest.raises(NoDriver, match="no answer in 1 s"):
+    driven = Driven([sys.executable, "-c", code])
+    with driven as reader, pytest.raises(NoDriver, match="stopped in mid-reply"):
         reader.start()
     assert not [child for child in psutil.Process().children() if code in child.cmdline()]
     assert psutil.Process().num_fds() == descriptors

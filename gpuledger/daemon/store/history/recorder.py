@@ -185,7 +185,7 @@ def _mark_downtime(db: sqlite3.Connection, at: float) -> None:
 
 def _differ(before: list[UseRecord] | None, after: list[UseRecord] | None) -> bool:
     """Return whether the tenants have changed enough for a new sample."""
-    if before is None or after is None:
+    if before is after or before is None or after is None:
         return before is not after
     old, new = ({(t.kind, t.name, t.claimed_bytes): t.bytes for t in ts} for ts in (before, after))
     return any(
