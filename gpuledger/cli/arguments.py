@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn, TypeVar
 
 from gpuledger.cli import complain
-from gpuledger.units import parse_duration, parse_size
+from gpuledger.units import MOST_REQUESTS, parse_duration, parse_size
 
 T = TypeVar("T")
 
@@ -46,6 +46,15 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             flag, type=duration, default=default, dest=dest, metavar="TIME", help=text
         )
+
+    def add_number(self, flag: str, bounds: tuple[int, int], default: int, purpose: str) -> None:
+        """Add a flag that takes a whole number. `bounds` are the least and the most."""
+        text = f"{purpose} (default: {default})"
+        self.add_argument(flag, type=whole_number(*bounds), default=default, metavar="N", help=text)
+
+    def add_requests(self) -> None:
+        purpose = "how many requests of the full context must fit at once"
+        self.add_number("--requests", (1, MOST_REQUESTS), 1, purpose)
 
     def parse_flags(self, flags: list[str], command: list[str], example: str) -> argparse.Namespace:
         """Parse the options before `--`. No error repeats the command, which may hold a key."""

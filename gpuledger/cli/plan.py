@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from gpuledger.cli import complain
-from gpuledger.cli.arguments import Parser, checked, split_command, whole_number
+from gpuledger.cli.arguments import Parser, checked, split_command
 from gpuledger.client.http import Client
 from gpuledger.errors import MISCONFIGURED, NO_ROOM, CommandError, Failure
 from gpuledger.gpus.model import Gpu
@@ -23,7 +23,7 @@ from gpuledger.planning.node import node_rooms
 from gpuledger.planning.outcome import EnginePlan
 from gpuledger.planning.split import CardRoom, plan_engines
 from gpuledger.planning.vllm.releases import Version, read_version
-from gpuledger.units import MIB, MOST_REQUESTS, parse_size
+from gpuledger.units import MIB, parse_size
 
 _MOST_CARDS = 64
 _UNIFIED_CARDS = re.compile(r"gb10|spark|thor|orin", re.IGNORECASE)
@@ -129,13 +129,7 @@ def make_parser() -> Parser:
         help="plan for an empty card, such as 24GiB or 79.2GiB:A100; may be repeated (default:"
         " what is available on this node)",
     )
-    add(
-        "--requests",
-        type=whole_number(1, MOST_REQUESTS),
-        default=1,
-        metavar="N",
-        help="how many requests of the full context must fit at once (default: 1)",
-    )
+    parser.add_requests()
     add(
         "--engine-version",
         type=checked(_version),

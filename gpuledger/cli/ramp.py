@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from gpuledger.cli import complain
-from gpuledger.cli.arguments import Parser, checked, whole_number
+from gpuledger.cli.arguments import Parser, checked
 from gpuledger.cli.target import find
 from gpuledger.cli.views import tables
 from gpuledger.client import Client
@@ -121,13 +121,9 @@ def make_parser() -> Parser:
     add("lease", nargs="?", metavar="NAME|ID", help="the lease, as `gpuledger status` has it")
     add("--url", type=checked(_endpoint), help="its address (default: read from its command)")
     add("--model", metavar="NAME", help="the model to ask for (default: the first it serves)")
-    for flag, default, most, purpose in (
-        ("--input-tokens", 1024, _MOST_TOKENS, "each prompt's length"),
-        ("--output-tokens", 128, _MOST_TOKENS, "each answer's length"),
-        ("--max-concurrency", 256, _MOST_CONCURRENCY, "the most requests at once"),
-    ):
-        count, text = whole_number(1, most), f"{purpose} (default: {default})"
-        add(flag, type=count, default=default, metavar="N", help=text)
+    parser.add_number("--input-tokens", (1, _MOST_TOKENS), 1024, "each prompt's length")
+    parser.add_number("--output-tokens", (1, _MOST_TOKENS), 128, "each answer's length")
+    parser.add_number("--max-concurrency", (1, _MOST_CONCURRENCY), 256, "the most requests at once")
     add(
         "--headroom",
         type=checked(_bytes),

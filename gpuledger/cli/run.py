@@ -9,7 +9,7 @@ from gpuledger.api.codes import MAX_PRIORITY, PlacementPolicy, read_name
 from gpuledger.api.environment import is_disabled
 from gpuledger.cli.arguments import Parser, checked, size, split_command, whole_number
 from gpuledger.launch.options import AUTO, RESOURCE_CLAIM
-from gpuledger.units import MOST_REQUESTS, Size, parse_size
+from gpuledger.units import Size, parse_size
 
 
 def main(argv: Sequence[str]) -> int:
@@ -57,28 +57,14 @@ def make_parser() -> Parser:
         choices=[policy.value for policy in PlacementPolicy],
         help="what auto prefers: most room, or the tightest fit (default: spread)",
     )
-    add(
-        "--requests",
-        type=whole_number(1, MOST_REQUESTS),
-        default=1,
-        metavar="N",
-        help="how many requests of the full context must fit at once (default: 1)",
-    )
-    add(
-        "--priority",
-        type=whole_number(-MAX_PRIORITY, MAX_PRIORITY),
-        default=0,
-        metavar="N",
-        help="its place in the queue: higher goes first (default: 0)",
+    parser.add_requests()
+    parser.add_number(
+        "--priority", (-MAX_PRIORITY, MAX_PRIORITY), 0, "its place in the queue: higher goes first"
     )
     parser.add_duration("--keep-room", "keep_room", 0, "keep its claim for its restart this long")
     parser.add_duration("--wait", "wait", 10, "how long to wait for room")
-    add(
-        "--retries",
-        type=whole_number(0, 100),
-        default=2,
-        metavar="N",
-        help="times to retry a start that failed in a disturbed turn (default: 2)",
+    parser.add_number(
+        "--retries", (0, 100), 2, "times to retry a start that failed in a disturbed turn"
     )
     add(
         "--restart-if-shrunk",
