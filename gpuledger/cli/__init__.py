@@ -3,7 +3,7 @@
 The module has `make_parser()` and `main(argv) -> int`.
 
 A command that cannot do its job raises Failure, which has the message and the exit status.
-A client error that it lets through is turned into one.
+A CommandError or a client error that it lets through is turned into one.
 """
 
 import importlib
@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 from gpuledger import __version__
 from gpuledger.api.errors import ApiError, DaemonUnavailable, LedgerError
-from gpuledger.errors import MISCONFIGURED, NO_DAEMON, Failure
+from gpuledger.errors import MISCONFIGURED, NO_DAEMON, CommandError, Failure
 from gpuledger.text import plain
 
 COMMANDS = {
@@ -72,7 +72,7 @@ def complain(message: str) -> None:
     print(f"gpuledger: {plain(message)}", file=sys.stderr, flush=True)
 
 
-def as_failure(error: Failure | LedgerError) -> Failure:
+def as_failure(error: Failure | CommandError | LedgerError) -> Failure:
     """Give an error the message and exit status with which it ends a command."""
     if isinstance(error, Failure):
         return error
@@ -88,7 +88,7 @@ def as_failure(error: Failure | LedgerError) -> Failure:
 def _run(command: str, argv: list[str]) -> int:
     try:
         return int(importlib.import_module(f"gpuledger.cli.{command}").main(argv))
-    except (Failure, LedgerError) as error:
+    except (Failure, CommandError, LedgerError) as error:
         failure = as_failure(error)
         for line in failure.lines:
             complain(line)

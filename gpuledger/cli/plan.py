@@ -12,7 +12,7 @@ from functools import partial
 from gpuledger.cli import complain
 from gpuledger.cli.arguments import Parser, checked, split_command
 from gpuledger.client.http import Client
-from gpuledger.errors import MISCONFIGURED, NO_ROOM, CommandError, Failure
+from gpuledger.errors import NO_ROOM, CommandError
 from gpuledger.gpus.model import Gpu
 from gpuledger.gpus.selection import VISIBLE
 from gpuledger.planning import past_starts, report
@@ -41,10 +41,7 @@ def main(argv: Sequence[str]) -> int:
         parser.error(f"give at most {_MOST_CARDS} cards")
     if args.json and args.resource_claim_template:
         parser.error("--resource-claim-template prints YAML: leave out --json")
-    try:
-        return _plan(args, command)
-    except CommandError as error:
-        raise Failure(MISCONFIGURED, str(error)) from None
+    return _plan(args, command)
 
 
 def _plan(args: argparse.Namespace, command: list[str]) -> int:

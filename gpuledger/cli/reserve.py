@@ -11,7 +11,7 @@ from gpuledger.cli import complain
 from gpuledger.cli.arguments import Parser, checked, read_positive_duration
 from gpuledger.client import Client
 from gpuledger.client.gpus import listed_gpus
-from gpuledger.errors import MISCONFIGURED, NO_ROOM, CommandError, Failure
+from gpuledger.errors import MISCONFIGURED, NO_ROOM, Failure
 from gpuledger.gpus.selection import named_gpus
 from gpuledger.text import plain
 from gpuledger.units import Size, format_duration, format_size, parse_size
@@ -51,8 +51,8 @@ def main(argv: Sequence[str]) -> int:
     status = client.status()
     if "reservations" not in status:
         raise Failure(MISCONFIGURED, "this daemon is too old for reservations: upgrade it")
+    gpus = named_gpus(list(listed_gpus(status)), args.gpus)
     try:
-        gpus = named_gpus(list(listed_gpus(status)), args.gpus)
         made = client.reserve(
             args.name,
             [gpu.uuid for gpu in gpus],
@@ -60,8 +60,6 @@ def main(argv: Sequence[str]) -> int:
             seconds=args.until,
             **args.size._asdict(),
         )
-    except CommandError as error:
-        raise Failure(MISCONFIGURED, str(error)) from None
     except ApiError as error:
         raise Failure(NO_ROOM if error.code == "no_room" else MISCONFIGURED, str(error)) from None
     if None in made["used_bytes"].values() and args.selectors:
