@@ -85,26 +85,24 @@ def _layouts(
 
 def _line(gpu: GpuState, rows: list[Row], width: int) -> Text:
     """Draw a whole GPU as one line."""
-    line, marks = Text(no_wrap=True, overflow="ellipsis"), _marks(rows)
+    line = Text(no_wrap=True, overflow="ellipsis")
     if gpu["stale"] or gpu["capacity_bytes"] <= 0:
         return line.append(plain(tables.headline(gpu)), "bold red")
-    line.append(f"{plain(gpu['label'])} ", "bold").append(_bar(rows, marks, gpu, _SHORT_BAR_WIDTH))
+    line.append(f"{plain(gpu['label'])} ", "bold").append(_bar(rows, gpu, _SHORT_BAR_WIDTH))
     line.append(f" {tables.gib(gpu['available_bytes']):>6} available ")
-    return line.append(_key(rows, marks, width - len(line)))
+    return line.append(_key(rows, width - len(line)))
 
 
 def _gpus(
     parts: _Parts, earlier: Mapping[str, Sample], width: int, full: bool
 ) -> Iterator[RenderableType]:
     for gpu, rows in parts:
-        marks = _marks(rows)
         headline = Text(plain(tables.headline(gpu)), "bold red" if gpu["stale"] else "bold")
         yield Text("\n") + headline if full else headline
         if not gpu["stale"] and gpu["capacity_bytes"] > 0:
-            yield _bar(rows, marks, gpu, width - 2)
+            yield _bar(rows, gpu, width - 2)
         if any(row.kind != "free" for row in rows):
-            sample = earlier.get(gpu["uuid"])
-            yield _table(rows, marks, sample) if full else _key(rows, marks, width)
+            yield _table(rows, earlier.get(gpu["uuid"])) if full else _key(rows, width)
 
 
 def _lists(status: Status, shown: Status, most: int) -> Iterator[RenderableType]:
@@ -131,7 +129,7 @@ def _marks(rows: list[Row]) -> list[Text]:
     ]
 
 
-def _bar(rows: list[Row], marks: list[Text], gpu: GpuState, width: int) -> Text:
+def _bar(rows: list[Row], gpu: GpuState, width: int) -> Text:
     bar, filled_bytes, capacity_bytes = Text(), 0, gpu["capacity_bytes"]
     # Unused claims are free and not available. So a lease inside a reservation is drawn once.
     spare_bytes = gpu["free_bytes"] or 0
@@ -144,7 +142,7 @@ def _bar(rows: list[Row], marks: list[Text], gpu: GpuState, width: int) -> Text:
         cells = max(0, min(width, round(filled_bytes * width / capacity_bytes)) - len(bar))
         bar.append(letter * cells, style)
 
-    for row, mark in zip(rows[:-1], marks, strict=False):
+    for row, mark in zip(rows[:-1], _marks(rows), strict=False):
         used = max(0, row.used_bytes or 0)
         unused = min(spare_bytes, max(0, (row.claimed_bytes or 0) - used))
         spare_bytes -= unused
@@ -154,7 +152,7 @@ def _bar(rows: list[Row], marks: list[Text], gpu: GpuState, width: int) -> Text:
     return Text.assemble("[", bar, "]")
 
 
-def _table(rows: list[Row], marks: list[Text], earlier: Sample | None) -> Table:
+def _table(rows: list[Row], earlier: Sample | None) -> Table:
     table = Table(box=None, header_style="dim", padding=(0, 1, 0, 0), expand=True)
     span = f"in {format_duration(time.time() - earlier['at'])}" if earlier else ""
     table.add_column(width=2, justify="right")
@@ -163,17 +161,17 @@ def _table(rows: list[Row], marks: list[Text], earlier: Sample | None) -> Table:
     for heading, width in ("claimed", 7), ("used", 7), (span, 9):
         table.add_column(heading, justify="right", width=width)
     table.add_column(ratio=1, no_wrap=True, overflow="ellipsis")
-    for row, mark, used in zip(rows, marks, figures(rows), strict=True):
+    for row, mark, used in zip(rows, _marks(rows), figures(rows), strict=True):
         change = _change(row, rows, earlier) if earlier else ""
         cells = row.name, row.state, tables.gib(row.claimed_bytes), used, change, f" {row.note}"
         table.add_row(mark, *(Text(plain(cell)) for cell in cells))
     return table
 
 
-def _key(rows: list[Row], marks: list[Text], width: int) -> Text:
+def _key(rows: list[Row], width: int) -> Text:
     """Draw the table as one line, with each tenant's use and claim."""
     key = Text(no_wrap=True, overflow="ellipsis")
-    for row, mark, used in zip(rows, marks, figures(rows), strict=True):
+    for row, mark, used in zip(rows, _marks(rows), figures(rows), strict=True):
         claim = "" if row.claimed_bytes is None else f"/{tables.gib(row.claimed_bytes)}"
         state = f" ({row.state})" if row.state in ("starting", "draining", "asleep") else ""
         name = tables.clip(row.name, max(16, width // len(rows) - 16))
