@@ -74,9 +74,7 @@ def at_once(stage: DemoStage) -> Act:
             gates[name].touch()
             engine.wait_for(_SERVING)
         _poll(lambda: not any(t["starting"] for t in _gpu(stage, client)["tenants"]), 10)
-        return {
-            name: _with_finding(name, e.outcome(), stage, client) for name, e in engines.items()
-        }
+        return {name: _with_finding(engine, stage, client) for name, engine in engines.items()}
 
 
 def with_gpuledger(stage: DemoStage) -> Act:
@@ -127,11 +125,10 @@ def _wait_for_reading(stage: DemoStage, client: Client) -> None:
     _poll(is_fresh, 10)
 
 
-def _with_finding(
-    name: str, outcome: EngineResult, stage: DemoStage, client: Client
-) -> EngineResult:
-    gpu = _gpu(stage, client)
-    pids = [pid for tenant in gpu["tenants"] if tenant["name"] == name for pid in tenant["pids"]]
+def _with_finding(engine: "_Child", stage: DemoStage, client: Client) -> EngineResult:
+    """Return an engine's outcome, with what the daemon saw of its start."""
+    outcome, gpu = engine.outcome(), _gpu(stage, client)
+    pids = [pid for t in gpu["tenants"] if t["name"] == engine.name for pid in t["pids"]]
     outcome = replace(outcome, watched=gpu["per_process"])
     for finding in client.status()["findings"]:
         if finding["code"] == FindingCode.START_RACED and finding["pid"] in pids:
@@ -145,7 +142,7 @@ class _Child:
     """A process whose output goes to a file."""
 
     def __init__(self, stage: DemoStage, name: str, command: tuple[str, ...]) -> None:
-        self._name = name
+        self.name = name
         self._log = stage.folder / f"{name}.log"
         with self._log.open("wb") as log:
             # A new session keeps Ctrl-C from the child, so the demo can stop children in order.
@@ -161,13 +158,13 @@ class _Child:
     def wait_for(self, text: str) -> None:
         """Return once the process has printed the text, or has exited."""
         if not _poll(lambda: text in self._output() or not self._alive(), _TIMEOUT_SECONDS):
-            raise DemoError(f"{self._name} is stuck after {_TIMEOUT_SECONDS} s: {self._failure()}")
+            raise DemoError(f"{self.name} is stuck after {_TIMEOUT_SECONDS} s: {self._failure()}")
 
     def expect(self, text: str) -> None:
         """Wait for the text, and raise DemoError if the process exits."""
         self.wait_for(text)
         if not self._alive():
-            raise DemoError(f"{self._name} did not start: {self._failure()}")
+            raise DemoError(f"{self.name} did not start: {self._failure()}")
 
     def outcome(self) -> EngineResult:
         output = self._output()
