@@ -17,9 +17,9 @@ def main(argv: Sequence[str]) -> int:
         description="Hold memory on a card of the node in $GPULEDGER_SIM_DIR until killed."
         " Each line on stdin is a new size.",
     )
-    parser.add_checked("size", parse=parse_bytes, meaning="how much: 20GiB")
+    parser.add_checked("size", parse_bytes, "how much: 20GiB")
     parser.add_argument("--gpu", default="0", help="an index or a UUID (default: 0)")
-    parser.add_checked("--lag", parse=parse_duration, default=0, meaning="how long it outlives us")
+    parser.add_checked("--lag", parse_duration, "how long it outlives us", default=0)
     args = parser.parse_args(argv)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:

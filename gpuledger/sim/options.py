@@ -34,7 +34,7 @@ class EngineParser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {plain(message)} (see --help)\n")
 
     def add_checked(
-        self, *names: str, parse: Callable[[str], float], meaning: str, default: float | None = None
+        self, name: str, parse: Callable[[str], float], meaning: str, default: float | None = None
     ) -> None:
         """Add an argument. If `parse` raises ValueError, the user sees that error's message."""
 
@@ -45,7 +45,7 @@ class EngineParser(argparse.ArgumentParser):
                 raise argparse.ArgumentTypeError(str(error)) from None
 
         suffix = "" if default is None else f" (default: {default})"
-        self.add_argument(*names, type=convert, default=default, help=meaning + suffix)
+        self.add_argument(name, type=convert, default=default, help=meaning + suffix)
 
 
 def parse_bytes(text: str) -> int:
@@ -108,19 +108,17 @@ def _parser() -> EngineParser:
     add("--max-num-seqs", type=int, default=256, metavar="N", help="(default: 256)")
     add("--host", default="127.0.0.1", help="(default: 127.0.0.1)")
     add("--port", type=int, default=8000, help="0 picks a free one (default: 8000)")
-    checked("--sim-weights", parse=parse_bytes, meaning="the weights on each GPU: 4GiB")
-    checked("--sim-activations", parse=parse_bytes, meaning="the activations on each GPU")
-    checked("--sim-load-seconds", parse=parse_duration, default=0.6, meaning="how long it loads")
-    checked(
-        "--sim-lag-seconds", parse=parse_duration, default=0, meaning="how long memory outlives it"
-    )
+    checked("--sim-weights", parse_bytes, "the weights on each GPU: 4GiB")
+    checked("--sim-activations", parse_bytes, "the activations on each GPU")
+    checked("--sim-load-seconds", parse_duration, "how long it loads", default=0.6)
+    checked("--sim-lag-seconds", parse_duration, "how long memory outlives it", default=0)
     checked(
         "--sim-request-memory",
-        parse=parse_bytes,
+        parse_bytes,
+        "what each running request takes outside the cache",
         default=64 * MIB,
-        meaning="what each running request takes outside the cache",
     )
-    checked("--sim-token-seconds", parse=parse_duration, default=0.002, meaning="time per token")
+    checked("--sim-token-seconds", parse_duration, "time per token", default=0.002)
     add("--sim-gate", type=Path, metavar="PATH", help="after the snapshot, wait for this file")
     add("--sim-profile-gate", type=Path, metavar="PATH", help="after loading, wait for this file")
     return parser
