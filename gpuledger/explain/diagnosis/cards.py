@@ -47,10 +47,8 @@ def inferred_budget_bytes(case: Evidence) -> float | None:
 
 def inferred_card_bytes(case: Evidence) -> float | None:
     """Return a low estimate of the card's size, from the budget and the fraction."""
-    fraction, budget = (
-        case.figures.get("fraction") or _DEFAULT_FRACTION,
-        inferred_budget_bytes(case),
-    )
+    fraction = case.figures.get("fraction") or _DEFAULT_FRACTION
+    budget = inferred_budget_bytes(case)
     return budget / fraction if budget else None
 
 

@@ -63,12 +63,11 @@ def _least(sizes: Iterable[int]) -> int | None:
 
 def movements(movers: Sequence[Disturbance]) -> str:
     """Say who moved and by how much: `pid 4242 trainer took 3.0 GiB`."""
-    parties = [
-        wording.party(m["pid"], m["name"], m["lease"], m["container"], m.get("tenant"))
-        for m in movers
-    ]
-    changes = [wording.movement(m["bytes"], m["peak_bytes"]) for m in movers]
-    return listed([" ".join(pair) for pair in zip(parties, changes, strict=True)])
+    clauses = []
+    for m in movers:
+        who = wording.party(m["pid"], m["name"], m["lease"], m["container"], m.get("tenant"))
+        clauses.append(f"{who} {wording.movement(m['bytes'], m['peak_bytes'])}")
+    return listed(clauses)
 
 
 def names(starts: Sequence[LoggedStart], unnamed: str = "another engine") -> str:

@@ -17,16 +17,12 @@ def warning(case: Evidence) -> str:
         what = f"Parts of {figures['split_layers']} of {layers} layers run slowly on the CPU"
     if _is_by_choice(case):
         return f"{what}, as {settings_of(case.start.engine).layers} is {on_gpu}."
-    sizes = [
-        phrase.format(gib(figures[name]))
-        for name, phrase in (
-            ("required_bytes", "it needed {}"),
-            ("available_bytes", "{} was free"),
-        )
-        if name in figures
-    ]
-    if "available_bytes" in figures and "capacity_bytes" in figures:
-        sizes[-1] += f" of {gib(figures['capacity_bytes'])}"
+    sizes = []
+    if "required_bytes" in figures:
+        sizes.append(f"it needed {gib(figures['required_bytes'])}")
+    if "available_bytes" in figures:
+        of_card = f" of {gib(figures['capacity_bytes'])}" if "capacity_bytes" in figures else ""
+        sizes.append(f"{gib(figures['available_bytes'])} was free{of_card}")
     return f"{what}: {', and '.join(sizes)}." if sizes else f"{what}."
 
 
