@@ -29,7 +29,13 @@ _GOODBYE_SECONDS = 2
 
 
 def main(argv: Sequence[str]) -> int:
-    args, command = _parse(list(argv))
+    parser = make_parser()
+    flags, command = split_command(argv)
+    args = parser.parse_flags(flags, command, "chat -- curl -fX POST URL")
+    if args.wake and args.claim:
+        parser.error("--wake already has a size: drop --claim")
+    if args.hand_to and not args.claim:
+        parser.error("--hand-to hands over what a lower claim frees: add --claim")
     try:
         if environment.is_disabled():
             raise launch.bypass(command)
@@ -66,17 +72,6 @@ def make_parser() -> Parser:
     parser.add_duration("--wait", "wait", 10, "how long to wait for room")
     add("--require-daemon", action="store_true", help="exit with 69 rather than run with no turn")
     return parser
-
-
-def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    parser = make_parser()
-    flags, command = split_command(argv)
-    args = parser.parse_flags(flags, command, "chat -- curl -fX POST URL")
-    if args.wake and args.claim:
-        parser.error("--wake already has a size: drop --claim")
-    if args.hand_to and not args.claim:
-        parser.error("--hand-to hands over what a lower claim frees: add --claim")
-    return args, command
 
 
 def _claim(text: str) -> Size:
