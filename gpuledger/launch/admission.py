@@ -35,7 +35,8 @@ class Admission:
     """Serves every start of one run. Call `wait`, then `ready` if it gets there, then `release`."""
 
     def __init__(self, options: Options, driver: Driver, console: Console) -> None:
-        self._options, self._client, self._console = options, driver.client, console
+        self._options, self.driver, self._console = options, driver, console
+        self._client = driver.client
         self.is_cancelled = False
         self._is_withdrawn: Callable[[], bool] = lambda: False
         self._waiter = driver.waiter(lambda: self.is_cancelled or self._is_withdrawn(), self._tell)
@@ -44,6 +45,10 @@ class Admission:
         self._sibling_locks: nested.Locks | None = None
         self._asked: StartRequest | None = None
         self._exported = LeaseFields()  # added to each request: see `hold_id`
+
+    def another(self) -> "Admission":
+        """An admission for a second lease, beside this one's."""
+        return Admission(self._options, self.driver, self._console)
 
     def _reset(self, make_request: MakeRequest) -> None:
         self._make_request, self._asked = make_request, None

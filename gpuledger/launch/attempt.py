@@ -1,7 +1,6 @@
 """One run of the command, from its launch until it and all that it left behind have gone."""
 
 import threading
-from collections.abc import Callable
 from typing import NamedTuple
 
 from gpuledger.engines import Engine
@@ -10,8 +9,9 @@ from gpuledger.launch.command import Launch
 from gpuledger.launch.container import Container
 from gpuledger.launch.demand import StartRequest
 from gpuledger.launch.following.follower import Follower
+from gpuledger.launch.following.terms import EngineTerms
 from gpuledger.launch.process.log_tail import LogTail
-from gpuledger.launch.start import Restart, StartGroup
+from gpuledger.launch.start import Restart, StartContext, StartGroup
 
 _REPORT_SECONDS = 0.5
 
@@ -29,17 +29,19 @@ class Attempt:
         self,
         asked: StartRequest,
         admission: Admission,
-        starts: StartGroup,
+        context: StartContext,
         container: Container | None,
-        make_follower: Callable[[], Follower],
+        terms: EngineTerms,
     ) -> None:
+        starts = StartGroup(context)
         self._admission, self._starts, self._container = admission, starts, container
-        self._keeper, self._console, _, _, self._correction, _ = starts.context
+        self._keeper, self._console, _, self._correction, _ = context
         self.relay = starts.relay
         processes = container.processes if container else self._keeper.descendants
         self._first = starts.replace_main(asked, admission, processes)
         may_hide_engine = asked.engine.kind == Engine.kind and not container
-        self.follower = make_follower() if may_hide_engine and not admission.session.outer else None
+        is_followed = may_hide_engine and not admission.session.outer
+        self.follower = Follower(terms, starts, admission) if is_followed else None
 
     def begin(self, launch: Launch) -> None:
         environ = self._correction.environ(launch.environ) if self._correction else launch.environ

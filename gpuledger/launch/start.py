@@ -45,24 +45,27 @@ class TurnHolder(Protocol):
 
 
 class StartContext(NamedTuple):
+    """What the starts of one run of the command have in common."""
+
     keeper: Subreaper
     console: Console
-    settle: Callable[[], None]  # waits until the output so far has been heard
     learn: Callable[[LogTail, LeaseState | None], None]  # takes a ready start's output and verdict
-    correction: "Correction | None" = None
-    restart_if_shrunk: bool = False
+    correction: "Correction | None"
+    restart_if_shrunk: bool
 
 
 class Start:
     def __init__(
         self,
         context: StartContext,
+        relay: Relay,
         asked: StartRequest,
         holder: TurnHolder,
         processes: Callable[[], list[Stat]],
         excerpt: LogTail,
     ) -> None:
         self._context, self._holder, self._session = context, holder, holder.session
+        self._settle = relay.settle  # waits until the output so far has been heard
         self._say = (lambda *_: None) if asked.placement.needs_no_gpu else context.console.say
         self.readiness = Readiness(asked.options, asked.engine, processes, excerpt)
         self._began, self._may_spill = time.monotonic(), asked.engine.may_spill
@@ -74,9 +77,9 @@ class Start:
 
     def watch(self, route: Route | None = None) -> None:
         """Block until it is ready and has its verdict, or has ended."""
-        correction, settle = self._context.correction, self._context.settle
+        correction = self._context.correction
         allocated = correction.all_allocated if correction else lambda: False
-        if not self.readiness.wait(self._say, self._used_bytes, allocated, settle, route):
+        if not self.readiness.wait(self._say, self._used_bytes, allocated, self._settle, route):
             return
         if self._session.outer:
             self._holder.end_turn(None, {})
@@ -88,7 +91,7 @@ class Start:
         """Stop watching, and return whether it had become ready. If so, wait for its verdict."""
         with self._ending:
             self.has_ended = True
-        self._context.settle()
+        self._settle()
         if was_ready := self.readiness.end():
             self.reported.wait(wait_seconds)
         return was_ready
@@ -100,7 +103,7 @@ class Start:
         return None if None in figures else max(figure or 0 for figure in figures)
 
     def _end_turn(self) -> None:
-        keeper, _, _, learn, correction, restart_if_shrunk = self._context
+        keeper, _, learn, correction, restart_if_shrunk = self._context
         seconds, kv_cache_bytes = time.monotonic() - self._began, self.readiness.kv_cache_bytes
         corrections, problem = correction.outcome() if correction else ({}, None)
         is_exposed = self._is_shared and not corrections
@@ -150,19 +153,9 @@ class StartGroup:
 
     main: Start
 
-    def __init__(
-        self,
-        keeper: Subreaper,
-        console: Console,
-        correction: "Correction | None",
-        learn: Callable[[LogTail, LeaseState | None], None],
-        *,
-        restart_if_shrunk: bool,
-    ) -> None:
-        self.relay = Relay(console.stderr, self._hear)
-        self.context = StartContext(
-            keeper, console, self.relay.settle, learn, correction, restart_if_shrunk
-        )
+    def __init__(self, context: StartContext) -> None:
+        self.context = context
+        self.relay = Relay(context.console.stderr, self._hear)
         self._others: list[Start] = []
         self._lock = threading.Lock()
 
@@ -176,7 +169,7 @@ class StartGroup:
         """Call it once the earlier main start has ended."""
         context = self.context if asked.is_exact else self.context._replace(correction=None)
         with self._lock:
-            self.main = Start(context, asked, holder, processes, excerpt or LogTail())
+            self.main = Start(context, self.relay, asked, holder, processes, excerpt or LogTail())
             return self._note(self.main)
 
     def add(
@@ -184,7 +177,7 @@ class StartGroup:
     ) -> Start:
         context = self.context._replace(correction=None, restart_if_shrunk=False)
         with self._lock:
-            start = Start(context, asked, holder, processes, LogTail())
+            start = Start(context, self.relay, asked, holder, processes, LogTail())
             self._others = [*(other for other in self._others if not other.has_ended), start]
             return self._note(start)
 

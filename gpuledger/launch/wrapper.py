@@ -26,7 +26,6 @@ from gpuledger.launch.admission import Admission
 from gpuledger.launch.attempt import Attempt, AttemptResult
 from gpuledger.launch.console import Console
 from gpuledger.launch.demand import StartRequest
-from gpuledger.launch.following.follower import Follower
 from gpuledger.launch.following.terms import EngineTerms
 from gpuledger.launch.model_plan import ModelPlan
 from gpuledger.launch.options import Options
@@ -35,7 +34,7 @@ from gpuledger.launch.process import execution, signals, tree
 from gpuledger.launch.process.execution import Inherited
 from gpuledger.launch.process.log_tail import LogTail
 from gpuledger.launch.process.subreaper import Subreaper
-from gpuledger.launch.start import Restart, StartGroup
+from gpuledger.launch.start import Restart, StartContext
 
 if TYPE_CHECKING:
     from gpuledger.correction.ranks import Correction
@@ -55,7 +54,7 @@ class Wrapper:
         self._options, self._inherited, self._keeper = options, inherited, keeper
         self._console = Console(inherited.environ)
         self._driver = Driver(options.socket, options.connect_seconds)
-        self._admission = self._new_admission()
+        self._admission = Admission(options, self._driver, self._console)
         self._runner = self._admission.runner
         self._plan = ModelPlan(options)
         self._learn: Callable[[LogTail, LeaseState | None], None] = lambda *_: None
@@ -153,9 +152,6 @@ class Wrapper:
                 "warning: its image cannot be read, so its engine may go unrecognised"
             )
 
-    def _new_admission(self) -> Admission:
-        return Admission(self._options, self._driver, self._console)
-
     def _make_request(self, status: Status | None, *, is_running: bool = False) -> StartRequest:
         """Work out what to ask for. Once the command runs, only a failed NVML is asked again."""
         if not is_running or isinstance(self._local, str):
@@ -182,18 +178,11 @@ class Wrapper:
         self._learn = partial(self._plan.learn, asked, permit)
         with self._correction(asked, permit) as correction:
             self._console.flushed().wait(_GOODBYE_SECONDS)
-            starts = StartGroup(
-                self._keeper,
-                self._console,
-                correction,
-                self._learn,
-                restart_if_shrunk=restart_if_shrunk,
+            context = StartContext(
+                self._keeper, self._console, self._learn, correction, restart_if_shrunk
             )
             terms = EngineTerms(asked, permit.budget_bytes, lambda: self._local)
-            follower = partial(
-                Follower, terms, starts, admission, self._driver, self._new_admission
-            )
-            attempt = Attempt(asked, admission, starts, box, follower)
+            attempt = Attempt(asked, admission, context, box, terms)
             with self._starting:
                 attempt.begin(launch)
                 self._start = attempt

@@ -32,7 +32,6 @@ from typing import TypeVar
 
 from gpuledger.api.documents import Status
 from gpuledger.api.errors import LedgerError
-from gpuledger.client.runner import Driver
 from gpuledger.client.ticket import ExitFields
 from gpuledger.client.waiting import Cancelled, Flow, call
 from gpuledger.errors import CommandError, Failure
@@ -75,16 +74,9 @@ class _Followed:
 class Follower:
     """One thread scans, and each engine has one more for as long as it lives."""
 
-    def __init__(
-        self,
-        terms: EngineTerms,
-        starts: StartGroup,
-        admission: Admission,
-        driver: Driver,
-        new_admission: Callable[[], Admission],
-    ) -> None:
+    def __init__(self, terms: EngineTerms, starts: StartGroup, admission: Admission) -> None:
         self._terms, self._starts, self._admission = terms, starts, admission
-        self._driver, self._new_admission = driver, new_admission
+        self._driver = admission.driver
         self._keeper, self._console = starts.context.keeper, starts.context.console
         self._script = starts.main
         self._scanner = EngineScanner(self._keeper.descendants, admission.warn)
@@ -241,7 +233,7 @@ class Follower:
         def request(status: Status | None, *, is_running: bool = False) -> StartRequest:
             return self._terms.request(engine.process, engine.environ, status, is_main=False)
 
-        asked, admission = request(status), self._new_admission()
+        asked, admission = request(status), self._admission.another()
         if engine.is_first:
             self._submit(self._admission, self._admission.ready(None, {}))
         self._own.add(admission)
