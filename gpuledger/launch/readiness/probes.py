@@ -42,7 +42,7 @@ class Prober:
             for _ in range(_SHARED_PORT_PROBES if ours and others else 0):
                 with self._connect() as connection:
                     up = up and self._ask(connection)
-        except (OSError, UnicodeError, http.client.HTTPException):
+        except (OSError, UnicodeError, ImportError, http.client.HTTPException):
             up = False
         if not up:
             self._was_down = True
@@ -93,10 +93,8 @@ class Prober:
 
 
 def _encrypted(connection: socket.socket) -> socket.socket:
-    try:
-        import ssl
-    except ImportError as error:
-        raise OSError("this Python has no TLS") from error
+    import ssl  # raises ImportError in a Python that was built without TLS
+
     # The certificate names the service, not the address probed, and only a status is read.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
