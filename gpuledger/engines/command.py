@@ -39,9 +39,7 @@ class Command:
         self, argv: list[str], leading: dict[str, str], found: Invocation, reread: _Reread
     ) -> None:
         self._argv, self._leading, self._found, self._reread = argv, leading, found, reread
-        self.is_direct = (
-            not found.has_prefix
-        )  # the engine is the very process that these words start
+        self.is_direct = not found.has_prefix  # the engine is the process that these words start
         self.engine = _engine(found)
         self.environ: Mapping[str, str] = found.environ
         cleared = () if found.inherits else (VISIBLE, ORDER)

@@ -4,13 +4,14 @@ from gpuledger.engines.interface import Engine, Progress
 from gpuledger.engines.messages import sglang, vllm
 from gpuledger.engines.parsing.flags import Flags, Syntax, model_name
 from gpuledger.engines.parsing.prefixes import Invocation
+from gpuledger.engines.server import SizedByFraction
 from gpuledger.engines.sglang import Sglang
 from gpuledger.engines.vllm import Vllm
 from gpuledger.gpus.selection import VISIBLE
 
 _OPENS = {
-    "vllm": (vllm.VERSION, vllm.ARGUMENTS, vllm.CORE),
-    "sglang": (sglang.ARGUMENTS, sglang.BEGUN),
+    Vllm: (vllm.VERSION, vllm.ARGUMENTS, vllm.CORE),
+    Sglang: (sglang.ARGUMENTS, sglang.BEGUN),
 }
 
 
@@ -19,7 +20,7 @@ class Unknown(Engine):
 
     def __init__(self, found: Invocation, name: str | None = None) -> None:
         self._found, self._name = found, name
-        self._reader: Engine | None = None
+        self._reader: SizedByFraction | None = None
         self._unfinished = self._finished = 0
         self._kv_cache_bytes: int | None = None
         self._is_overridden = False
@@ -44,7 +45,7 @@ class Unknown(Engine):
     def read(self, line: str) -> Progress:
         opened = (kind for kind, first in _OPENS.items() if any(m.is_in(line) for m in first))
         if kind := next(opened, None):
-            if not self._reader or self._reader.kind != kind:
+            if not isinstance(self._reader, kind):
                 self._reader = _new_reader(kind)
             self._unfinished += vllm.CORE.is_in(line)
         elif self._reader and vllm.GAVE_UP.is_in(line):
@@ -59,9 +60,9 @@ class Unknown(Engine):
         allocated = bool(self._finished and not self._reader)
         return Progress(allocated, self._kv_cache_bytes if is_certain else None)
 
-    def _finish_one(self, reader: Engine) -> None:
+    def _finish_one(self, reader: SizedByFraction) -> None:
         self._unfinished = max(0, self._unfinished - 1)
-        self._reader = _new_reader(reader.kind) if self._unfinished else None
+        self._reader = _new_reader(type(reader)) if self._unfinished else None
 
     def configuration(self) -> object:
         return Flags(self._found.words, Syntax()).configuration()
@@ -73,8 +74,6 @@ class Unknown(Engine):
         return None  # it may be a script that starts vLLM
 
 
-def _new_reader(kind: str) -> Engine:
+def _new_reader(kind: type[SizedByFraction]) -> SizedByFraction:
     """Make an engine that only reads output. It gets no flags, since they are not known."""
-    return (Vllm if kind == "vllm" else Sglang)(
-        [], Invocation([kind], {}, lambda _: [], on_path=False)
-    )
+    return kind([], Invocation([kind.kind], {}, lambda _: [], on_path=False))
