@@ -80,8 +80,7 @@ class Meter:
 
         A Ray worker does not descend from the wrapper, so it is not a member until it joins.
         """
-        self._note = self._note._replace(began_at=time.monotonic())
-        self._write_note()
+        self._publish(self._note._replace(began_at=time.monotonic()))
         with self.guard():
             try:
                 lease = self._client.join(self._lease_id, self._token)
@@ -143,13 +142,11 @@ class Meter:
 
     def give_up(self, why: str) -> None:
         if self.is_correcting:
-            self._note = self._note._replace(problem=why)
-            self._write_note()
+            self._publish(self._note._replace(problem=why))
 
     def finish(self) -> None:
         """Report that this rank has made its last measurement and its last allocation."""
-        self._note = self._note._replace(finished=True, finished_at=time.monotonic())
-        self._write_note()
+        self._publish(self._note._replace(finished=True, finished_at=time.monotonic()))
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -195,7 +192,9 @@ class Meter:
             raise CannotCorrect("NVML shows less of its memory than it has allocated")
         return own_bytes
 
-    def _write_note(self) -> None:
+    def _publish(self, note: Note) -> None:
+        """Make this the rank's note, and write it for the wrapper."""
+        self._note = note
         try:
             self._note.write(self._folder, self._name)
         except OSError as error:
