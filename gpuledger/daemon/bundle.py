@@ -93,14 +93,11 @@ def write(folder: Path) -> None:
         content = build()
     except OSError:  # a container with a read-only root may have no temporary folder
         content = build(scratch=folder)
-    descriptor, draft = tempfile.mkstemp(dir=folder, prefix=f".{NAME}.")
-    try:
-        with open(descriptor, "wb") as file:
-            os.fchmod(descriptor, 0o755)
-            file.write(content)
-        os.replace(draft, folder / NAME)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=f".{NAME}.") as scratch:
+        draft = Path(scratch, NAME)
+        draft.write_bytes(content)
+        draft.chmod(0o755)
+        draft.replace(folder / NAME)
 
 
 def build(scratch: Path | None = None) -> bytes:
