@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 from gpuledger.correction import plugin
@@ -17,24 +17,34 @@ _NAMES = f"{plugin.NAME},gpuledger"  # "gpuledger" is the installed package's en
 class Correction:
     """One start's plugin and ranks."""
 
-    def __init__(self, gpus: list[str], rank_count: int | None, environ: Mapping[str, str]) -> None:
-        """Write the plugin into a temporary folder. If that fails, `problem` says why."""
+    def __init__(self, gpus: list[str], rank_count: int | None) -> None:
         self._gpus, self._rank_count = gpus, rank_count
         self._folder = self._problem = ""
-        try:
-            self._folder = _make_folder(environ)
-            plugin.unpack(self._folder)
-        except OSError as error:
-            self._problem = f"the plugin cannot be written ({error}): set TMPDIR"
 
-    def close(self) -> None:
-        """Remove the folder once the command has exited. Until then it may start more workers."""
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
+    @classmethod
+    @contextlib.contextmanager
+    def prepare(
+        cls, gpus: list[str], rank_count: int | None, environ: Mapping[str, str]
+    ) -> Iterator["Correction"]:
+        """Write the plugin into a temporary folder, and remove the folder after the block.
+
+        Stay in the block until the command exits, since it may start more workers at any time. If
+        the plugin cannot be written, `problem` says why.
+        """
+        correction = cls(gpus, rank_count)
+        with contextlib.ExitStack() as cleanup:
+            try:
+                folder = _make_folder(environ)
+                cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+                plugin.unpack(folder)
+                correction._folder = folder
+            except OSError as error:
+                correction._problem = f"the plugin cannot be written ({error}): set TMPDIR"
+            yield correction
 
     def environ(self, environ: Mapping[str, str]) -> dict[str, str]:
         """Return the command's environment, with the variables that load the plugin."""
-        if self._problem:
+        if not self._folder:
             return dict(environ)
         added = {
             FOLDER_VARIABLE: self._folder,

@@ -205,7 +205,7 @@ class Wrapper:
             from gpuledger.correction.ranks import Correction
 
             gpus, ranks = asked.fields()["gpus"], asked.engine.rank_count()
-            return contextlib.closing(Correction(gpus, ranks, asked.placement.environ))
+            return Correction.prepare(gpus, ranks, asked.placement.environ)
         return contextlib.nullcontext()
 
     def _explain(self, outcome: AttemptResult, lease: LeaseState | None) -> None:
