@@ -175,7 +175,7 @@ async def _keep_launcher(folder: SocketFolder) -> None:
         if await asyncio.to_thread(folder.publish_launcher):
             log.warning("launcher_restored", folder=str(folder.path.parent))
         else:
-            await asyncio.sleep(_LAUNCHER_RETRY_SECONDS)
+            await asyncio.sleep(_LAUNCHER_RETRY_SECONDS - _FILE_CHECK_SECONDS)
 
 
 async def _keep_lock(store: Store) -> None:

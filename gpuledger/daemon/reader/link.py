@@ -73,6 +73,7 @@ class Link:
         except BlockingIOError:
             raise ChildFailed("the process that reads it stopped in mid-reply", hung=True) from None
         except (EOFError, OSError):
+            self._read_progress()  # it may have died between requests, as it polled a card
             await self._wait_for_exit()
             raise ChildFailed(self._describe_exit(), self._card) from None
         except (pickle.PickleError, ImportError, AttributeError, TypeError):

@@ -1,5 +1,6 @@
 """The reader against a driver that is absent, hangs, crashes or loses a card."""
 
+import asyncio
 import ctypes.util
 import signal
 import subprocess
@@ -9,6 +10,8 @@ import psutil
 import pytest
 
 from gpuledger.core.readings import Reading, Unreadable
+from gpuledger.daemon.reader.link import ChildFailed, Link
+from gpuledger.daemon.reader.messages import Discover
 from gpuledger.daemon.reader.readings import NoDriver
 from gpuledger.linux.proc import identify
 from gpuledger.sim import SimulatedNode
@@ -180,3 +183,12 @@ def test_a_child_that_stops_in_mid_reply_times_out_and_is_killed():
         reader.start()
     assert not [child for child in psutil.Process().children() if code in child.cmdline()]
     assert psutil.Process().num_fds() == descriptors
+
+
+def test_a_child_that_dies_between_requests_names_the_card_that_it_was_on():
+    link = Link([sys.executable, "-c", "import os; os.write(1, bytes([3]))"])
+    until(link.has_exited)
+    with pytest.raises(ChildFailed) as caught:
+        asyncio.run(link.ask(Discover(frozenset()), 30))
+    link.kill()
+    assert caught.value.card == 3
