@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from gpuledger.api.codes import FindingCode
 from gpuledger.api.documents import GpuState
@@ -65,7 +66,7 @@ def at_once(stage: DemoStage) -> Act:
             flags = f"--sim-gate={load_gate}", f"--sim-profile-gate={gate}"
             engines[name] = start(name, *stage.command(name, _hold_port(ports)), *flags)
             engines[name].wait_for("Snapshot taken")
-            _wait_for_reading(stage, client)
+            _wait_until_seen(name, stage, client)
         load_gate.touch()
         for engine in engines.values():
             engine.wait_for("Weights loaded")
@@ -113,16 +114,27 @@ def _gpu(stage: DemoStage, client: Client) -> GpuState:
     return next(gpu for gpu in client.status()["gpus"] if gpu["uuid"] == stage.gpu.uuid)
 
 
+def _wait_until_seen(name: str, stage: DemoStage, client: Client) -> None:
+    """Wait until the daemon has noticed that an engine is starting, if it can see processes."""
+
+    def is_seen() -> bool:
+        gpu = _gpu(stage, client)
+        starting = [tenant["name"] for tenant in gpu["tenants"] if tenant["starting"]]
+        return name in starting or not gpu["per_process"]
+
+    _poll(is_seen, 10)
+
+
 def _wait_for_reading(stage: DemoStage, client: Client) -> None:
     """Wait until the daemon's figures are newer than this call."""
-    began = time.monotonic()
 
-    def is_fresh() -> bool:
+    def is_fresh(began: float) -> bool:
         waited_seconds = time.monotonic() - began
         age_seconds = _gpu(stage, client)["age_seconds"]
         return age_seconds is not None and age_seconds < waited_seconds
 
-    _poll(is_fresh, 10)
+    for _ in range(2):  # the first reading to arrive may have been taken before this call
+        _poll(partial(is_fresh, time.monotonic()), 10)
 
 
 def _with_finding(engine: "_Child", stage: DemoStage, client: Client) -> EngineResult:
