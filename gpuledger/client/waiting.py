@@ -98,7 +98,7 @@ class Waiter:
             usual = blocker["usual_seconds"]
             words += f" ({format_duration(blocker['turn_seconds'])} so far"
             words += ")" if usual is None else f", usually {format_duration(usual)})"
-        self.report((lease["reason_code"], blocker and blocker["id"]), words)
+        self.report((lease["reason_code"], blocker and (blocker["id"], blocker["state"])), words)
 
     def report(self, cause: object, words: str) -> None:
         """Tell the words when the cause of the wait changes, and again every 30 s."""
