@@ -43,6 +43,7 @@ def tidy(db, keeper=None):
     db.commit()
     for _ in (keeper or retention.Retention(db)).steps():
         assert not db.in_transaction
+        db.execute("PRAGMA store.wal_checkpoint")  # it raises while a statement is open
 
 
 def series(db, gpu):
@@ -223,6 +224,19 @@ def test_a_flood_of_entries_becomes_a_summary_that_counts_them_and_the_rare_ones
         start + 9,
     )
     assert {x["kind"] for x in queries.read(path, HistoryQuery(kind="turn"))["entries"]} == {"turn"}
+
+
+def test_the_ledgers_writes_during_a_roll_up_do_not_pile_up_in_the_log(db, path):
+    for n in range(3000):
+        stores.add_turn(db, "a", NOW - 1800 - 3 * HOUR + n, f"job-{n}")
+    db.commit()
+    most_bytes = 0
+    for n, _ in enumerate(retention.Retention(db).steps()):
+        with db:
+            db.execute("REPLACE INTO books VALUES ('a', ?)", (str(n % 10) * 20_000,))
+        most_bytes = max(most_bytes, path.with_name("ledger.db-wal").stat().st_size)
+    assert count(db, "entries") < 50
+    assert most_bytes < 8 * MIB
 
 
 @pytest.mark.parametrize("wrong_day", [3, 20_003, 40_000])

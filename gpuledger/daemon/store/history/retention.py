@@ -5,7 +5,8 @@ with its age. An hour within its allowance is left as it is. Otherwise its sampl
 and its commonest entries are replaced by one summary. Entries are summarised only once they fill
 their own budget, so a flood of samples never costs an entry.
 
-The work is done in short transactions, so that the ledger's own writes can go between them.
+The work is done in short transactions, so that the ledger's own writes can go between them. No
+statement stays open between two steps: SQLite could not checkpoint, and its log would grow.
 """
 
 import heapq
@@ -14,6 +15,8 @@ import time
 from array import array
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator
+from itertools import chain
+from typing import Any
 
 import msgspec
 
@@ -94,8 +97,8 @@ class Retention:
         return pages * pragma(self._db, "page_size")
 
     def _entries_bytes(self) -> Generator[None, None, int]:
-        rows, total_bytes = self._db.execute(f"SELECT {_ENTRY_COST} FROM entries"), 0
-        while some := rows.fetchmany(_ROWS_PER_STEP):
+        total_bytes = 0
+        for some in self._entries(_ENTRY_COST, "FROM entries"):
             total_bytes += sum(cost_bytes for (cost_bytes,) in some)
             yield
         return total_bytes
@@ -150,8 +153,8 @@ class Retention:
         seen: set[int] = set()
         kept: list[tuple[int, int, int]] = []  # a heap, with the next to drop on top
         dropped, kept_bytes = array("q"), 0
-        select = f"SELECT id, series, body, {_ENTRY_COST} {where} ORDER BY ended_at DESC"
-        for row_id, series, body, cost_bytes in self._db.execute(select, span):
+        batches = self._entries(f"id, series, body, {_ENTRY_COST}", where, span)
+        for row_id, series, body, cost_bytes in chain.from_iterable(batches):
             yield
             category = _category(queries.decode_entry(body))
             categories[category] += 1
@@ -163,18 +166,31 @@ class Retention:
                 _, dropped_id, dropped_bytes = heapq.heappop(kept)
                 dropped.append(dropped_id)
                 kept_bytes -= dropped_bytes
-        for start in range(0, len(dropped), _ROWS_PER_STEP):
+        for ids in _batches(dropped):
             with self._db:
-                _fold(self._db, span, dropped[start : start + _ROWS_PER_STEP].tolist())
+                _fold(self._db, span, ids)
             yield
 
+    def _entries(self, columns: str, where: str, span: tuple[int, ...] = ()) -> Iterator[list[Any]]:
+        """Read entries in batches, newest first."""
+        order = "ORDER BY ended_at DESC, id DESC"
+        rows = self._db.execute(f"SELECT id {where} {order}", span)
+        for ids in _batches(row_id for (row_id,) in rows):
+            select = f"SELECT {columns} FROM entries WHERE id IN ({', '.join('?' * len(ids))})"
+            yield self._db.execute(f"{select} {order}", ids).fetchall()
+
     def _delete(self, table: str, rows: Iterable[tuple[int]]) -> Iterator[None]:
-        ids = array("q", (row_id for (row_id,) in rows))  # a list would take four times the memory
-        for start in range(0, len(ids), _ROWS_PER_STEP):
+        for ids in _batches(row_id for (row_id,) in rows):
             with self._db:
-                some = zip(ids[start : start + _ROWS_PER_STEP])
-                self._db.executemany(f"DELETE FROM {table} WHERE id = ?", some)
+                self._db.executemany(f"DELETE FROM {table} WHERE id = ?", zip(ids))
             yield
+
+
+def _batches(ids: Iterable[int]) -> Iterator[list[int]]:
+    """Read all the ids at once, which ends their statement, and yield a step's worth at a time."""
+    packed = array("q", ids)  # a list would take four times the memory
+    for start in range(0, len(packed), _ROWS_PER_STEP):
+        yield packed[start : start + _ROWS_PER_STEP].tolist()
 
 
 def _share(age_hours: int) -> float:
