@@ -72,6 +72,7 @@ class _Cards:
         for uuid in uuids:
             if sampler := self._samplers.get(uuid):
                 self._run(uuid, sampler.glance())
+        self._report_progress(NO_CARD)  # or the last card would be blamed if it is killed now
 
     def _report_progress(self, index: int) -> None:
         os.write(self._progress_fd, bytes([min(index, NO_CARD)]))

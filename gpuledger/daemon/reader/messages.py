@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpuledger.core.sampling import DriverSample, ListWhen
 
-NO_CARD = 255  # the progress byte for a call to the driver as a whole
+NO_CARD = 255  # the progress byte for a call to the driver as a whole, and for no call
 
 SampleList = Sequence[tuple[str, DriverSample | str]]  # by UUID: a sample, or why there is none
 

@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+from gpuledger.core.polling import Poll
 from gpuledger.core.readings import Reading, Unreadable
 from gpuledger.daemon.reader.link import ChildFailed, Link
 from gpuledger.daemon.reader.messages import Discover
@@ -160,6 +161,22 @@ def test_a_killed_child_is_replaced_within_the_next_read(node):
         reader.start()
         (child,) = children()
         child.kill()
+        until(lambda: identify(child.pid) is None)
+        assert [type(entry) for entry in reader.read()] == [Reading, Reading]
+
+
+def test_a_child_killed_after_its_own_polls_costs_the_watched_card_no_reading(node):
+    code = (
+        "import os, runpy, gpuledger.daemon.reader.child as child;"
+        "poll = child._Cards.poll_totals;"
+        "child._Cards.poll_totals = lambda *args: (poll(*args), os.kill(os.getpid(), 9));"
+        "runpy.run_module('gpuledger.daemon.reader', run_name='__main__')"
+    )
+    with Driven([sys.executable, "-c", code]) as reader:
+        reader.start()
+        reader.read()
+        (child,) = [found for found in psutil.Process().children() if code in found.cmdline()]
+        reader.poll(Poll(sweep=True, watched=[node.gpus()[0].uuid]))
         until(lambda: identify(child.pid) is None)
         assert [type(entry) for entry in reader.read()] == [Reading, Reading]
 
