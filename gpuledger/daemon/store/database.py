@@ -8,10 +8,14 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from gpuledger.units import MIB
+
 # The first migration takes a store from format 1 to format 2, and so on. Each runs in its own
 # transaction. A new store is created in format 1 and then migrated, like any other.
 MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = []
 _APPLICATION_ID = 0x47504C47  # "GPLG"
+_LONG_LOG_BYTES = 16 * MIB
+_CHECKPOINT_POLLS, _CHECKPOINT_POLL_SECONDS = 20, 0.05
 
 _SCHEMA = f"""
 BEGIN;
@@ -102,8 +106,19 @@ def connect(path: Path) -> sqlite3.Connection:
 
 def connect_to_read(path: Path) -> sqlite3.Connection:
     # On a read-only disk, a WAL database with no -wal file opens only as immutable.
-    logged = path.with_name(f"{path.name}-wal").exists()
-    return _attach(path, "mode=ro" if logged else "immutable=1", timeout_seconds=2)
+    return _attach(path, "mode=ro" if _log(path).exists() else "immutable=1", timeout_seconds=2)
+
+
+def wait_for_checkpoint(path: Path) -> None:
+    """If the write-ahead log is long, give the writer up to a second to start it afresh.
+
+    It can do so only while nobody reads, so queries with no gap would make it grow without end.
+    """
+    with contextlib.suppress(FileNotFoundError):
+        for _ in range(_CHECKPOINT_POLLS):
+            if _log(path).stat().st_size <= _LONG_LOG_BYTES:
+                return
+            time.sleep(_CHECKPOINT_POLL_SECONDS)
 
 
 def check(db: sqlite3.Connection, path: Path) -> bool:
@@ -170,3 +185,7 @@ def _migrate(db: sqlite3.Connection) -> None:
                 db.execute(f"PRAGMA store.user_version = {number}")
         except Exception as error:  # an OSError, so that the file is not taken for a damaged one
             raise OSError(f"the migration to format {number} failed: {error}") from error
+
+
+def _log(path: Path) -> Path:
+    return path.with_name(f"{path.name}-wal")
