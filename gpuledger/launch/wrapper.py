@@ -63,6 +63,7 @@ class Wrapper:
         self._setting: Setting | None = None  # what was added to the latest start for its size
         self._start: Attempt | None = None  # None while it waits
         self._starting = threading.Lock()
+        self._cleanup = contextlib.ExitStack()  # removes what was prepared for the latest start
         self._stop_signal = 0
 
     def run(self) -> int:
@@ -176,7 +177,10 @@ class Wrapper:
         if check and check.outcome == "short":
             self._console.say(f"warning: {check.sentence}")
         self._learn = partial(self._plan.learn, asked, permit)
-        with self._correction(asked, permit) as correction:
+        preparing = self._correction(asked, permit)
+        with self._cleanup:
+            with self._starting:
+                correction = self._cleanup.enter_context(preparing)
             self._console.flushed().wait(_GOODBYE_SECONDS)
             context = StartContext(
                 self._keeper, self._console, self._learn, correction, restart_if_shrunk
@@ -257,5 +261,6 @@ class Wrapper:
         deadline = time.monotonic() + _GOODBYE_SECONDS
         self._admission.is_cancelled = True
         self._release(_GOODBYE_SECONDS)
+        self._cleanup.close()
         self._console.flushed().wait(max(0.1, deadline - time.monotonic()))
         os._exit(128 + number)

@@ -228,3 +228,12 @@ def test_the_launcher_brings_the_plugin_and_shadows_nothing(bench, listed):
     assert seen["imported"] == []
     assert not os.path.exists(seen["folder"])
     assert "layout is not known (ModuleNotFoundError: No module named 'vllm')" in job.err
+
+
+def test_a_stop_signal_just_before_the_start_leaves_no_plugin_behind(bench):
+    bench.serve()
+    job = gated(bench, "m", "--exact")
+    while not any(bench.folder.glob("gpuledger-exact-*")):  # `until` would sleep through it
+        assert job.poll() is None, job.err
+    job.stop()
+    assert list(bench.folder.glob("gpuledger-exact-*")) == []
