@@ -14,8 +14,7 @@ from gpuledger.units import MIB
 # transaction. A new store is created in format 1 and then migrated, like any other.
 MIGRATIONS: list[Callable[[sqlite3.Connection], None]] = []
 _APPLICATION_ID = 0x47504C47  # "GPLG"
-_LONG_LOG_BYTES = 16 * MIB
-_CHECKPOINT_POLLS, _CHECKPOINT_POLL_SECONDS = 20, 0.05
+_LONG_LOG_BYTES = 8 * MIB
 
 _SCHEMA = f"""
 BEGIN;
@@ -109,16 +108,16 @@ def connect_to_read(path: Path) -> sqlite3.Connection:
     return _attach(path, "mode=ro" if _log(path).exists() else "immutable=1", timeout_seconds=2)
 
 
-def wait_for_checkpoint(path: Path) -> None:
-    """If the write-ahead log is long, give the writer up to a second to start it afresh.
+def checkpoint_if_behind(path: Path) -> None:
+    """Checkpoint a long write-ahead log, so that the next write starts it afresh.
 
-    It can do so only while nobody reads, so queries with no gap would make it grow without end.
+    The writer's own checkpoints cannot finish while somebody reads, so queries with no gap would
+    make the log grow without end. A passive checkpoint never holds the writer up.
     """
-    with contextlib.suppress(FileNotFoundError):
-        for _ in range(_CHECKPOINT_POLLS):
-            if _log(path).stat().st_size <= _LONG_LOG_BYTES:
-                return
-            time.sleep(_CHECKPOINT_POLL_SECONDS)
+    with contextlib.suppress(OSError, sqlite3.Error):  # a store that is read-only can still be read
+        if _log(path).stat().st_size > _LONG_LOG_BYTES:
+            with contextlib.closing(_attach(path, "mode=rw", timeout_seconds=0)) as db:
+                db.execute("PRAGMA store.wal_checkpoint(PASSIVE)").fetchall()
 
 
 def check(db: sqlite3.Connection, path: Path) -> bool:
