@@ -47,6 +47,7 @@ _HARMLESS = {signal.SIGCONT, signal.SIGTSTP, signal.SIGURG, signal.SIGWINCH}
 _GOODBYE_SECONDS = 0.5  # for a daemon or a reader that may be stuck
 _READER_SECONDS = 1
 _VERDICT_SECONDS = 3
+_DISK_SECONDS = 3
 
 
 class Wrapper:
@@ -63,6 +64,7 @@ class Wrapper:
         self._setting: Setting | None = None  # what was added to the latest start for its size
         self._start: Attempt | None = None  # None while it waits
         self._starting = threading.Lock()
+        self._preparing = threading.Lock()
         self._cleanup = contextlib.ExitStack()  # removes what was prepared for the latest start
         self._stop_signal = 0
 
@@ -179,7 +181,7 @@ class Wrapper:
         self._learn = partial(self._plan.learn, asked, permit)
         preparing = self._correction(asked, permit)
         with self._cleanup:
-            with self._starting:
+            with self._preparing:
                 correction = self._cleanup.enter_context(preparing)
             self._console.flushed().wait(_GOODBYE_SECONDS)
             context = StartContext(
@@ -261,6 +263,12 @@ class Wrapper:
         deadline = time.monotonic() + _GOODBYE_SECONDS
         self._admission.is_cancelled = True
         self._release(_GOODBYE_SECONDS)
-        self._cleanup.close()
+        cleaner = threading.Thread(target=self._remove_prepared, daemon=True)
+        cleaner.start()
+        cleaner.join(_DISK_SECONDS)
         self._console.flushed().wait(max(0.1, deadline - time.monotonic()))
         os._exit(128 + number)
+
+    def _remove_prepared(self) -> None:
+        self._preparing.acquire()  # it is kept, so that nothing is prepared afterwards
+        self._cleanup.close()

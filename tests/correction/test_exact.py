@@ -237,3 +237,15 @@ def test_a_stop_signal_just_before_the_start_leaves_no_plugin_behind(bench):
         assert job.poll() is None, job.err
     job.stop()
     assert list(bench.folder.glob("gpuledger-exact-*")) == []
+
+
+def test_a_stop_signal_ends_a_wrapper_whose_plugin_is_stuck_on_the_disk(bench):
+    bench.serve()
+    stuck = (
+        "import sys, time, gpuledger.cli, gpuledger.correction.plugin as plugin;"
+        "plugin.unpack = lambda _: (print('stuck', flush=True), time.sleep(3600));"
+        "sys.exit(gpuledger.cli.main())"
+    )
+    job = bench.job(sys.executable, "-c", stuck, "run", *SIZE, "--exact", "--", *vllm("m"))
+    job.sees("stuck")
+    assert job.stop() == 128 + signal.SIGTERM
