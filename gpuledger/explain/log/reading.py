@@ -86,17 +86,17 @@ def _feed(blocks: list[bytes], transcript: Transcript) -> None:
 def _blocks(stream: io.BufferedReader, damage: list[Exception]) -> Iterator[bytes]:
     """Yield the stream in blocks, unzipped if need be. A gzip error goes into `damage`."""
     source = gzip.GzipFile(fileobj=stream) if stream.peek().startswith(b"\x1f\x8b") else stream
-    block = b""
+    block, size = memoryview(bytearray(BLOCK_BYTES)), 0
     try:
-        # Unlike `read`, `read1` does not discard what it had read before an error.
-        while piece := source.read1(BLOCK_BYTES - len(block)):
-            block += piece
-            if len(block) == BLOCK_BYTES:
-                yield block
-                block = b""
+        # Unlike `readinto`, `readinto1` does not discard what it had read before an error.
+        while count := source.readinto1(block[size:]):
+            size += count
+            if size == BLOCK_BYTES:
+                yield bytes(block)
+                size = 0
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         damage.append(error)
-    yield block
+    yield bytes(block[:size])
 
 
 def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
