@@ -150,8 +150,8 @@ class Retention:
         if size_bytes <= allowance_bytes:
             return
         categories: Counter[str] = Counter()
-        seen: set[int] = set()
-        kept: list[tuple[int, int, int]] = []  # a heap, with the next to drop on top
+        seen: set[int] = set()  # each lease and category whose latest entry is kept
+        kept: list[tuple[int, int, int, int | None]] = []  # a heap, with the next to drop on top
         dropped, kept_bytes = array("q"), 0
         batches = self._entries(f"id, series, body, {_ENTRY_COST}", where, span)
         for row_id, series, body, cost_bytes in chain.from_iterable(batches):
@@ -160,10 +160,12 @@ class Retention:
             categories[category] += 1
             is_repeat = (key := hash((series, category))) in seen
             seen.add(key)
-            heapq.heappush(kept, (-(categories[category] + (is_repeat << 32)), row_id, cost_bytes))
+            rank = categories[category] + (is_repeat << 32)
+            heapq.heappush(kept, (-rank, row_id, cost_bytes, None if is_repeat else key))
             kept_bytes += cost_bytes
             while kept_bytes > allowance_bytes:
-                _, dropped_id, dropped_bytes = heapq.heappop(kept)
+                _, dropped_id, dropped_bytes, dropped_key = heapq.heappop(kept)
+                seen.discard(dropped_key)
                 dropped.append(dropped_id)
                 kept_bytes -= dropped_bytes
         for ids in _batches(dropped):
