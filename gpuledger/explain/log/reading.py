@@ -14,6 +14,7 @@ from gpuledger.explain.log.phrases import BY_PHRASE
 from gpuledger.explain.transcript import Transcript
 
 BLOCK_BYTES = 1 << 16
+_PIECE_BYTES = 1 << 12  # a pipe often fills less of a larger one, which fragments the heap
 
 # These matter only near another message, or at the end of the log.
 _MINOR = (Role.TRAFFIC, Role.PLACE, Role.SIGN, Role.EXCEPTION, Role.STOPPING)
@@ -86,17 +87,17 @@ def _feed(blocks: list[bytes], transcript: Transcript) -> None:
 def _blocks(stream: io.BufferedReader, damage: list[Exception]) -> Iterator[bytes]:
     """Yield the stream in blocks, unzipped if need be. A gzip error goes into `damage`."""
     source = gzip.GzipFile(fileobj=stream) if stream.peek().startswith(b"\x1f\x8b") else stream
-    block, size = memoryview(bytearray(BLOCK_BYTES)), 0
+    block = b""
     try:
-        # Unlike `readinto`, `readinto1` does not discard what it had read before an error.
-        while count := source.readinto1(block[size:]):
-            size += count
-            if size == BLOCK_BYTES:
-                yield bytes(block)
-                size = 0
+        # Unlike `read`, `read1` does not discard what it had read before an error.
+        while piece := source.read1(min(_PIECE_BYTES, BLOCK_BYTES - len(block))):
+            block += piece
+            if len(block) == BLOCK_BYTES:
+                yield block
+                block = b""
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         damage.append(error)
-    yield bytes(block[:size])
+    yield block
 
 
 def _as_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
