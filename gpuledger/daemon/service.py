@@ -50,7 +50,7 @@ class Service:
         for entry in saved.reservations_at(saved.clock):
             self.ledger.add_reservation(entry)
         self.events = Events()
-        self.history = HistoryReader(store.path)
+        self.history = HistoryReader(store.path, store.shorten_log)
         self.started = asyncio.Event()  # until then, a client would take "no such GPU" as final
         self.metrics = Metrics(self.ledger, self.now, self.about, reader.seconds)
         self.subscribers: list[Callable[[list[Effect]], None]] = [self.metrics.count]

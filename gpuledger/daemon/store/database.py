@@ -108,16 +108,11 @@ def connect_to_read(path: Path) -> sqlite3.Connection:
     return _attach(path, "mode=ro" if _log(path).exists() else "immutable=1", timeout_seconds=2)
 
 
-def checkpoint_if_behind(path: Path) -> None:
-    """Checkpoint a long write-ahead log, so that the next write starts it afresh.
-
-    The writer's own checkpoints cannot finish while somebody reads, so queries with no gap would
-    make the log grow without end. A passive checkpoint never holds the writer up.
-    """
-    with contextlib.suppress(OSError, sqlite3.Error):  # a store that is read-only can still be read
-        if _log(path).stat().st_size > _LONG_LOG_BYTES:
-            with contextlib.closing(_attach(path, "mode=rw", timeout_seconds=0)) as db:
-                db.execute("PRAGMA store.wal_checkpoint(PASSIVE)").fetchall()
+def has_long_log(path: Path) -> bool:
+    try:
+        return _log(path).stat().st_size > _LONG_LOG_BYTES
+    except OSError:
+        return False
 
 
 def check(db: sqlite3.Connection, path: Path) -> bool:

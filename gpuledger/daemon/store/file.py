@@ -120,6 +120,16 @@ class StoreFile:
         self._tidying = None
         return False
 
+    def empty_log(self) -> None:
+        """Checkpoint and truncate the write-ahead log. The next write reports a failing disk.
+
+        Only the writer's connection may checkpoint. In SQLite before 3.51.3, a checkpoint that
+        races another connection's commit can corrupt the file.
+        """
+        if self._db:
+            with contextlib.suppress(sqlite3.Error):
+                self._db.execute("PRAGMA store.wal_checkpoint(TRUNCATE)").fetchall()
+
     def hold_lock(self) -> None:
         """Take `ledger.lock` if it is not held. Raises SetupFailed if another daemon has it."""
         with contextlib.suppress(OSError):  # the database reports a folder that cannot be written

@@ -22,7 +22,7 @@ from gpuledger.core.lease import LeaseEntry
 from gpuledger.core.ledger import Ledger
 from gpuledger.core.reservation import Origin, ReservationEntry
 from gpuledger.daemon.listeners import SetupFailed
-from gpuledger.daemon.store.database import NewerStore
+from gpuledger.daemon.store.database import NewerStore, has_long_log
 from gpuledger.daemon.store.file import Batch, FileDeleted, Saved, StoreFile
 from gpuledger.daemon.store.history.recorder import Recorder, Records
 from gpuledger.daemon.store.records import BooksRecord, LeaseRecord, ReservationRecord, UsualRecord
@@ -33,6 +33,7 @@ WRITE_TIMEOUT_SECONDS = 1
 LOAD_TIMEOUT_SECONDS = 5  # with no progress; a wrapper waits 10 s for its daemon
 
 _CHECKPOINT_SECONDS = 1
+_EMPTY_LOG_SECONDS = 0.5
 _RETRY_SECONDS = 2
 _TIDY_SECONDS = 60
 _TIDY_PAUSE_SECONDS = 0.2  # between the slices of one pass
@@ -92,6 +93,15 @@ class Store:
         """
         if not self._worker.backlog:
             self._worker.submit(self._file.hold_lock)
+
+    def shorten_log(self) -> None:
+        """Empty a long write-ahead log. The history's thread calls this between two queries.
+
+        SQLite's own checkpoints cannot finish while a query reads, so queries with no gap between
+        them would make the log grow without end.
+        """
+        if not self.problem and has_long_log(self.path):
+            self._worker.wait(self._worker.submit(self._file.empty_log), _EMPTY_LOG_SECONDS)
 
     def save_last(self, ledger: Ledger, now: float) -> None:
         """Write once more at a clean stop, so that the history's gap begins only now."""

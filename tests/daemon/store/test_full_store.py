@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from gpuledger.daemon.store import database
 from gpuledger.units import GIB, MIB
 from tests.daemon.store import stores
 from tests.harness import until
@@ -55,3 +56,18 @@ def test_queries_beyond_the_limit_are_turned_away_and_leases_are_not(make_host):
         status, _, body = host.request("GET", "/v1/history")
         assert (status, json.loads(body).get("code")) == (503, "overloaded")
     until(lambda: host.request("GET", "/v1/history")[0] == 200)
+
+
+def test_a_log_that_grew_during_one_query_is_emptied_before_the_next(make_host):
+    host = make_host(80 * GIB)
+    host.serve()
+    log = host.state_dir / "ledger.db-wal"
+    with contextlib.closing(database.connect_to_read(host.state_dir / "ledger.db")) as query:
+        query.execute("BEGIN")
+        query.execute("SELECT count(*) FROM entries").fetchall()
+        while log.stat().st_size < 9 * MIB:
+            lease = host.client.create("a", host.gpus, bytes=GIB)
+            host.client.release(lease["id"], lease["token"])
+    assert log.stat().st_size >= 4 * MIB  # by itself, SQLite leaves this much
+    assert host.client.history(lease="a")["entries"]
+    until(lambda: log.stat().st_size < MIB)

@@ -256,23 +256,6 @@ def test_the_ledgers_writes_during_a_roll_up_do_not_pile_up_in_the_log(db, path)
     assert most_bytes < 8 * MIB
 
 
-def test_queries_that_follow_each_other_let_the_log_be_checkpointed(db, path):
-    stores.add_turn(db, "a", NOW - 60, "job")
-    db.commit()
-    sizes = []
-
-    def ledger_writes(*_):
-        for n in range(100):
-            with db:
-                db.execute("REPLACE INTO books VALUES ('a', ?)", (str(n % 10) * 40_000,))
-        sizes.append(path.with_name("ledger.db-wal").stat().st_size)
-
-    for _ in range(12):
-        queries.read(path, HistoryQuery(), encode=ledger_writes)
-    assert len(sizes) == 12
-    assert max(sizes) < 16 * MIB
-
-
 @pytest.mark.parametrize("wrong_day", [3, 20_003, 40_000])
 def test_history_keeps_today_and_the_last_14_days_of_running_whatever_their_dates(
     db, monkeypatch, wrong_day

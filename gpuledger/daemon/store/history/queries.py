@@ -39,7 +39,6 @@ def read(
     Each entry and sample is replaced by `encode(item, its type)` as soon as it is read. As JSON, a
     long reply takes far less memory than it does as dicts.
     """
-    database.checkpoint_if_behind(path)
     now = time.time()
     until = now if query.until is None else query.until
     with contextlib.closing(database.connect_to_read(path)) as db:

@@ -24,8 +24,8 @@ _Encode = Callable[[object, type], bytes]  # takes a document and its type
 class HistoryReader:
     """One query runs at a time, on a thread that the store's writes do not share."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, before_query: Callable[[], None]) -> None:
+        self._path, self._before_query = path, before_query
         self._worker = BlockingWorker("history")
         self._replies = asyncio.Semaphore(_MAX_REPLIES)
         self._requests = 0
@@ -47,6 +47,7 @@ class HistoryReader:
 
     async def _read(self, query: HistoryQuery, encode: _Encode) -> bytes:
         def read() -> bytes:
+            self._before_query()
             history = queries.read(self._path, query, lambda *item: msgspec.Raw(encode(*item)))
             return encode(history, History)
 

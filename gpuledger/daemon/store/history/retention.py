@@ -142,8 +142,8 @@ class Retention:
         """Keep the rarest entries that fit, and count the others in the hour's summary.
 
         Entries are kept round-robin by category, newest first, so that a flood of one category
-        cannot push out another. Every lease's latest entry of a category is kept before any
-        lease's earlier entries.
+        cannot push out another. If a lease has an entry of a category kept, its earlier ones
+        in that category are the first to be dropped.
         """
         where = f"FROM entries WHERE ended_at >= ? AND ended_at < ? AND kind != '{queries.SUMMARY}'"
         (size_bytes,) = self._db.execute(f"SELECT total({_ENTRY_COST}) {where}", span).fetchone()
