@@ -263,9 +263,10 @@ class Wrapper:
         deadline = time.monotonic() + _GOODBYE_SECONDS
         self._admission.is_cancelled = True
         self._release(_GOODBYE_SECONDS)
-        cleaner = threading.Thread(target=self._remove_prepared, daemon=True)
-        cleaner.start()
-        cleaner.join(_DISK_SECONDS)
+        if self._options.exact:
+            cleaner = threading.Thread(target=self._remove_prepared, daemon=True)
+            cleaner.start()
+            cleaner.join(_DISK_SECONDS)
         self._console.flushed().wait(max(0.1, deadline - time.monotonic()))
         os._exit(128 + number)
 
