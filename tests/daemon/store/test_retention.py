@@ -227,20 +227,31 @@ def test_a_flood_of_entries_becomes_a_summary_that_counts_them_and_the_rare_ones
     assert {x["kind"] for x in queries.read(path, HistoryQuery(kind="turn"))["entries"]} == {"turn"}
 
 
+def peak_bytes_to_tidy(db):
+    tracemalloc.start()
+    try:
+        tidy(db)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
 def test_a_roll_up_takes_a_few_bytes_for_each_entry_that_it_drops(db):
     def peak_bytes(entries, hours_ago):
         for n in range(entries):
             stores.add_turn(db, "a", NOW - 1800 - hours_ago * HOUR + n / 10, f"job-{n}")
-        tracemalloc.start()
-        try:
-            tidy(db)
-            return tracemalloc.get_traced_memory()[1]
-        finally:
-            tracemalloc.stop()
+        return peak_bytes_to_tidy(db)
 
     few, many = peak_bytes(3000, 4), peak_bytes(13_000, 3)
     assert count(db, "entries") < 50
     assert many - few < 10_000 * 32
+
+
+def test_a_roll_up_holds_one_large_entry_at_a_time(db):
+    for n in range(100):
+        stores.add_turn(db, "a", NOW - 1800 - 3 * HOUR + n, f"job-{n}", message="x" * 120_000)
+    assert peak_bytes_to_tidy(db) < MIB
+    assert count(db, "entries") == 1
 
 
 def test_the_ledgers_writes_during_a_roll_up_do_not_pile_up_in_the_log(db, path):

@@ -98,8 +98,8 @@ class Retention:
 
     def _entries_bytes(self) -> Generator[None, None, int]:
         total_bytes = 0
-        for some in self._entries(_ENTRY_COST, "FROM entries"):
-            total_bytes += sum(cost_bytes for (cost_bytes,) in some)
+        for (cost_bytes,) in self._entries(_ENTRY_COST, "FROM entries"):
+            total_bytes += cost_bytes
             yield
         return total_bytes
 
@@ -150,11 +150,11 @@ class Retention:
         if size_bytes <= allowance_bytes:
             return
         categories: Counter[str] = Counter()
-        seen: set[int] = set()  # each lease and category whose latest entry is kept
+        seen: set[int] = set()  # each lease and category that has an entry kept
         kept: list[tuple[int, int, int, int | None]] = []  # a heap, with the next to drop on top
         dropped, kept_bytes = array("q"), 0
-        batches = self._entries(f"id, series, body, {_ENTRY_COST}", where, span)
-        for row_id, series, body, cost_bytes in chain.from_iterable(batches):
+        rows = self._entries(f"id, series, body, {_ENTRY_COST}", where, span)
+        for row_id, series, body, cost_bytes in rows:
             yield
             category = _category(queries.decode_entry(body))
             categories[category] += 1
@@ -173,13 +173,12 @@ class Retention:
                 _fold(self._db, span, ids)
             yield
 
-    def _entries(self, columns: str, where: str, span: tuple[int, ...] = ()) -> Iterator[list[Any]]:
-        """Read entries in batches, newest first."""
-        order = "ORDER BY ended_at DESC, id DESC"
-        rows = self._db.execute(f"SELECT id {where} {order}", span)
-        for ids in _batches(row_id for (row_id,) in rows):
-            select = f"SELECT {columns} FROM entries WHERE id IN ({', '.join('?' * len(ids))})"
-            yield self._db.execute(f"{select} {order}", ids).fetchall()
+    def _entries(self, columns: str, where: str, span: tuple[int, ...] = ()) -> Iterator[Any]:
+        """Read entries newest first, and one at a time, as a body may be large."""
+        rows = self._db.execute(f"SELECT id {where} ORDER BY ended_at DESC, id DESC", span)
+        select = f"SELECT {columns} FROM entries WHERE id = ?"
+        for row_id in chain.from_iterable(_batches(row_id for (row_id,) in rows)):
+            yield from self._db.execute(select, (row_id,)).fetchall()
 
     def _delete(self, table: str, rows: Iterable[tuple[int]]) -> Iterator[None]:
         for ids in _batches(row_id for (row_id,) in rows):
@@ -223,23 +222,25 @@ def _fold(db: sqlite3.Connection, span: tuple[int, int], ids: list[int]) -> None
         "SELECT id, signature, body, first_at, ended_at, count FROM entries WHERE series = ?"
         f" OR (id IN ({', '.join('?' * len(ids))}) AND ended_at < ?)",  # a repeat moves its entry
         (series, *ids, span[1]),
-    ).fetchall()
-    if not rows:
-        return
+    )
+    folded: list[tuple[int, float, float]] = []
     counts: Counter[str] = Counter()
     gpus: set[str] = set()
     node_wide = False
-    for _, signature, body, _, _, count in rows:
+    for row_id, signature, body, first_at, ended_at, count in rows:
+        folded.append((row_id, first_at, ended_at))
         entry = queries.decode_entry(body)
         is_summary = entry is not None and entry.kind == queries.SUMMARY
         counts.update(msgspec.json.decode(signature) if is_summary else {_category(entry): count})
         gpus.update(entry.gpus if entry else ())
         node_wide |= not (entry and entry.gpus)
-    first_at, ended_at = min(row[3] for row in rows), max(row[4] for row in rows)
+    if not folded:
+        return
+    first_at, ended_at = min(row[1] for row in folded), max(row[2] for row in folded)
     message = "rolled up to save space: " + ", ".join(
         f"{count} x {category}" for category, count in counts.most_common()
     )
     uuids = () if node_wide else tuple(sorted(gpus))
     summary = EntryRecord(queries.SUMMARY, first_at, ended_at, first_at, 1, None, uuids, message)
-    db.executemany("DELETE FROM entries WHERE id = ?", [row[:1] for row in rows])
+    db.executemany("DELETE FROM entries WHERE id = ?", [row[:1] for row in folded])
     recorder.insert_entry(db, summary, series, msgspec.json.encode(counts).decode(), None)
